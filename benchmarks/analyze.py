@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from telemetry_callbacks._formats.maxtext_columns import COLUMNS, WINDOW_STEPS
+from telemetry_callbacks._interop.maxtext_columns import COLUMNS, WINDOW_STEPS
 
 HOSTS = 64
 LONGER = 8

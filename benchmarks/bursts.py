@@ -10,13 +10,13 @@ import torch
 from benchmarks._fits import quieten, scratch_folder
 from benchmarks._pairs import slowdown
 from telemetry_callbacks import Telemetry
-from telemetry_callbacks._adapter.hooks import Hooks
-from telemetry_callbacks._causes import search
-from telemetry_callbacks._causes.burst import Burst
-from telemetry_callbacks._causes.stacks import Stacks
-from telemetry_callbacks._guard import Guard
-from telemetry_callbacks._patches import Patches
-from telemetry_callbacks._recording.timeline import Timeline
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._core.patches import Patches
+from telemetry_callbacks._session.causes import search
+from telemetry_callbacks._session.causes.burst import Burst
+from telemetry_callbacks._session.causes.stacks import Stacks
+from telemetry_callbacks._session.recording.timeline import Timeline
+from telemetry_callbacks._training.hooks import Hooks
 
 OPTIONS = {"sinks": [], "print_summary": False, "html_report": False}
 MATRIX = torch.ones(200, 200)

@@ -12,7 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from telemetry_callbacks import Telemetry, _clock
+from telemetry_callbacks import Telemetry
+from telemetry_callbacks._core import clock as _clock
 from tests.support.accounting import quiet
 from tests.support.clocks import ScriptedClock
 from tests.support.loops import Crash, batches, new_process

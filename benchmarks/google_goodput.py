@@ -17,7 +17,7 @@ from tests.support.offline import go_offline
 
 go_offline()
 
-from tests.google.jobs import EPOCH, Timeline, calculate, send  # noqa: E402
+from tests.interop.google.jobs import EPOCH, Timeline, calculate, send  # noqa: E402
 from tests.support.google_fakes import RESOURCE, logging_client  # noqa: E402
 
 ROWS_A_WRITE = 50  # a second of 20 ms steps
@@ -80,7 +80,7 @@ def writing(steps):
 def reading(steps):
     import ml_goodput_measurement  # noqa: F401 (slow, and not to be timed)
 
-    from telemetry_callbacks._formats.google_reader import read_entries_file
+    from telemetry_callbacks._interop.google_reader import read_entries_file
     from telemetry_callbacks._report.build import report_from_records
 
     payloads = [{"job_name": "job", "job_start_time": EPOCH}]

@@ -25,8 +25,8 @@ from msgspec.structs import replace
 
 from telemetry_callbacks import load_report
 from telemetry_callbacks._journal import codec
-from telemetry_callbacks._ledger.loading import kept_steps, open_run
-from telemetry_callbacks._ledger.summary import journal_check, load_summary
+from telemetry_callbacks._journal.loading import kept_steps, open_run
+from telemetry_callbacks._journal.summary import journal_check, load_summary
 from tests.support.long_runs import DAY, Job, write_attempt
 from tests.support.processes import run_python
 

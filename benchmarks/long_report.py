@@ -19,7 +19,7 @@ print(seconds, int(peak.split()[1]) / 1024)
 
 GOOGLE = """
 from ml_goodput_measurement import goodput
-from tests.google.jobs import ListLog
+from tests.interop.google.jobs import ListLog
 import tempfile
 now, payloads = time.time() - 86400, []
 def log(**fields): payloads.append({{"job_name": "job", **fields}})

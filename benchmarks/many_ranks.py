@@ -14,12 +14,12 @@ from datetime import timedelta
 from torch.distributed import TCPStore
 
 from benchmarks._fits import BATCH, Model, operations_for
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._core.records import Reduced
 from telemetry_callbacks._journal import codec
-from telemetry_callbacks._ranks.mailbox import Mailbox, deliver
-from telemetry_callbacks._ranks.stores import TorchStore
-from telemetry_callbacks._ranks.world import World
-from telemetry_callbacks._records import Reduced
+from telemetry_callbacks._platform.ranks.mailbox import Mailbox, deliver
+from telemetry_callbacks._platform.ranks.stores import TorchStore
+from telemetry_callbacks._platform.ranks.world import World
 from telemetry_callbacks._session.leader import Leader
 from telemetry_callbacks._session.peers import Hello, encode_message
 from tests.support.simulated_ranks import shares_of

@@ -9,8 +9,8 @@ import time
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from telemetry_callbacks._guard import Guard
-from telemetry_callbacks._probes.hardware import HardwareProbe
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._platform.probes.hardware import HardwareProbe
 
 INTERVAL_SECONDS = 10
 WORKERS = 8

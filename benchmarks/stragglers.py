@@ -6,8 +6,8 @@ import os
 from benchmarks._fits import quieten, scratch_folder
 from telemetry_callbacks import load_report
 from telemetry_callbacks.lightning import TelemetryCallback
-from tests.distributed.outcome import named
-from tests.distributed.planted import Model, Plant, fit
+from tests.session.distributed.outcome import named
+from tests.session.distributed.planted import Model, Plant, fit
 from tests.support.processes import finish, start_ranks
 
 RANKS, STEPS, WORK_SECONDS = 4, 60, 0.06

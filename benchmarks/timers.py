@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import timeit
 
-from telemetry_callbacks._guard import Guard
-from telemetry_callbacks._timers import Timers, TimerTap
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._platform.timers import Timers, TimerTap
 from tests.support.megatron import load_megatron_timers
 
 LOOKED_UP = 'timers("x").start(); timers("x").stop()'

@@ -8,23 +8,23 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._version import __version__
+from ._core.version import __version__
 
 if TYPE_CHECKING:
-    from ._fleet.listing import list_runs
+    from ._platform.timers import Timers
     from ._report.build import load_report
+    from ._report.fleet.listing import list_runs
     from ._report.model import Report
-    from ._telemetry import Telemetry
-    from ._timers import Timers
+    from ._training.telemetry import Telemetry
 
 __all__ = ["Report", "Telemetry", "Timers", "__version__", "list_runs", "load_report"]
 
 # Loaded on first use, so that each user pays only for their part.
 _HOMES = {
     "Report": "._report.model",
-    "Telemetry": "._telemetry",
-    "Timers": "._timers",
-    "list_runs": "._fleet.listing",
+    "Telemetry": "._training.telemetry",
+    "Timers": "._platform.timers",
+    "list_runs": "._report.fleet.listing",
     "load_report": "._report.build",
 }
 

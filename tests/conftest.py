@@ -18,7 +18,7 @@ def clock(monkeypatch):
     from tests.support.clocks import ScriptedClock
 
     scripted = ScriptedClock()
-    monkeypatch.setattr("telemetry_callbacks._clock.current", scripted)
+    monkeypatch.setattr("telemetry_callbacks._core.clock.current", scripted)
     return scripted
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import telemetry_callbacks
-from telemetry_callbacks._guard import Guard
-from telemetry_callbacks._patches import Patches
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._core.patches import Patches
 
 PACKAGE = Path(telemetry_callbacks.__file__).parent
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import telemetry_callbacks
-from telemetry_callbacks import Report, Telemetry, Timers, _metrics, load_report, sinks
+from telemetry_callbacks import Report, Telemetry, Timers, load_report, sinks
+from telemetry_callbacks._core import metrics
 from tests.support.loops import train
 from tests.support.processes import run_python
 
@@ -102,7 +103,7 @@ def test_the_reports_keys(clock):
 
 def test_the_manual_lists_the_vocabulary():
     manual = (Path(__file__).parents[1] / "docs" / "metrics.md").read_text().splitlines()
-    rows = [f"| `{metric.key}` | {metric.unit} | {metric.meaning} |" for metric in _metrics.VOCABULARY]
+    rows = [f"| `{metric.key}` | {metric.unit} | {metric.meaning} |" for metric in metrics.VOCABULARY]
     assert [line for line in manual if line.startswith("| `")] == rows
 
 

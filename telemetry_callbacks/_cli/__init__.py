@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from telemetry_callbacks._cli.terminal import PROGRAM, tell
-from telemetry_callbacks._errors import InputError
-from telemetry_callbacks._version import __version__
+from telemetry_callbacks._core.errors import InputError
+from telemetry_callbacks._core.version import __version__
 
-_COMMANDS = ("report", "runs", "compare", "analyze", "sync", "doctor")
+_COMMANDS = ("report", "runs", "compare", "analyze", "sync", "doctor.command")
 # A long run loads millions of objects that all stay, and collections would go over them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 

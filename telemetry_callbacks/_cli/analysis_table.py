@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from telemetry_callbacks._formats.maxtext_columns import COLUMNS
-from telemetry_callbacks._formats.maxtext_steps import Steps
-from telemetry_callbacks._formats.maxtext_summary import SteadyState, Summary, Totals
-from telemetry_callbacks._text import duration, printable
+from telemetry_callbacks._core.text import duration, printable
+from telemetry_callbacks._interop.maxtext_columns import COLUMNS
+from telemetry_callbacks._interop.maxtext_steps import Steps
+from telemetry_callbacks._interop.maxtext_summary import SteadyState, Summary, Totals
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO, cast
 
 from telemetry_callbacks._cli.terminal import PROGRAM, console, reading, tell
-from telemetry_callbacks._errors import InputError
+from telemetry_callbacks._core.errors import InputError
 
 _DESCRIPTION = """\
 Summarize MaxText or MaxDiffusion metrics files, or MaxText's console log: each step's
@@ -59,8 +59,8 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from telemetry_callbacks._cli.analysis_table import print_analysis
-    from telemetry_callbacks._formats import file_patterns, maxtext_export, maxtext_steps, ramble
-    from telemetry_callbacks._formats.maxtext_summary import summarize
+    from telemetry_callbacks._interop import file_patterns, maxtext_export, maxtext_steps, ramble
+    from telemetry_callbacks._interop.maxtext_summary import summarize
 
     if args.fill_missing is not None and args.format != "ramble":
         raise InputError("--fill-missing applies only to --format ramble")

@@ -6,14 +6,14 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from telemetry_callbacks import _clock
 from telemetry_callbacks._cli.terminal import reading, tell
-from telemetry_callbacks._errors import InputError
-from telemetry_callbacks._fleet.folders import DEFAULT_LOG_DIR, is_folder, run_folders
+from telemetry_callbacks._core import clock
+from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._journal import runs, storage
-from telemetry_callbacks._ledger.loading import open_run
-from telemetry_callbacks._ledger.summaries import Summaries
+from telemetry_callbacks._journal.loading import open_run
+from telemetry_callbacks._journal.summaries import Summaries
 from telemetry_callbacks._report.build import report_from_records, report_on
+from telemetry_callbacks._report.fleet.folders import DEFAULT_LOG_DIR, is_folder, run_folders
 from telemetry_callbacks._report.model import Report
 
 _MAX_OTHER_FOLDERS = 20_000
@@ -56,7 +56,7 @@ def locate(path: str | None) -> str:
 def reader(location: str, number: int | None) -> Callable[[], Report]:
     """For a run's folder that is read again and again. Each time only what is new is read."""
     summaries = Summaries(location)
-    return lambda: report_on(open_run(location, _clock.current.wall(), number, summaries=summaries))
+    return lambda: report_on(open_run(location, clock.current.wall(), number, summaries=summaries))
 
 
 def is_run_folder(location: str) -> bool:
@@ -65,7 +65,7 @@ def is_run_folder(location: str) -> bool:
 
 def read(location: str, number: int | None = None) -> Report:
     if not is_run_folder(location):
-        from telemetry_callbacks._formats.google_reader import read_entries_file
+        from telemetry_callbacks._interop.google_reader import read_entries_file
 
         if number is not None:
             raise InputError("--run needs a run's folder, not a file.")
@@ -73,4 +73,4 @@ def read(location: str, number: int | None = None) -> Report:
             google = read_entries_file(location, progress)
         return report_from_records(google.name, google.attempts, google.notes)
     with reading(sum(file.size for file in storage.journal_files(location)), "Reading") as progress:
-        return report_on(open_run(location, _clock.current.wall(), number, progress))
+        return report_on(open_run(location, clock.current.wall(), number, progress))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from telemetry_callbacks._cli import times
 from telemetry_callbacks._cli.terminal import PROGRAM, destination, tell
-from telemetry_callbacks._errors import InputError
+from telemetry_callbacks._core.errors import InputError
 
 if TYPE_CHECKING:
     from telemetry_callbacks._report.model import Report
@@ -75,7 +75,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from telemetry_callbacks._cli import locating, showing
-    from telemetry_callbacks._formats.file_patterns import refuse_overwriting
+    from telemetry_callbacks._interop.file_patterns import refuse_overwriting
 
     _refuse_conflicts(args)
     if args.cloud_logging is not None:
@@ -101,8 +101,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(figures, indent=2))
     elif args.csv:
-        from telemetry_callbacks._formats.csv_table import write_table
-        from telemetry_callbacks._publishing.history import COLUMNS
+        from telemetry_callbacks._interop.csv_table import write_table
+        from telemetry_callbacks._report.publishing.history import COLUMNS
 
         write_table(report.history(), COLUMNS, sys.stdout)
     elif "-" not in (args.html, args.trace):
@@ -130,7 +130,7 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
 
 
 def _fetched(args: argparse.Namespace) -> Report:
-    from telemetry_callbacks._formats.google_reader import fetch_entries
+    from telemetry_callbacks._interop.google_reader import fetch_entries
     from telemetry_callbacks._report.build import report_from_records
 
     days = {} if args.days is None else {"days": args.days}

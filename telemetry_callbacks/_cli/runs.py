@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from telemetry_callbacks._cli import times
 from telemetry_callbacks._cli.terminal import PROGRAM, console, destination, tell
-from telemetry_callbacks._errors import InputError
-from telemetry_callbacks._text import without_password
+from telemetry_callbacks._core.errors import InputError
+from telemetry_callbacks._core.text import without_password
 
 if TYPE_CHECKING:
-    from telemetry_callbacks._fleet.row import Row
+    from telemetry_callbacks._report.fleet.row import Row
 
 _FOLDERS_WORTH_A_BAR = 200
 
@@ -58,10 +58,10 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from telemetry_callbacks import _clock
     from telemetry_callbacks._cli import locating, showing
-    from telemetry_callbacks._fleet import export, listing, page, text, totals
+    from telemetry_callbacks._core import clock
     from telemetry_callbacks._journal import storage
+    from telemetry_callbacks._report.fleet import export, listing, page, text, totals
 
     _refuse_conflicts(args)
     log_dirs = args.log_dirs or [locating.default_folder()]
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         tell("no run was alive that recently")
     elif args.by is not None:
         _mention_unknown_label(args.by, rows)
-    now = _clock.current.wall()
+    now = clock.current.wall()
     asked = {
         "log_dirs": [without_password(storage.absolute(each)) for each in log_dirs],
         "last_seconds": args.last,
@@ -102,7 +102,7 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
 
 
 def _mention_unknown_label(label: str, rows: list[Row]) -> None:
-    from telemetry_callbacks._fleet.totals import GROUPING_FIELDS
+    from telemetry_callbacks._report.fleet.totals import GROUPING_FIELDS
 
     known = sorted({name for row in rows for name in row.labels}.union(GROUPING_FIELDS))
     if label not in known:

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from telemetry_callbacks._cli.terminal import PROGRAM, tell
-from telemetry_callbacks._errors import InputError
+from telemetry_callbacks._core.errors import InputError
 
 _DESCRIPTION = """\
 Send a run's journal to sinks, attempt by attempt: for clusters without a network, and
@@ -43,9 +43,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from telemetry_callbacks import _clock
+    from telemetry_callbacks._core import clock
     from telemetry_callbacks._journal import storage
-    from telemetry_callbacks._ledger.loading import open_run
+    from telemetry_callbacks._journal.loading import open_run
     from telemetry_callbacks._session.replay import replay
     from telemetry_callbacks.sinks._registry import LOGGER, check_sinks
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         sinks = check_sinks(args.sink) or []
     except (ValueError, ImportError) as error:
         raise InputError(str(error)) from error
-    stored = open_run(storage.absolute(args.run_dir), _clock.current.wall(), args.number)
+    stored = open_run(storage.absolute(args.run_dir), clock.current.wall(), args.number)
     outcome = replay(stored, sinks)
     for name in sorted(outcome.failed):
         tell(f"error: the {name} sink could not be set up")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, TextIO, cast
 
-from telemetry_callbacks._text import printable
+from telemetry_callbacks._core.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

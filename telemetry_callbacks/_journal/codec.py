@@ -14,8 +14,8 @@ from typing import Any, get_args
 import msgspec
 from msgspec import inspect
 
-from .. import _rows
-from .._records import Beat, Begin, End, JournalRecord, RankSums, Reduced, Start, Steps, System, Window
+from .._core import row_math
+from .._core.records import Beat, Begin, End, JournalRecord, RankSums, Reduced, Start, Steps, System, Window
 
 _encode = msgspec.json.Encoder().encode
 # Not strict, so that "nan" and "inf" read back as floats.
@@ -189,11 +189,11 @@ def _is_sound(record: JournalRecord) -> bool:
 
 
 def _are_finished_rows(block: Steps) -> bool:
-    return block.stride > 0 and _rows.is_sound(block)
+    return block.stride > 0 and row_math.is_sound(block)
 
 
 def _is_open_row(block: Steps) -> bool:
-    return block.stride == 0 and len(block.compute) == 1 and _rows.is_sound(block)
+    return block.stride == 0 and len(block.compute) == 1 and row_math.is_sound(block)
 
 
 def _is_sound_window(window: Window) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .. import _rows
-from .._errors import InputError
-from .._records import FORMAT_VERSION, Beat, Begin, End, JournalRecord, Start, Steps
+from .._core import row_math
+from .._core.errors import InputError
+from .._core.records import FORMAT_VERSION, Beat, Begin, End, JournalRecord, Start, Steps
 from .codec import NAMES_REACH_BYTES, Names, decode, learn_names
 from .storage import JournalFile
 
@@ -119,8 +119,8 @@ def outline(file: JournalFile) -> Outline | None:
             if isinstance(record, Steps | Beat | End):
                 block = record if isinstance(record, Steps) else record.open
                 ending = record.status if isinstance(record, End) else None
-                last_seen = start.origin + (block.at + _rows.length(block)) / 1e6
-                return Outline(file, start, start_step, ending, last_seen, _rows.end_step(block))
+                last_seen = start.origin + (block.at + row_math.length(block)) / 1e6
+                return Outline(file, start, start_step, ending, last_seen, row_math.end_step(block))
         if size >= file.size:
             break
     return Outline(file, start, start_step, None, start.origin)

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from .._records import Start
+from .._core.records import Start
 from . import storage
 from .reader import Outline, outline
 from .storage import JournalFile

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from .._errors import InputError
-from .._text import printable
+from .._core.errors import InputError
+from .._core.text import printable
 
 # What a mounted bucket answers to an append or a rename that it does not have.
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.EXDEV})

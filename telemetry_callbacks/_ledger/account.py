@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .. import _categories, _text
-from .._records import Carried, Steps
+from .._core import categories, text
+from .._core.records import Carried, Steps
 from .attempt import Attempt
 from .ledger import Ledger
 from .measurements import Measurements
 from .rules import StepRules
 
 DISRUPTED = frozenset({"failed", "preempted", "killed"})
-START_UP = (_categories.STARTUP, _categories.DEVICE_INIT, _categories.TRAINING_PREPARATION)
+START_UP = (categories.STARTUP, categories.DEVICE_INIT, categories.TRAINING_PREPARATION)
 _ROWS_FOR_A_TYPICAL_STEP = 3
 
 
@@ -147,7 +147,7 @@ def build_account(breakdowns: list[Breakdown]) -> Account:
         known = earlier[-1].so_far = _extended(known, earlier[len(known.breakdowns) :])
     account = _extended(known, breakdowns[len(earlier) :])
     if (last := _last_attempt(account)) is not None and last[1] in DISRUPTED:
-        account.disruptions.append(Disruption(*last[:2], {_categories.LOST_PROGRESS: last[3]}))
+        account.disruptions.append(Disruption(*last[:2], {categories.LOST_PROGRESS: last[3]}))
     return account
 
 
@@ -179,7 +179,7 @@ def _last_attempt(account: Account) -> tuple[int, str, float, int] | None:
     """Its index, status, end and lost progress."""
     if account.breakdowns:
         last = account.breakdowns[-1]
-        return len(account.breakdowns) - 1, last.status, last.end_time, last.totals[_categories.LOST_PROGRESS]
+        return len(account.breakdowns) - 1, last.status, last.end_time, last.totals[categories.LOST_PROGRESS]
     carried = account.carried
     return None if carried is None else (-1, carried.attempts[-1][0], carried.saved, 0)
 
@@ -187,26 +187,26 @@ def _last_attempt(account: Account) -> tuple[int, str, float, int] | None:
 def _add_restart(
     account: Account, after: Breakdown, index: int, status: str, end_time: float, lost: int
 ) -> None:
-    parts = {_categories.LOST_PROGRESS: lost}
+    parts = {categories.LOST_PROGRESS: lost}
     if status in DISRUPTED:
         gap = after.attempt.start_time - end_time
         if gap > after.attempt.start.max_downtime_seconds:
             account.notes.append(
-                f"A gap of {_text.duration(gap)} between attempts is over max_downtime_seconds, so it is "
+                f"A gap of {text.duration(gap)} between attempts is over max_downtime_seconds, so it is "
                 "taken for a pause and is not job time."
             )
         elif gap < -1:
             account.notes.append(
-                f"An attempt began {_text.duration(-gap)} before the previous one's last record, by their "
+                f"An attempt began {text.duration(-gap)} before the previous one's last record, by their "
                 "hosts' clocks, so the downtime between them is unknown."
             )
         else:
-            after.downtime_before = parts[_categories.DOWNTIME] = max(0, round(gap * 1e6))
-            account.totals[_categories.DOWNTIME] += after.downtime_before
+            after.downtime_before = parts[categories.DOWNTIME] = max(0, round(gap * 1e6))
+            account.totals[categories.DOWNTIME] += after.downtime_before
     if status != "completed":
-        parts[_categories.STARTUP] = sum(after.totals[name] for name in START_UP)
-        parts[_categories.CHECKPOINT_RESTORE] = after.totals[_categories.CHECKPOINT_RESTORE]
-        parts[_categories.COMPILATION] = after.totals[_categories.COMPILATION]
+        parts[categories.STARTUP] = sum(after.totals[name] for name in START_UP)
+        parts[categories.CHECKPOINT_RESTORE] = after.totals[categories.CHECKPOINT_RESTORE]
+        parts[categories.COMPILATION] = after.totals[categories.COMPILATION]
     if status != "completed" or lost:
         account.disruptions.append(Disruption(index, status, parts))
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from .. import _categories, _rows
-from .._records import (
+from .._core import categories, row_math
+from .._core.records import (
     Beat,
     Begin,
     Carried,
@@ -26,11 +26,11 @@ from .._records import (
     TimerRange,
     Window,
 )
-from .._reduction.reduction import Reducer
-from .._reduction.shares import LAST, Share, ShareBuilder
 from .first_cause import exit_from_ending, first_cause
 from .ledger import Ledger
 from .measurements import Measurements
+from .reduction.reduction import Reducer
+from .reduction.shares import LAST, Share, ShareBuilder
 
 _MAX_WAITING_SHARES = 1024
 
@@ -170,7 +170,7 @@ class Attempt:
             self.status = "killed"
 
     def _end_at(self) -> int:
-        return self._frontier + (_rows.length(self.open_row) if self.open_row else 0)
+        return self._frontier + (row_math.length(self.open_row) if self.open_row else 0)
 
     def provisional_ledger(self) -> Ledger:
         """The ledger with rank zero's own rows where the reduction is still to come."""
@@ -189,7 +189,7 @@ class Attempt:
             self.start_step = block.step
         self.unrecorded += block.at - self._frontier
         block = self._after_gap(block)
-        self._frontier += _rows.length(block)
+        self._frontier += row_math.length(block)
         self.open_row = None
         if self._shares is None:
             self._fold_rows(block, None)
@@ -200,7 +200,7 @@ class Attempt:
         """Time whose rows were lost, as on a full disk, is `other`. As a phase, it is not step time."""
         if block.at == self._frontier:
             return block
-        gap = Phase(0, _categories.OTHER, 0, block.at - self._frontier)
+        gap = Phase(0, categories.OTHER, 0, block.at - self._frontier)
         return replace(block, at=self._frontier, phases=[gap, *block.phases])
 
     def _end(self, end: End) -> None:
@@ -244,7 +244,7 @@ class Attempt:
             self.listener.slowest(slowest)
         for block in reduced.rows:
             if reduced.ranks < self.start.world_size:
-                self.partial_steps += _rows.end_step(block) - block.step
+                self.partial_steps += row_math.end_step(block) - block.step
                 self.missing_ranks.update(reduced.missing)
             self._fold_rows(block, slowest)
         if reduced.window is not None:

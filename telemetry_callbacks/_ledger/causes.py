@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from .._records import Causes, Profile, Suspect
+from .._core.records import Causes, Profile, Suspect
 
 _MAX_SUSPECTS = 1024
 _MAX_PROFILES = 256

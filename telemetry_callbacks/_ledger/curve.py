@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 
-from .. import _categories
-from .._records import Steps
+from .._core import categories
+from .._core.records import Steps
 from .account import Account, Breakdown
 from .rules import StepRules
 
@@ -35,13 +35,13 @@ class Rolling:
         self.add_totals(start, end, rules.totals(block))
 
     def add_downtime(self, end: int, duration: int) -> None:
-        self.add_totals(end - duration, end, Counter({_categories.DOWNTIME: duration}))
+        self.add_totals(end - duration, end, Counter({categories.DOWNTIME: duration}))
 
     def put_before(self, earlier: Rolling) -> None:
         """Take in the earlier attempts and the downtime after them, in place of any guess at that."""
         if self._buckets:
             start, end, totals = self._buckets.popleft()
-            if (start := start + totals.pop(_categories.DOWNTIME, 0)) < end:
+            if (start := start + totals.pop(categories.DOWNTIME, 0)) < end:
                 self._buckets.appendleft((start, end, totals))
         self._buckets.extendleft(reversed(earlier._buckets))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from .._records import Ending, Exit, ExitKind
+from .._core.records import Ending, Exit, ExitKind
 
 # A killed rank's last record is up to this much older than its death.
 _HEARTBEAT_SECONDS = 1.5

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from .. import _categories, _events, _rows
-from .._categories import STALL_EXCESS
-from .._records import Event, Steps, Window
+from .._core import alert_names, categories, row_math
+from .._core.categories import STALL_EXCESS
+from .._core.records import Event, Steps, Window
 from .histogram import Histogram, quantiles
 from .rules import StepRules, add_fixed_totals
 from .steps.model import StepModel
@@ -81,11 +81,11 @@ class Ledger(Struct):
         add_fixed_totals(self._totals, block)
         if block.phases:
             self._add_stops(block)
-        stride, compute, times = block.stride, block.compute, _rows.step_times(block)
+        stride, compute, times = block.stride, block.compute, row_math.step_times(block)
         self.rows += len(compute)
         self.steps += stride * len(compute)
         self.step_time += sum(times)
-        self.end_step, self._shape = _rows.end_step(block), (stride, block.batches)
+        self.end_step, self._shape = row_math.end_step(block), (stride, block.batches)
         self._steps_by_batches[block.batches] += stride * len(compute)
         head = min(len(compute), WARM_UP_ROWS - len(self._head))
         for index, value in enumerate(compute[:head]):
@@ -93,19 +93,19 @@ class Ledger(Struct):
             self._head.append(_Row(step, stride, block.batches, value, times[index] - value - other, other))
         events = self.model.add(block, times, slowest) if stride else []
         if message := self._starvation.check(
-            self.steps, self.step_time, self._totals[_categories.DATA_LOADING]
+            self.steps, self.step_time, self._totals[categories.DATA_LOADING]
         ):
             events.append(
-                Event(block.at + _rows.length(block), self.end_step, _events.STARVED_INPUT, message)
+                Event(block.at + row_math.length(block), self.end_step, alert_names.STARVED_INPUT, message)
             )
         if head == len(compute):
             return events
         kept = len(compute)
         if self.kept_until is not None:
             kept = min(kept, max(head, (self.kept_until - block.step) // stride))
-        self._totals[_categories.PRODUCTIVE] += sum(compute[head:kept])
+        self._totals[categories.PRODUCTIVE] += sum(compute[head:kept])
         if kept < len(compute):
-            self._totals[_categories.LOST_PROGRESS] += sum(compute[kept:])
+            self._totals[categories.LOST_PROGRESS] += sum(compute[kept:])
         if self._shape not in self._compute:
             self._compute[self._shape] = Histogram()
             self._step_times.setdefault(stride, Histogram())
@@ -169,7 +169,7 @@ class Ledger(Struct):
         for ordinary, excess in self._stalls(rules):
             excess = min(excess, totals[ordinary])
             totals[ordinary] -= excess
-            totals[_categories.STALL] += excess
+            totals[categories.STALL] += excess
         if open_row is not None:
             totals.update(rules.totals(open_row))
         return +totals

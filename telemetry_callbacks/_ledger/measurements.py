@@ -7,13 +7,13 @@ from collections import Counter
 
 from msgspec import Struct, field
 
-from .. import _records
-from .._recording.windows import merge_spreads
-from .._records import Event, JournalRecord, Pipeline, RankSums, Setting, Spread, System, Window
-from .._reduction.hosts import readings
-from .._reduction.stragglers import LagTotals
+from .._core import records
+from .._core.records import Event, JournalRecord, Pipeline, RankSums, Setting, Spread, System, Window
+from .._core.spreads import merge_spreads
 from .causes import CauseTotals
 from .memory import Memory
+from .reduction.hosts import readings
+from .reduction.stragglers import LagTotals
 from .trend import Trend
 
 _MAX_EVENTS = 100
@@ -56,10 +56,10 @@ class Measurements(Struct):
     step_trend: Trend = field(default_factory=Trend)  # time per step, by step
     memory: Memory = field(default_factory=Memory)
     causes: CauseTotals = field(default_factory=CauseTotals)
-    exits: list[_records.Exit] = []
+    exits: list[records.Exit] = []
     lags: LagTotals = field(default_factory=LagTotals)
     spike_time: int = 0  # the ranks' stall-like lags, added up
-    roster: _records.Roster = field(default_factory=lambda: _records.Roster([]))
+    roster: records.Roster = field(default_factory=lambda: records.Roster([]))
     events: list[Event] = []  # the first hundred, and the latest of each later name
     event_counts: Counter[str] = field(default_factory=Counter)  # rank zero's, by name
     notes: list[str] = []
@@ -107,23 +107,23 @@ class Measurements(Struct):
             return self.memory.add(record, self._first_step is not None and record.step > self._first_step)
         elif isinstance(record, Pipeline):
             self.pipelines[record.rank] = record.values
-        elif isinstance(record, _records.Causes | _records.Profile):
+        elif isinstance(record, records.Causes | records.Profile):
             self.causes.add(record)
-        elif isinstance(record, _records.Scalars):
+        elif isinstance(record, records.Scalars):
             self.values.update(record.values)
-        elif isinstance(record, _records.Begin | _records.Settings):
+        elif isinstance(record, records.Begin | records.Settings):
             self.settings.update(record.settings)
-            if isinstance(record, _records.Begin):
+            if isinstance(record, records.Begin):
                 self._first_step = record.step
-        elif isinstance(record, _records.Roster):
+        elif isinstance(record, records.Roster):
             self.roster = record
         elif isinstance(record, Event):
             self._add_event(record)
-        elif isinstance(record, _records.Note):
+        elif isinstance(record, records.Note):
             self.note(record.text)
-        elif isinstance(record, _records.Dropped):
+        elif isinstance(record, records.Dropped):
             self.dropped = Counter(record.counts)
-        elif isinstance(record, _records.Exit) and len(self.exits) < _MAX_EXITS:
+        elif isinstance(record, records.Exit) and len(self.exits) < _MAX_EXITS:
             self.exits.append(record)
         return None
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, field, msgpack
 
-from .. import _events
-from .._records import Event, System
-from .._text import byte_size, duration
+from .._core import alert_names
+from .._core.records import Event, System
+from .._core.text import byte_size, duration
 from .creep import creeps
 from .trend import Trend
 
@@ -120,7 +120,7 @@ class Memory(Struct):
             f"Memory on {what} has grown by {byte_size(leak.growth)} in {duration(leak.seconds)}. At that "
             f"pace it runs out in about {duration(leak.seconds_left)}."
         )
-        return Event(sample.at, sample.step, _events.MEMORY_RUNNING_OUT, message, sample.rank)
+        return Event(sample.at, sample.step, alert_names.MEMORY_RUNNING_OUT, message, sample.rank)
 
 
 def _readings(sample: System) -> Iterator[tuple[str, float | None, float | None, float | None]]:

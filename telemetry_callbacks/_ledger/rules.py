@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .. import _categories, _rows
-from .._categories import STALL_EXCESS, STALL_RATIO
-from .._records import Phase, Steps
+from .._core import categories, row_math
+from .._core.categories import STALL_EXCESS, STALL_RATIO
+from .._core.records import Phase, Steps
 from .steps.model import OTHER_PACE, LongRow
 
 Stretch = tuple[str, int, int]  # category, start, end
@@ -45,14 +45,14 @@ class StepRules:
             longest = self.long[step].slowest if step in self.long else 0
         else:
             kept, (stride, batches), longest = self.open_is_kept, self.open_shape, compute
-        ordinary = _categories.PRODUCTIVE if kept else _categories.LOST_PROGRESS
+        ordinary = categories.PRODUCTIVE if kept else categories.LOST_PROGRESS
         if self.typical is None:
-            return ordinary, 0, _categories.STALL
+            return ordinary, 0, categories.STALL
         usual = self.usual(step, stride, batches)
         if step < self.warm_until:
-            return ordinary, max(0, compute - usual), _categories.COMPILATION
+            return ordinary, max(0, compute - usual), categories.COMPILATION
         stalled = longest > STALL_RATIO * usual and longest - usual > STALL_EXCESS
-        return ordinary, max(0, compute - usual) if stalled else 0, _categories.STALL
+        return ordinary, max(0, compute - usual) if stalled else 0, categories.STALL
 
     def totals(self, block: Steps) -> Counter[str]:
         totals = fixed_totals(block)
@@ -70,15 +70,15 @@ class StepRules:
         phases: dict[int, list[Phase]] = {}
         for phase in block.phases:
             phases.setdefault(phase.row, []).append(phase)
-        columns = (_rows.filled(block, column) for column in (block.other, block.data, block.wait))
+        columns = (row_math.filled(block, column) for column in (block.other, block.data, block.wait))
         for index, (compute, other, data, wait) in enumerate(zip(block.compute, *columns, strict=True)):
             ordinary, excess, category = self._split_row(block, index, compute)
             parts = [
-                (_categories.OTHER, other),
-                (_categories.DATA_LOADING, data),
+                (categories.OTHER, other),
+                (categories.DATA_LOADING, data),
                 (ordinary, compute - excess),
                 (category, excess),
-                (_categories.STRAGGLER_WAIT, wait),
+                (categories.STRAGGLER_WAIT, wait),
             ]
             row = _lay_out(parts, phases.get(index, []), start)
             yield row
@@ -89,7 +89,7 @@ class StepRules:
 
     def _is_plain(self, block: Steps) -> bool:
         """Whether all rows are alike: no warm-up, no stall, and all kept or all lost."""
-        end, limit = _rows.end_step(block), self.kept_until
+        end, limit = row_math.end_step(block), self.kept_until
         if block.step < self.warm_until:
             return False
         if self.long and not self.long.keys().isdisjoint(range(block.step, end, block.stride)):
@@ -105,10 +105,10 @@ def fixed_totals(block: Steps) -> Counter[str]:
 
 
 def add_fixed_totals(totals: Counter[str], block: Steps) -> None:
-    totals[_categories.DATA_LOADING] += sum(block.data)
-    totals[_categories.OTHER] += sum(block.other)
+    totals[categories.DATA_LOADING] += sum(block.data)
+    totals[categories.OTHER] += sum(block.other)
     if block.wait:
-        totals[_categories.STRAGGLER_WAIT] += sum(block.wait)
+        totals[categories.STRAGGLER_WAIT] += sum(block.wait)
     for phase in block.phases:
         totals[phase.category] += phase.duration
 

@@ -7,16 +7,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import _categories, _clock, _metrics, _text
-from .._errors import InputError
-from .._events import SLOWDOWN, STARVED_INPUT
+from .._core import categories, clock, metrics, text
+from .._core.alert_names import SLOWDOWN, STARVED_INPUT
+from .._core.errors import InputError
+from .._core.records import JournalRecord
 from .._journal import storage
+from .._journal.intervals import totals_between
+from .._journal.loading import Run, fold_all, open_run, run_from_records
 from .._ledger.account import Account, Breakdown, build_account, judge_all
 from .._ledger.curve import ROLLING_SECONDS, starts
 from .._ledger.first_cause import FirstCause
-from .._ledger.intervals import totals_between
-from .._ledger.loading import Run, fold_all, open_run, run_from_records
-from .._records import JournalRecord
 from . import rates, sections
 from .checkpoints import checkpoints
 from .endings import cause_of
@@ -48,7 +48,7 @@ def load_report(
     Raises:
         ValueError: The folder holds no readable journal, or the interval none of the run.
     """
-    whole = report_on(open_run(storage.absolute(run_dir), _clock.current.wall(), run))
+    whole = report_on(open_run(storage.absolute(run_dir), clock.current.wall(), run))
     is_whole = (since, until, last_seconds) == (None, None, None)
     return whole if is_whole else narrowed(whole, since, until, last_seconds)
 
@@ -69,7 +69,7 @@ def build_report(run: Run, account: Account) -> Report:
     disruptions, slow = _disruptions(account), slow_ranks(account)
     figures: dict[str, Any] = {
         "run_name": run.name,
-        "run_dir": run.folder and _text.without_password(run.folder),
+        "run_dir": run.folder and text.without_password(run.folder),
         "run": run.number,
         "runs_in_folder": run.runs_in_folder,
         "labels": {k: v for b in account.breakdowns for k, v in b.attempt.start.labels.items()},
@@ -145,7 +145,7 @@ def narrowed(report: Report, since: float | None, until: float | None, last_seco
 
 def _wall_time(totals: Mapping[str, int]) -> dict[str, Any]:
     wall, seconds = sum(totals.values()) / 1e6, _seconds(totals)
-    goodput = seconds[_categories.PRODUCTIVE] / wall if wall else None
+    goodput = seconds[categories.PRODUCTIVE] / wall if wall else None
     return {"wall_seconds": wall, "goodput": goodput, "seconds": seconds}
 
 
@@ -156,11 +156,11 @@ def _span(account: Account) -> tuple[int, int]:
 
 def _other_denominators(account: Account) -> dict[str, float | None]:
     """Neither depends on how the attempts ended, which decides whether a gap is `downtime` or a pause."""
-    allocated = account.wall - account.totals[_categories.DOWNTIME]
+    allocated = account.wall - account.totals[categories.DOWNTIME]
     first, end = _span(account)
     if account.carried is not None:
         first = min(first, round(account.carried.saved * 1e6)) - sum(account.carried.totals.values())
-    productive = account.totals[_categories.PRODUCTIVE]
+    productive = account.totals[categories.PRODUCTIVE]
     figures: dict[str, float | None] = {}
     for name, time in (("allocated", allocated), ("elapsed", max(account.wall, end - first))):
         figures |= {f"{name}_seconds": time / 1e6, f"{name}_goodput": productive / time if time else None}
@@ -170,7 +170,7 @@ def _other_denominators(account: Account) -> dict[str, float | None]:
 def _compiler_ran(breakdown: Breakdown) -> bool:
     """If none did, `compilation` holds only warm-up. JAX and TensorFlow trace a first step unseen."""
     traces = breakdown.attempt.measurements.settings.get("backend") in ("jax", "tensorflow")
-    return traces or breakdown.ledger.stops(_categories.COMPILATION, breakdown.open_row) > 0
+    return traces or breakdown.ledger.stops(categories.COMPILATION, breakdown.open_row) > 0
 
 
 def _interval(
@@ -192,7 +192,7 @@ def _interval(
 
 
 def _seconds(totals: Mapping[str, int]) -> dict[str, float]:
-    always = {_categories.PRODUCTIVE: 0, _categories.OTHER: 0}
+    always = {categories.PRODUCTIVE: 0, categories.OTHER: 0}
     shown = always | {category: time for category, time in totals.items() if time}
     return {category: time / 1e6 for category, time in sorted(shown.items(), key=lambda item: -item[1])}
 
@@ -261,8 +261,8 @@ def _cost(account: Account) -> dict[str, Any] | None:
     return {
         "per_device_hour": price,
         "total": total,
-        "allocated": total - costs.get(_categories.DOWNTIME, 0.0),
-        "badput": total - costs.get(_categories.PRODUCTIVE, 0.0),
+        "allocated": total - costs.get(categories.DOWNTIME, 0.0),
+        "badput": total - costs.get(categories.PRODUCTIVE, 0.0),
         "by_category": costs,
     }
 
@@ -272,7 +272,7 @@ def _model(account: Account) -> dict[str, float | None]:
     for breakdown in account.breakdowns:
         values.update(breakdown.attempt.measurements.values)
     count = account.latest.number("parameter_count")
-    return {"parameter_count": count, "last_loss": values.get(_metrics.LOSS)}
+    return {"parameter_count": count, "last_loss": values.get(metrics.LOSS)}
 
 
 def _attempt_notes(account: Account) -> list[str]:
@@ -288,7 +288,7 @@ def _attempt_notes(account: Account) -> list[str]:
                 "The ranks that reported stand for all."
             )
         if attempt.unrecorded:
-            lost = _text.duration(attempt.unrecorded / 1e6)
+            lost = text.duration(attempt.unrecorded / 1e6)
             notes.append(f"The journal of attempt {number} lacks {lost}, which is counted as `other`.")
     return notes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .. import _categories
+from .._core import categories
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from . import stop_history
 from .restart_history import crash_loops, setbacks
@@ -31,7 +31,7 @@ def checkpoints(account: Account) -> dict[str, Any]:
         "saves": saves,
         "failed_saves": sum(map(stop_history.failed_saves, breakdowns)),
         "save_seconds": _save_seconds(account) if saves else None,
-        "interval_steps": usual_interval(account, _categories.CHECKPOINT_SAVE),
+        "interval_steps": usual_interval(account, categories.CHECKPOINT_SAVE),
         "failures": sum(breakdown.status in DISRUPTED for breakdown in breakdowns),
         "advice": best_saving(account, MIN_FAILURES) if saves else None,
     }
@@ -44,12 +44,12 @@ def best_saving(account: Account, min_failures: int) -> dict[str, Any] | None:
     if not (save and training and len(failed) >= min_failures):
         return None
     step = training / sum(breakdown.ledger.steps for breakdown in breakdowns)
-    saving = sum(breakdown.totals[_categories.CHECKPOINT_SAVE] for breakdown in breakdowns) / 1e6
+    saving = sum(breakdown.totals[categories.CHECKPOINT_SAVE] for breakdown in breakdowns) / 1e6
     between_failures = (training + saving) / len(failed)
     interval = min(best_interval(save, between_failures), (longest := longest_interval(account)) * step)
     # No interval wins back what was saved and then not used.
     unused = {each.attempt for each in setbacks(account) if each.reason in ("rollback", "not_resumed")}
-    lost = sum(breakdowns[index].totals[_categories.LOST_PROGRESS] for index in failed - unused) / 1e6
+    lost = sum(breakdowns[index].totals[categories.LOST_PROGRESS] for index in failed - unused) / 1e6
     # A failure loses half an interval on average.
     expected = training / interval * save + len(failed) * interval / 2
     return {
@@ -69,8 +69,8 @@ def longest_interval(account: Account) -> int:
 
 
 def _save_seconds(account: Account) -> float:
-    stops = sum(b.ledger.stops(_categories.CHECKPOINT_SAVE, b.open_row) for b in account.breakdowns)
-    return sum(b.totals[_categories.CHECKPOINT_SAVE] for b in account.breakdowns) / 1e6 / max(1, stops)
+    stops = sum(b.ledger.stops(categories.CHECKPOINT_SAVE, b.open_row) for b in account.breakdowns)
+    return sum(b.totals[categories.CHECKPOINT_SAVE] for b in account.breakdowns) / 1e6 / max(1, stops)
 
 
 def _chance_failures(account: Account) -> set[int]:

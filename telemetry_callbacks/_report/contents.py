@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._journal.loading import Run
 from .._ledger.account import Account
-from .._ledger.loading import Run
 
 
 class Contents:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import _events
+from .._core import alert_names
+from .._core.records import Exit
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from .._ledger.first_cause import FirstCause, exit_from_ending, first_cause
-from .._records import Exit
 
 
 def cause_of(account: Account, index: int) -> FirstCause | None:
@@ -40,7 +40,8 @@ def _last_hang(breakdown: Breakdown) -> Exit | None:
     hangs = [
         event
         for event in measurements.events
-        if event.name in (_events.HANG, _events.HANG_RANKS) and event.step == (breakdown.end_step or 0)
+        if event.name in (alert_names.HANG, alert_names.HANG_RANKS)
+        and event.step == (breakdown.end_step or 0)
     ]
     if not hangs:
         return None

@@ -17,7 +17,7 @@ class Report(Contents):
 
     def history(self) -> list[dict[str, Any]]:
         """A dict for each window, with `step`, `time`, `attempt` and its metrics, for `pandas.DataFrame`."""
-        from .._publishing.history import history
+        from .publishing.history import history
 
         return history(self)
 

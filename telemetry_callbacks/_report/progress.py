@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import fmean
 from typing import Any
 
-from .. import _categories
+from .._core import categories
 from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
 from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
@@ -49,8 +49,8 @@ def remaining_time(account: Account) -> tuple[float, float] | None:
     time = (total - step) * paced.ledger.steady_time(paced.rules) / paced.ledger.steps
     recent = account.breakdowns[-_ATTEMPTS_TO_LEARN_FROM:]
     for category in {category for breakdown in recent for category in breakdown.totals}:
-        if category in (_categories.CHECKPOINT_SAVE, _categories.EVALUATION) or category.startswith(
-            _categories.CUSTOM_PREFIX
+        if category in (categories.CHECKPOINT_SAVE, categories.EVALUATION) or category.startswith(
+            categories.CUSTOM_PREFIX
         ):
             time += _stops_to_come(recent, category, step, total)
     repeated, waiting = _cost_of_failures(account)
@@ -73,7 +73,7 @@ def _stops_to_come(attempts: list[Breakdown], category: str, step: int, total: i
         source, seen = last, [under_way]
     if len(seen) > 1:
         interval = (seen[-1].step - seen[0].step) / (len(seen) - 1)
-    elif seen and not category.startswith(_categories.CUSTOM_PREFIX):
+    elif seen and not category.startswith(categories.CUSTOM_PREFIX):
         # A resumed attempt may start part of the way into an interval, which an earlier one began.
         before = [s.step for b in attempts for s in _stops(b, category) if s.step < seen[0].step]
         interval = seen[0].step - max(before, default=attempts[0].attempt.start_step or 0)
@@ -104,10 +104,10 @@ def _cost_of_failures(account: Account) -> tuple[float, float]:
     failures = [d for d in every if ends[d.attempt + 1] != ends[d.attempt]]
     if len(failures) < MIN_FAILURES:
         return 0.0, 0.0
-    waiting = sum(failure.parts.get(_categories.DOWNTIME, 0) for failure in failures)
+    waiting = sum(failure.parts.get(categories.DOWNTIME, 0) for failure in failures)
     repeated = sum(sum(failure.parts.values()) for failure in failures) - waiting
     first = account.breakdowns[0].totals
-    set_up = sum(first[name] for name in (*START_UP, _categories.CHECKPOINT_RESTORE, _categories.COMPILATION))
-    wasted = sum(time for d in every for part, time in d.parts.items() if part != _categories.DOWNTIME)
+    set_up = sum(first[name] for name in (*START_UP, categories.CHECKPOINT_RESTORE, categories.COMPILATION))
+    wasted = sum(time for d in every for part, time in d.parts.items() if part != categories.DOWNTIME)
     headway = sum(breakdown.length for breakdown in account.breakdowns) - wasted - set_up
     return (repeated / headway, waiting / headway) if headway > 0 else (0.0, 0.0)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from .._core.records import Spread
+from .._core.spreads import merge_spreads
 from .._ledger.account import Account
 from .._ledger.measurements import Gauge, combine_pipelines
-from .._recording.windows import merge_spreads
-from .._records import Spread
-from .._reduction.reduction import timer_range
+from .._ledger.reduction.reduction import timer_range
 from .slow_ranks import SlowRank
 
 _RAY_PREFIX = "data/ray/"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .. import _categories
+from .._core import categories
 from .._ledger.account import Account, Breakdown
-from .._reduction.stragglers import is_group
+from .._ledger.reduction.stragglers import is_group
 
 _MANY = 3
 
@@ -39,7 +39,7 @@ def _in_attempt(breakdown: Breakdown) -> list[SlowRank]:
     named = {straggler.rank for straggler in stragglers}
     if _MANY <= len(named) < ranks:
         # The job was held up for as long as the other ranks waited.
-        held = breakdown.totals[_categories.STRAGGLER_WAIT] * ranks / (ranks - len(named))
+        held = breakdown.totals[categories.STRAGGLER_WAIT] * ranks / (ranks - len(named))
         share = min(1.0, max(held, stragglers[0].lost) / max(1, sum(each.lost for each in stragglers)))
     group = is_group(named, ranks, hosts)
     return [

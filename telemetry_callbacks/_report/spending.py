@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from .. import _categories
+from .._core import categories
 from .._ledger.account import START_UP, Account, Breakdown
 from .._ledger.histogram import quantiles
 
@@ -32,7 +32,7 @@ class Spending:
 
     @property
     def stepping(self) -> float:
-        return self.recurring[_categories.PRODUCTIVE] + self.recurring[_categories.LOST_PROGRESS]
+        return self.recurring[categories.PRODUCTIVE] + self.recurring[categories.LOST_PROGRESS]
 
 
 def spending(account: Account) -> Spending:
@@ -42,12 +42,12 @@ def spending(account: Account) -> Spending:
         for category in totals:
             spent.stops[category] += breakdown.ledger.stops(category, breakdown.open_row)
         spent.steps += breakdown.ledger.steps
-        once = {category: totals.pop(category, 0) for category in (*START_UP, _categories.CHECKPOINT_RESTORE)}
-        once[_categories.COMPILATION] = totals[_categories.COMPILATION] - _recompilation(breakdown)
-        totals[_categories.COMPILATION] -= once[_categories.COMPILATION]
+        once = {category: totals.pop(category, 0) for category in (*START_UP, categories.CHECKPOINT_RESTORE)}
+        once[categories.COMPILATION] = totals[categories.COMPILATION] - _recompilation(breakdown)
+        totals[categories.COMPILATION] -= once[categories.COMPILATION]
         once[FIRST_BATCH] = 0
         first_wait = _first_wait(breakdown)
-        for category in (_categories.DATA_LOADING, _categories.STRAGGLER_WAIT):
+        for category in (categories.DATA_LOADING, categories.STRAGGLER_WAIT):
             part = min(first_wait - once[FIRST_BATCH], totals[category])
             totals[category] -= part
             once[FIRST_BATCH] += part
@@ -73,16 +73,16 @@ def usual_interval(account: Account, category: str) -> int | None:
 
 def _first_wait(breakdown: Breakdown) -> int:
     if breakdown.ledger.rows < 2:
-        return breakdown.totals[_categories.DATA_LOADING] + breakdown.totals[_categories.STRAGGLER_WAIT]
+        return breakdown.totals[categories.DATA_LOADING] + breakdown.totals[categories.STRAGGLER_WAIT]
     return breakdown.ledger.first_wait()
 
 
 def _recompilation(breakdown: Breakdown) -> int:
     """The ledger knows how often and how long, not when. All compiles are taken to cost the same."""
     ledger = breakdown.ledger
-    compiles = ledger.stops(_categories.COMPILATION, breakdown.open_row)
+    compiles = ledger.stops(categories.COMPILATION, breakdown.open_row)
     if compiles <= _ORDINARY_COMPILES:
         return 0
     warm_up = ledger.warm_up(breakdown.rules)
-    compiling = max(0, breakdown.totals[_categories.COMPILATION] - warm_up)
+    compiling = max(0, breakdown.totals[categories.COMPILATION] - warm_up)
     return compiling * (compiles - 1) // compiles

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from .. import _rows
-from .._categories import CHECKPOINT_SAVE
-from .._events import FAILED_SAVE
+from .._core import row_math
+from .._core.alert_names import FAILED_SAVE
+from .._core.categories import CHECKPOINT_SAVE
 from .._ledger.account import Breakdown
 from .._ledger.ledger import Stop
 
@@ -53,7 +53,7 @@ def _is_cut_short(breakdown: Breakdown) -> bool:
     ):
         return False
     ends = [phase.offset + phase.duration for phase in row.phases if phase.category == CHECKPOINT_SAVE]
-    return bool(ends) and min(ends) >= _rows.length(row) - _ROUNDING
+    return bool(ends) and min(ends) >= row_math.length(row) - _ROUNDING
 
 
 def _failures_by_step(breakdown: Breakdown) -> Counter[int]:

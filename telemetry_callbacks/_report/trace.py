@@ -10,15 +10,15 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from .. import _categories, _metrics, _rows
+from .._core import categories, metrics, row_math
+from .._core.records import Event, JournalRecord, Steps, TimerRange, Window
+from .._core.text import printable
 from .._journal import runs
+from .._journal.loading import Source, fold, sources_of
+from .._journal.peer_journals import peer_outline
 from .._ledger.account import Breakdown
 from .._ledger.attempt import Listener
 from .._ledger.curve import starts
-from .._ledger.loading import Source, fold, sources_of
-from .._ledger.peer_journals import peer_outline
-from .._records import Event, JournalRecord, Steps, TimerRange, Window
-from .._text import printable
 from .model import Report
 
 # Past about this many steps on the job's track, or on all ranks' together, steps are merged.
@@ -72,7 +72,7 @@ def write_trace(report: Report, file: BinaryIO) -> None:
 
 def _write_attempts(writer: _Writer, spans: list[_Span], first_number: int) -> None:
     for number, (_, breakdown, start, _) in enumerate(spans, first_number):
-        writer.slice(_ATTEMPTS, _categories.DOWNTIME, start - breakdown.downtime_before, start, {})
+        writer.slice(_ATTEMPTS, categories.DOWNTIME, start - breakdown.downtime_before, start, {})
         attempt = breakdown.attempt
         facts = {
             "start_step": attempt.start_step,
@@ -125,7 +125,7 @@ def _journal_finder(folder: str | None) -> Callable[[Source, int], Source | None
 
 def _first_row_length(source: Source) -> int | None:
     first = next((record for record in source.records() if isinstance(record, Steps)), None)
-    return _rows.row_lengths(first)[0] if first is not None and first.at == 0 else None
+    return row_math.row_lengths(first)[0] if first is not None and first.at == 0 else None
 
 
 def _grain(spans: list[_Span], budget: int) -> int:
@@ -167,7 +167,7 @@ class _Rows(Listener):
             self._lay_out(block)
             return
         first, filled = 0, self._position - self._merged_since
-        for index, length in enumerate(_rows.row_lengths(block)):
+        for index, length in enumerate(row_math.row_lengths(block)):
             step = block.step + index * block.stride
             alone = length >= self._grain or step < self._rules.warm_until
             if alone or filled >= self._grain or step == self._rules.kept_until:
@@ -175,13 +175,13 @@ class _Rows(Listener):
                 self._flush()
                 first, filled = index + alone, 0
             if alone:
-                self._lay_out(_rows.cut(block, index, index + 1, at=0))
+                self._lay_out(row_math.cut(block, index, index + 1, at=0))
             else:
                 filled += length
         self._merge(block, first, len(block.compute))
 
     def _label(self, category: str) -> str:
-        return printable(category) if category.startswith(_categories.CUSTOM_PREFIX) else category
+        return printable(category) if category.startswith(categories.CUSTOM_PREFIX) else category
 
     def _lay_out(self, block: Steps) -> None:
         self._flush()
@@ -193,19 +193,19 @@ class _Rows(Listener):
 
     def _merge(self, block: Steps, first: int, last: int) -> None:
         if first < last:
-            part = _rows.cut(block, first, last, at=0)
+            part = row_math.cut(block, first, last, at=0)
             self._merged_steps = (
                 self._merged_steps[0] if self._merged else part.step + 1,
-                _rows.end_step(part),
+                row_math.end_step(part),
             )
             self._merged.update(self._rules.totals(part))
-            self._position += _rows.length(part)
+            self._position += row_math.length(part)
 
     def _flush(self) -> None:
         if self._merged:
             args: dict[str, float] = {"first_step": self._merged_steps[0], "last_step": self._merged_steps[1]}
             args.update({f"{self._label(name)}_seconds": t / 1e6 for name, t in self._merged.items() if t})
-            name = "lost steps" if self._merged[_categories.LOST_PROGRESS] else "steps"
+            name = "lost steps" if self._merged[categories.LOST_PROGRESS] else "steps"
             self._slice(name, self._merged_since, args)
             self._merged.clear()
         self._merged_since = self._position
@@ -222,7 +222,7 @@ class _JobRows(_Rows):
         self._loss_pause, self._loss_due = loss_pause, 0
 
     def window(self, window: Window, timers: Mapping[str, TimerRange], ranks: int) -> None:
-        loss = window.values.get(_metrics.LOSS, math.nan)
+        loss = window.values.get(metrics.LOSS, math.nan)
         if math.isfinite(loss) and self._position >= self._loss_due:
             self._loss_due = self._position + self._loss_pause
             self._writer.event("C", _ATTEMPTS, "loss", ts=self._position, args={"value": loss})
@@ -247,7 +247,7 @@ class _RankRows(_Rows):
     def rows(self, block: Steps) -> None:
         if block.at == 0 and block.stride and self._first_row is not None:
             # As in the ledger, the ranks end their first step together, whatever their clocks say.
-            self._position += self._first_row - _rows.row_lengths(block)[0]
+            self._position += self._first_row - row_math.row_lengths(block)[0]
             self._merged_since = self._position
         if block.sync:
             sync = list(map(min, block.sync, block.compute))
@@ -256,7 +256,7 @@ class _RankRows(_Rows):
         super().rows(block)
 
     def _label(self, category: str) -> str:
-        return _COLLECTIVES if category == _categories.STRAGGLER_WAIT else super()._label(category)
+        return _COLLECTIVES if category == categories.STRAGGLER_WAIT else super()._label(category)
 
 
 class _Writer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._records import ExitKind
+from .._core.records import ExitKind
 
 _LONGEST_TEXT = 20_000
 _MAX_CHAIN = 8

@@ -7,15 +7,15 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
 
-from .. import _events
-from .._causes.stacks import current_frames
-from .._guard import Guard, log
-from .._ranks.barrier import name_ranks
-from .._ranks.flight_recorder import Collective, pending_collective
-from .._recording import timeline as tl
-from .._records import Event
-from .._text import duration, printable
+from .._core import alert_names
+from .._core.guard import Guard, log
+from .._core.records import Event
+from .._core.text import duration, printable
+from .._platform.ranks.barrier import name_ranks
+from .._platform.ranks.flight_recorder import Collective, pending_collective
+from .causes.stacks import current_frames
 from .peers import Moving, Peers, Stuck
+from .recording import timeline as tl
 
 _GRACE_SECONDS = 2.0  # for the other ranks' reports
 _MAX_STACK_CHARACTERS = 64_000
@@ -48,7 +48,7 @@ class HangWatch:
             message += f" Pending: {_in_words(here.pending)}."
         stacks = _stacks()
         log.warning("telemetry: %s\n%s", printable(message), stacks)
-        return Event(at, here.step, _events.HANG, message, rank, stacks, self._timeout)
+        return Event(at, here.step, alert_names.HANG, message, rank, stacks, self._timeout)
 
     def tell_user(self, message: str) -> None:
         def call(function: Callable[[str], object]) -> None:
@@ -91,7 +91,7 @@ class HangVerdict:
         behind = _sole_holder(self._reports, self._size, ended)
         self._reports, self._due = {rank: self._reports[rank] for rank in self._stuck}, None
         message = f"Hang: no progress for {duration(self._timeout)}. {verdict}"
-        return [Event(at, step, _events.HANG_RANKS, message, seconds=self._timeout, behind=behind)]
+        return [Event(at, step, alert_names.HANG_RANKS, message, seconds=self._timeout, behind=behind)]
 
 
 def judge_ranks(stuck: Mapping[int, Stuck], size: int, ended: Collection[int] = ()) -> str:

@@ -13,15 +13,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import _clock
-from .._guard import Guard
+from .._core import clock
+from .._core.guard import Guard
 from .._journal import runs, storage
+from .._journal.intervals import recent_history
+from .._journal.loading import JournalSource, Run, kept_steps, sources_of
 from .._journal.reader import Outline, outline
+from .._journal.summaries import TAIL_BYTES, StoredAttempt, Summaries
 from .._ledger.account import Breakdown, build_account, judge_all
 from .._ledger.curve import Rolling
-from .._ledger.intervals import recent_history
-from .._ledger.loading import JournalSource, Run, kept_steps, sources_of
-from .._ledger.summaries import TAIL_BYTES, StoredAttempt, Summaries
 from . import summariser
 from .journal import Journal
 
@@ -145,7 +145,7 @@ class HistoryReader:
         history = History(judge_all(attempts, False, known))
         if self._wants_rolling and attempts:
             run, account = Run("", self.sources), build_account(history.breakdowns)
-            history.rolling = recent_history(run, account, _clock.current.wall(), self._pause)
+            history.rolling = recent_history(run, account, clock.current.wall(), self._pause)
         return history
 
     def _go_on_from(self, before: _Remembered | None, own: Outline) -> list[Breakdown] | None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from .. import _clock
-from .._guard import Guard
+from .._core import clock
+from .._core.guard import Guard
+from .._core.records import Begin, Carried, JournalRecord, Start
 from .._journal import codec, runs, storage
 from .._journal.reader import Outline
 from .._journal.writer import Writer
-from .._records import Begin, Carried, JournalRecord, Start
 from .naming import Identity, as_branch, choose_name
 
 _MAX_UNWRITTEN_BYTES = 4 << 20
@@ -229,7 +229,7 @@ class Journal:
         alive = runs.process_is_alive(last.start)
         if alive is None:
             self._suspect = (last, time.monotonic() + _RIVAL_CHECK_SECONDS)
-        elif alive and runs.is_running(last, _clock.current.wall()):
+        elif alive and runs.is_running(last, clock.current.wall()):
             self._warn_of_rival(place)
             return last.start.token
         return ""

@@ -10,8 +10,8 @@ import sys
 import traceback
 from collections.abc import Mapping
 
-from .._guard import Guard
-from .._text import well_formed
+from .._core.guard import Guard
+from .._core.text import well_formed
 
 _MAX_LENGTH = 200
 

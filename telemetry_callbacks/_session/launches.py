@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from .._core.records import Start
 from .._journal import runs, storage
-from .._records import Start
 
 
 def launch_folder(stem: str, log_dir: str, start: Start) -> str:

@@ -10,12 +10,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import _events
-from .._guard import Guard
-from .._ranks.barrier import name_ranks
-from .._ranks.mailbox import Mailbox
-from .._ranks.world import World
-from .._records import (
+from .._core import alert_names
+from .._core.guard import Guard
+from .._core.records import (
     Causes,
     Dropped,
     Event,
@@ -28,10 +25,13 @@ from .._records import (
     Roster,
     System,
 )
-from .._reduction.reduction import Reducer
-from .._reduction.shares import LAST, Share, ShareBuilder
-from .._reduction.stragglers import LagTotals, is_group, listed
-from .._text import duration
+from .._core.text import duration
+from .._ledger.reduction.reduction import Reducer
+from .._ledger.reduction.shares import LAST, Share, ShareBuilder
+from .._ledger.reduction.stragglers import LagTotals, is_group, listed
+from .._platform.ranks.barrier import name_ranks
+from .._platform.ranks.mailbox import Mailbox
+from .._platform.ranks.world import World
 from .hangs import HangVerdict
 from .peers import DROPPED_MESSAGES, Connected, Forwarded, Hello, Moving, Present, Stuck, encode_message
 from .roll_call import RollCall
@@ -56,7 +56,7 @@ _decode_share = msgspec.msgpack.Decoder(Share).decode
 class Leader(Connected):
     """A window is reduced once all ranks are in, or at its deadline without the rest."""
 
-    hang_event = _events.HANG_RANKS
+    hang_event = alert_names.HANG_RANKS
 
     def __init__(
         self, mailbox: Mailbox, world: World, hello: Hello, hang_timeout: float | None, guard: Guard
@@ -178,7 +178,7 @@ class Leader(Connected):
             if slow - self._announced and not is_group(self._announced, self._size, hosts):
                 where = _SLOW_IN[stragglers[0].cause]
                 message = f"Stragglers: ranks {listed(slow)} are slow {where}, as of step {step}."
-                events.append(Event(at, step, _events.STRAGGLER, message, stragglers[0].rank))
+                events.append(Event(at, step, alert_names.STRAGGLER, message, stragglers[0].rank))
             self._announced |= slow
         for rank, cause, lost in stragglers:
             if rank not in self._announced and len(self._announced) < _MAX_ANNOUNCED:
@@ -188,7 +188,7 @@ class Leader(Connected):
                     f"Straggler: rank {rank}{where} is slow {_SLOW_IN[cause]}, and had held the job up for "
                     f"{duration(lost / 1e6)} by step {step}."
                 )
-                events.append(Event(at, step, _events.STRAGGLER, message, rank))
+                events.append(Event(at, step, alert_names.STRAGGLER, message, rank))
         return events
 
     def _file(self, rank: int, payload: bytes, records: list[JournalRecord]) -> None:

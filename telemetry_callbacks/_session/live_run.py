@@ -10,19 +10,19 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from .. import _clock, _events, _metrics
-from .._fleet.stored import keep_row
-from .._guard import DEVICE_ERROR_NOTE, Guard, log
+from .._core import alert_names, clock, metrics
+from .._core.guard import DEVICE_ERROR_NOTE, Guard, log
+from .._core.records import Begin, Carried, JournalRecord
+from .._core.streams import print_harmlessly
+from .._core.text import printable
 from .._journal import storage
+from .._journal.loading import Run, fold_all
 from .._ledger.account import Account, build_account, carry, judge_all
 from .._ledger.attempt import Attempt
-from .._ledger.loading import Run, fold_all
-from .._publishing.publisher import Publisher, run_info
-from .._records import Begin, Carried, JournalRecord
 from .._report.build import build_report
+from .._report.fleet.stored import keep_row
 from .._report.model import Report
-from .._streams import print_harmlessly
-from .._text import printable
+from .._report.publishing.publisher import Publisher, run_info
 from ..sinks import Record, TensorBoardSink, _details
 from . import summariser
 from .history import History, HistoryReader
@@ -70,12 +70,12 @@ class LiveRun:
 
     @property
     def slowdowns(self) -> int:
-        return self._attempt.measurements.event_counts[_events.SLOWDOWN]
+        return self._attempt.measurements.event_counts[alert_names.SLOWDOWN]
 
     @property
     def earlier_traces(self) -> int:
         breakdowns = self._history.breakdowns if self._history else []
-        return sum(each.attempt.measurements.event_counts[_events.TRACE] for each in breakdowns)
+        return sum(each.attempt.measurements.event_counts[alert_names.TRACE] for each in breakdowns)
 
     def open_if_ready(self) -> None:
         if self._run is not None:
@@ -114,7 +114,7 @@ class LiveRun:
     def carried(self) -> Carried | None:
         if self._run is None:
             return None
-        return carry(self._account(), _clock.current.wall())
+        return carry(self._account(), clock.current.wall())
 
     def finish(self) -> None:
         """Make the report, from memory so that it needs no readable folder, and send the last records."""
@@ -222,11 +222,11 @@ class LiveRun:
         for record in records:
             values = record.values
             # A rank logs its own hang, with its stacks.
-            if record.kind == "event" and values["name"] in _events.ALERTS - {_events.HANG}:
+            if record.kind == "event" and values["name"] in alert_names.ALERTS - {alert_names.HANG}:
                 # Beside a device's error, a warning of ours would look like its cause.
                 if not self._guard.has_noted(DEVICE_ERROR_NOTE):
                     log.warning("telemetry: %s", printable(values["message"]))
-            elif record.kind == "metrics" and (mfu := values.get(_metrics.MFU, 0)) > 1:
+            elif record.kind == "metrics" and (mfu := values.get(metrics.MFU, 0)) > 1:
                 message = f"MFU is {mfu:.0%}: check flops_per_batch and peak_flops_per_second."
                 self._guard.warn("mfu", message, noted=False)
         if self._dispatcher is not None:

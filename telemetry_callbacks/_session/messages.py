@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .._records import Carried, Ending, Exit, JournalRecord, Start
+from .._core.records import Carried, Ending, Exit, JournalRecord, Start
 from ..sinks._dispatcher import Dispatcher
 from .naming import Identity
 from .peers import Peers

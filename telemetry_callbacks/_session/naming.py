@@ -10,10 +10,10 @@ import sys
 import time
 from dataclasses import dataclass, replace
 
+from .._core.records import Start
+from .._core.text import is_plain
 from .._journal import runs, storage
 from .._journal.reader import Outline
-from .._records import Start
-from .._text import is_plain
 from .launches import launch_folder
 
 NAME_VARIABLE = "TELEMETRY_RUN_NAME"

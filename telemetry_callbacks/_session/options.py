@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.text import well_formed
 from .._journal import storage
-from .._text import well_formed
 from ..sinks import Sink
 from ..sinks._registry import check_sinks
 from .naming import name_problem

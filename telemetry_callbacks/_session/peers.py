@@ -8,12 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .. import _events
-from .._ranks.flight_recorder import Collective
-from .._ranks.mailbox import Mailbox
-from .._ranks.world import World
-from .._recording.events import State
-from .._records import (
+from .._core import alert_names
+from .._core.records import (
     CAUSE_RANKS,
     Causes,
     Dropped,
@@ -25,7 +21,11 @@ from .._records import (
     Profile,
     System,
 )
-from .._reduction.shares import Share, ShareBuilder
+from .._ledger.reduction.shares import Share, ShareBuilder
+from .._platform.ranks.flight_recorder import Collective
+from .._platform.ranks.mailbox import Mailbox
+from .._platform.ranks.world import World
+from .recording.events import State
 
 _PIPELINE_RANKS = 64
 _NAME_WAIT_SECONDS = 30.0
@@ -77,7 +77,7 @@ class Peers:
     """What the worker may ask of `Alone`, `Follower` and `Leader`. No call but `close` waits."""
 
     bulletin = Bulletin()
-    hang_event = _events.HANG  # the event that `on_hang` hears of
+    hang_event = alert_names.HANG  # the event that `on_hang` hears of
 
     @property
     def awaits_name(self) -> bool:
@@ -194,4 +194,4 @@ class Follower(Connected):
         if isinstance(record, Dropped):
             return not self._mailbox.broken  # or each count would be one more loss
         # `Stuck` says it without the stacks.
-        return not (isinstance(record, Event) and record.name == _events.HANG)
+        return not (isinstance(record, Event) and record.name == alert_names.HANG)

@@ -7,8 +7,8 @@ import sys
 import weakref
 from typing import ClassVar, Protocol
 
-from .. import _clock
-from .._records import Ending
+from .._core import clock
+from .._core.records import Ending
 from .sigterm import SigtermWatch
 
 
@@ -41,7 +41,7 @@ def start_up_seconds() -> float:
     """The time before now that belongs to a fit which starts now."""
     is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
     is_older = Process.fits or is_interactive or may_be_reused_ray_worker()
-    return 0.0 if is_older else _clock.current.process_age()
+    return 0.0 if is_older else clock.current.process_age()
 
 
 def may_be_reused_ray_worker() -> bool:

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from .. import _clock
+from .._core import clock
 
 EVERY_SECONDS = 30.0
 _FIRST_FITS = 5  # these have theirs, however short
@@ -41,7 +41,7 @@ class Repeats:
 
     def __init__(self) -> None:
         self.short_fits = 0  # in a row
-        self._reported_ns = _clock.current.now_ns()
+        self._reported_ns = clock.current.now_ns()
         self._owed: _Owed | None = None
 
     def is_due(self, completed: bool, length: int) -> bool:
@@ -49,7 +49,7 @@ class Repeats:
         self.short_fits = self.short_fits + 1 if completed and length < EVERY_SECONDS * 1e6 else 0
         if self.short_fits > _FIRST_FITS and self._seconds_left() > 0:
             return False
-        self._reported_ns = _clock.current.now_ns()
+        self._reported_ns = clock.current.now_ns()
         return True
 
     @property
@@ -69,7 +69,7 @@ class Repeats:
         """Another fit has begun, whose report will cover the others. Whether one was still owed."""
         owed, self._owed = self._owed, None
         if owed is not None and not owed.is_wanted:
-            self._reported_ns = _clock.current.now_ns()
+            self._reported_ns = clock.current.now_ns()
         return owed is not None and owed.settle(wanted=False)
 
     def make_now(self) -> None:
@@ -77,7 +77,7 @@ class Repeats:
             self._owed.settle(wanted=True)
 
     def _seconds_left(self) -> float:
-        return EVERY_SECONDS - (_clock.current.now_ns() - self._reported_ns) / 1e9
+        return EVERY_SECONDS - (clock.current.now_ns() - self._reported_ns) / 1e9
 
 
 _by_folder: dict[str, Repeats] = {}

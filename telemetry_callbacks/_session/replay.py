@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._guard import Guard
+from .._core.guard import Guard
+from .._journal.intervals import recent_history
+from .._journal.loading import Run, read_into
 from .._ledger.account import build_account
 from .._ledger.attempt import Attempt
-from .._ledger.intervals import recent_history
-from .._ledger.loading import Run, read_into
-from .._publishing.publisher import Publisher, run_info
 from .._report.build import report_on
+from .._report.publishing.publisher import Publisher, run_info
 from ..sinks import Sink, _details
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import Surroundings, make_sinks

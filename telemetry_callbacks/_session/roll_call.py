@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from .._core.records import Exit, Start
 from .._journal.runs import process_is_alive
-from .._probes.cgroup import Cgroup
-from .._ranks.mailbox import round_trip_seconds
-from .._records import Exit, Start
+from .._platform.probes.cgroup import Cgroup
+from .._platform.ranks.mailbox import round_trip_seconds
 from .peers import Hello
 
 _MOST_OF_A_KIND = 8

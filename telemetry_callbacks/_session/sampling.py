@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._guard import Guard
-from .._ranks.world import World
-from .._records import JournalRecord, Pipeline, System
+from .._core.guard import Guard
+from .._core.records import JournalRecord, Pipeline, System
+from .._platform.ranks.world import World
 from .options import Options
 
 _PIPELINE_SECONDS = 5.0
@@ -35,7 +35,7 @@ class Sampler:
         if options.ray_dataset is not None:
             # Now, since Lightning fetches the first batch, and so runs the pipeline, before training begins.
             with guard("Watching Ray Data"):
-                from .._probes.ray_data import RayDataProbe
+                from .._platform.probes.ray_data import RayDataProbe
 
                 self._ray = RayDataProbe(options.ray_dataset, guard, job_wide=world.rank == 0)
 
@@ -106,7 +106,7 @@ class Sampler:
     def _sample_hardware(self) -> None:
         with self._guard("Sampling the hardware"):
             if self._hardware is None:
-                from .._probes.hardware import HardwareProbe
+                from .._platform.probes.hardware import HardwareProbe
 
                 self._hardware = HardwareProbe(self._guard, has_peers=self._world.size > 1)
             values, devices = self._hardware.sample()

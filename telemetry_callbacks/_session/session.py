@@ -13,22 +13,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import _clock
-from .._guard import Guard
+from .._core import clock as _clock
+from .._core.guard import Guard
+from .._core.records import FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
+from .._core.streams import print_harmlessly
 from .._journal import storage
 from .._journal.runs import process_identity
-from .._probes.cgroup import Cgroup
-from .._probes.identity import DeviceIdentity
-from .._ranks.agreement import Agreement
-from .._ranks.mailbox import Mailbox
-from .._ranks.stores import find_store, store_available
-from .._ranks.world import World, detect_world
-from .._recording import timeline as tl
-from .._recording.events import Entry, Switch
-from .._recording.recorder import BUILTIN_TIMERS
-from .._records import FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
-from .._streams import print_harmlessly
-from .._timers import Timers, TimerTap
+from .._platform.probes.cgroup import Cgroup
+from .._platform.probes.identity import DeviceIdentity
+from .._platform.ranks.agreement import Agreement
+from .._platform.ranks.mailbox import Mailbox
+from .._platform.ranks.stores import find_store, store_available
+from .._platform.ranks.world import World, detect_world
+from .._platform.timers import Timers, TimerTap
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import Surroundings, make_sinks
 from . import exits, naming
@@ -39,6 +36,9 @@ from .messages import Close, Launch, Message, Wake
 from .options import Options
 from .peers import Alone, Follower, Hello, Peers
 from .process import Process, UnseenError, start_up_seconds, status_after
+from .recording import timeline as tl
+from .recording.events import Entry, Switch
+from .recording.recorder import BUILTIN_TIMERS
 from .sampling import Sampler
 from .sigterm import SigtermWatch
 from .state import Restored, to_state

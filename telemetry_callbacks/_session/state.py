@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .._records import Carried
+from .._core.records import Carried
 from .naming import usable
 
 STATE_VERSION = 1

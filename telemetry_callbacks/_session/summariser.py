@@ -9,11 +9,11 @@ import sys
 import threading
 from dataclasses import replace
 
-from .. import _clock
+from .._core import clock
 from .._journal import runs
+from .._journal.loading import JournalSource, fold_all, open_runs, sources_of
 from .._journal.reader import Outline
-from .._ledger.loading import JournalSource, fold_all, open_runs, sources_of
-from .._ledger.summaries import Summaries
+from .._journal.summaries import Summaries
 from .._report.build import report_on
 from .page import write_page
 
@@ -73,7 +73,7 @@ def main() -> None:
         fcntl.flock(os.open(run_dir, os.O_RDONLY), fcntl.LOCK_EX)
     summaries = Summaries(run_dir)
     if task == "page":
-        run = open_runs(run_dir, _clock.current.wall(), summaries)[-1]
+        run = open_runs(run_dir, clock.current.wall(), summaries)[-1]
         report = report_on(run)
         # A later attempt has a page of its own to write.
         if summaries.outlines()[-1].file.token == token:

@@ -12,22 +12,22 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from .. import _rows
-from .._causes.search import CauseSearch
-from .._events import SUSPENSION
-from .._guard import Guard
-from .._recording.recorder import Recorder
-from .._recording.timeline import Timeline
-from .._recording.values import ValueReader
-from .._records import Beat, Dropped, End, Event, JournalRecord
-from .._reduction.hosts import HostSamples
-from .._text import duration
+from .._core import row_math
+from .._core.alert_names import SUSPENSION
+from .._core.guard import Guard
+from .._core.records import Beat, Dropped, End, Event, JournalRecord
+from .._core.text import duration
+from .._ledger.reduction.hosts import HostSamples
+from .causes.search import CauseSearch
 from .hangs import HangWatch
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Close, Launch, Message, Refresh, Snapshot, Wake
 from .options import Options
 from .peers import DROPPED_MESSAGES, Alone, Peers, Stuck
+from .recording.recorder import Recorder
+from .recording.timeline import Timeline
+from .recording.values import ValueReader
 
 TICK_SECONDS = 0.5
 _BEAT_AFTER = 100_000  # a shorter open row is not worth a line
@@ -191,7 +191,7 @@ class Worker:
         records, self._posted = records + self._posted, []
         if self._closing is None:
             open_row = self._recorder.open_row(now)
-            if _rows.length(open_row) >= _BEAT_AFTER or open_row.phases:
+            if row_math.length(open_row) >= _BEAT_AFTER or open_row.phases:
                 records.append(Beat(open_row))
         self._keep_own(records)
 

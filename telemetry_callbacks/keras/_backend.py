@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .._adapter import Training
+from .._training import Training
 from ._learning import Learning
 from ._steps import TrainingSteps
 

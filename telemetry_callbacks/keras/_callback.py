@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._adapter import FitCall, Opening
-from .._guard import guarded
-from .._telemetry import Telemetry
+from .._core.guard import guarded
+from .._training import FitCall, Opening
+from .._training.telemetry import Telemetry
 from . import _internals
 from ._fit import Fit
 from ._settings import backup_folder

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .._adapter import FitCall, Frame, Job, LastSave, Training, around
-from .._categories import EVALUATION
-from .._guard import guarded
+from .._core.categories import EVALUATION
+from .._core.guard import guarded
+from .._training import FitCall, Frame, Job, LastSave, Training, around
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend

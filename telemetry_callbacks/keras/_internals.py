@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from .._adapter import Patches, Training
-from .._categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
-from .._guard import Guard
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
+from .._core.guard import Guard
+from .._training import Patches, Training
 
 # With `evaluate`, the step and the loader, these are the calls that an error nearly always leaves `fit` by.
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end")

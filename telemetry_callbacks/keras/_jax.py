@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .. import _metrics
-from .._adapter import Amounts, Patches, Training, xla_flops
-from .._guard import guarded
+from .._core import metrics
+from .._core.guard import guarded
+from .._training import Amounts, Patches, Training, xla_flops
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -88,7 +88,7 @@ class JaxBackend(Backend):
             return {}
         gradient, self._gradient_norm = self._gradient_norm, None
         parameters = self._measure_parameters(self._state[_TRAINABLE])
-        return {_metrics.GRAD_NORM: gradient, _metrics.PARAM_NORM: parameters}
+        return {metrics.GRAD_NORM: gradient, metrics.PARAM_NORM: parameters}
 
     def on_host(self) -> AbstractContextManager[Any]:
         try:

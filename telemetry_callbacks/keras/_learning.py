@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from .. import _metrics
-from .._adapter import Training, detached, snapshot, to_floats
-from .._guard import guarded
+from .._core import metrics
+from .._core.guard import guarded
+from .._training import Training, detached, snapshot, to_floats
 from . import _internals
 
 _Copies = list[Any]
@@ -107,10 +107,10 @@ class Learning:
         self._cut_sums()
         stretches, self._stretches = self._stretches, []
         norms, self._norms = self._norms, {}
-        values = {**self._logged(), **norms, _metrics.LOSS: functools.partial(self._mean_loss, stretches)}
+        values = {**self._logged(), **norms, metrics.LOSS: functools.partial(self._mean_loss, stretches)}
         if self.counter is not None:
             (count,) = self._variables.copy([self.counter])
-            values[_metrics.LEARNING_RATE] = functools.partial(
+            values[metrics.LEARNING_RATE] = functools.partial(
                 self._last_rate, count, self._used_rate, self._schedule
             )
         return values

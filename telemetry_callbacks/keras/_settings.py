@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from .._adapter import loader_settings
+from .._training import loader_settings
 from . import _internals
 
 _INPUT_KINDS = {

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._adapter import Amounts, Training
+from .._training import Amounts, Training
 from ._learning import Learning
 
 

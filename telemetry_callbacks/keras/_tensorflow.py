@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .. import _metrics
-from .._adapter import Amounts, Patches, Training
-from .._categories import COMPILATION
-from .._guard import guarded
+from .._core import metrics
+from .._core.categories import COMPILATION
+from .._core.guard import guarded
+from .._training import Amounts, Patches, Training
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -77,9 +77,9 @@ class TensorFlowBackend(Backend):
     def norms(self) -> dict[str, Any]:
         if not self._training.options.log_norms:
             return {}
-        norms = {_metrics.PARAM_NORM: self._norm([weight.value for weight in self._model.trainable_weights])}
+        norms = {metrics.PARAM_NORM: self._norm([weight.value for weight in self._model.trainable_weights])}
         if self._gradient_norm is not None and (norm := float(self._gradient_norm)) != _NO_NORM:
-            norms[_metrics.GRAD_NORM] = norm
+            norms[metrics.GRAD_NORM] = norm
             self._gradient_norm.assign(_NO_NORM)
         return norms
 

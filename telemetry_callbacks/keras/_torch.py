@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
-from .._adapter import Amounts, TorchNorms, Training, torch_float32_precision
-from .._guard import guarded
+from .._core.guard import guarded
+from .._training import Amounts, TorchNorms, Training, torch_float32_precision
 from . import _internals
 from ._backend import Backend, StepFunction
 

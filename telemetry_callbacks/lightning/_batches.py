@@ -5,9 +5,9 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
-from .._adapter import FORWARD, OPTIMIZER, Amounts, Frame, Training
-from .._categories import CHECKPOINT_SAVE
-from .._guard import guarded
+from .._core.categories import CHECKPOINT_SAVE
+from .._core.guard import guarded
+from .._training import FORWARD, OPTIMIZER, Amounts, Frame, Training
 from . import _internals
 
 

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._adapter import BACKWARD, OPTIMIZER, Opening, World
-from .._guard import guarded
-from .._telemetry import Telemetry
+from .._core.guard import guarded
+from .._training import BACKWARD, OPTIMIZER, Opening, World
+from .._training.telemetry import Telemetry
 from . import _internals
 from ._fit import Fit
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from .._adapter import Frame, Job, Surroundings, TorchNorms, Training
-from .._categories import EVALUATION
+from .._core.categories import EVALUATION
+from .._training import Frame, Job, Surroundings, TorchNorms, Training
 from . import _internals
 from ._batches import Batches
 from ._learning import Learning

@@ -7,9 +7,9 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from .._adapter import DATA, PEERS, Frame, LastSave, Training, around, detached
-from .._categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
-from .._guard import Guard
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
+from .._core.guard import Guard
+from .._training import DATA, PEERS, Frame, LastSave, Training, around, detached
 
 
 def _changed(consequence: str) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _metrics
-from .._adapter import TorchNorms, Training, snapshot
-from .._guard import guarded
+from .._core import metrics
+from .._core.guard import guarded
+from .._training import TorchNorms, Training, snapshot
 from . import _internals
 
 # These hold only their shard of each gradient, as a plain tensor that would give a wrong norm.
@@ -57,7 +57,7 @@ class Learning:
     def take(self, *, with_parameters: bool) -> dict[str, Any]:
         if with_parameters and self._norms.wanted:
             self.measure_parameters()
-        return {**self._norms.take(), _metrics.LEARNING_RATE: self._rate}
+        return {**self._norms.take(), metrics.LEARNING_RATE: self._rate}
 
     @guarded
     def measure_parameters(self) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._adapter import Training
-from .._guard import guarded
+from .._core.guard import guarded
+from .._training import Training
 from ._batches import Batches
 
 _MAX_REMEMBERED_ACTIONS = 4096

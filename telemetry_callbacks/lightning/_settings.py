@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._adapter import loader_settings, torch_float32_precision
-from .._guard import Guard
+from .._core.guard import Guard
+from .._training import loader_settings, torch_float32_precision
 from . import _internals
 
 

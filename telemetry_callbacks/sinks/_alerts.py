@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .. import _events
-from .._text import printable
+from .._core import alert_names
+from .._core.text import printable
 from ._base import Record, RunInfo
 
 QUIET_SECONDS = 900.0  # after a message, for alerts of its kind
@@ -17,7 +17,7 @@ VERDICT_SECONDS = 5.0  # how long an alert waits for the fuller one that may rep
 _LONGEST_MESSAGE = 2000
 
 # One problem can raise two events, of which the second says more.
-_FULLER = {_events.HANG: _events.HANG_RANKS, _events.RESTART: _events.CRASH_LOOP}
+_FULLER = {alert_names.HANG: alert_names.HANG_RANKS, alert_names.RESTART: alert_names.CRASH_LOOP}
 _FIRST_ATTEMPT_OF_A_LOOP = 3
 
 
@@ -32,8 +32,8 @@ class AlertFilter:
 
     def __init__(self, run: RunInfo) -> None:
         self._worth_holding = {
-            _events.HANG: run.world_size > 1,
-            _events.RESTART: run.attempt >= _FIRST_ATTEMPT_OF_A_LOOP,
+            alert_names.HANG: run.world_size > 1,
+            alert_names.RESTART: run.attempt >= _FIRST_ATTEMPT_OF_A_LOOP,
         }
         self._held: dict[str, tuple[Record, float]] = {}
         self._sent_at: dict[str, float] = {}
@@ -55,7 +55,7 @@ class AlertFilter:
         ready = []
         for record in records:
             name = record.values.get("name") if record.kind == "event" else None
-            if name not in _events.ALERTS:
+            if name not in alert_names.ALERTS:
                 continue
             self._held = {key: held for key, held in self._held.items() if _FULLER[key] != name}
             if self._worth_holding.get(name):
@@ -71,9 +71,9 @@ class AlertFilter:
 
     def _limited(self, record: Record) -> Alert | None:
         name = record.values["name"]
-        if name == _events.RESTART and _events.CRASH_LOOP in self._sent_at:
+        if name == alert_names.RESTART and alert_names.CRASH_LOOP in self._sent_at:
             return None
-        name = _events.HANG if name == _events.HANG_RANKS else name
+        name = alert_names.HANG if name == alert_names.HANG_RANKS else name
         # By the records' own times, so that `sync` sends what the live job would have sent.
         if name in self._sent_at and record.time - self._sent_at[name] < QUIET_SECONDS:
             self._unsent[name] += 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .._formats import google_client
-from .._formats.google_client import Entry
-from .._formats.google_names import goodput_log
-from .._formats.google_writer import GoodputWriter
+from .._interop import google_client
+from .._interop.google_client import Entry
+from .._interop.google_names import goodput_log
+from .._interop.google_writer import GoodputWriter
 from ._base import Record, RunInfo
 from ._details import ENDING, TIMELINE
 from ._google_delivery import Delivery, GoogleSink, check_client, check_text

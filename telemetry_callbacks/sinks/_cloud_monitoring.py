@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _clock
-from .._categories import PRODUCTIVE
-from .._formats import google_client
-from .._formats.google_names import accelerator_type, badput_source, encodable
+from .._core import clock
+from .._core.categories import PRODUCTIVE
+from .._interop import google_client
+from .._interop.google_names import accelerator_type, badput_source, encodable
 from ._base import Record, RunInfo, SetupError
 from ._details import TOTALS, Totals
 from ._google_delivery import Delivery, GoogleSink, Request, check_client, check_text
@@ -121,7 +121,7 @@ class CloudMonitoringSink(GoogleSink):
             if record.kind != TOTALS:
                 continue
             at = round(record.time * 1e6)
-            if _clock.current.wall() - record.time > _OLDEST_SECONDS:
+            if clock.current.wall() - record.time > _OLDEST_SECONDS:
                 delivery.lose([index], "Cloud Monitoring takes no points that are over 25 hours old.")
             elif at - self._connection.last_point < _SPACING_MICROS:
                 self._connection.held = record

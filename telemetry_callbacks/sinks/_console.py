@@ -7,21 +7,21 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
-from .. import _metrics
-from .._streams import print_harmlessly
-from .._text import duration
+from .._core import metrics
+from .._core.streams import print_harmlessly
+from .._core.text import duration
 from ._base import Record, RunInfo, Sink
 from ._scalars import numbers, timer_names
 
 _COLUMNS = 120
 _LONGEST_NAME = 40
 _FIGURES = {
-    _metrics.SAMPLES_PER_SECOND: "{:,.1f} samples/s",
-    _metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s",
-    _metrics.MFU: "MFU {:.1%}",
-    _metrics.LOSS: "loss {:.4g}",
-    _metrics.LEARNING_RATE: "lr {:.3g}",
-    _metrics.GOODPUT: "goodput {:.1f}%",
+    metrics.SAMPLES_PER_SECOND: "{:,.1f} samples/s",
+    metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s",
+    metrics.MFU: "MFU {:.1%}",
+    metrics.LOSS: "loss {:.4g}",
+    metrics.LEARNING_RATE: "lr {:.3g}",
+    metrics.GOODPUT: "goodput {:.1f}%",
 }
 
 
@@ -48,7 +48,7 @@ class ConsoleSink(Sink):
             elif record.kind == "metrics":
                 values = {self._encodable(key): value for key, value in numbers(record.values).items()}
                 steps = record.step - self._window_start
-                if _metrics.STEP_TIME in values or timer_names(values):
+                if metrics.STEP_TIME in values or timer_names(values):
                     self._window_start = record.step
                 if _parts(values, steps):
                     parts = _parts(by_step.get(record.step, self._goodput) | values, steps)
@@ -74,7 +74,7 @@ class ConsoleSink(Sink):
 
 
 def _goodput_of(record: Record) -> dict[str, float]:
-    return numbers({_metrics.GOODPUT: record.values.get(_metrics.GOODPUT)})
+    return numbers({metrics.GOODPUT: record.values.get(metrics.GOODPUT)})
 
 
 def _wrapped(head: str, parts: list[str]) -> list[str]:
@@ -101,14 +101,14 @@ def _shortened(name: str) -> str:
 
 
 def _parts(values: dict[str, float], steps: int) -> list[str]:
-    parts = [f"{duration(values[_metrics.STEP_TIME])}/step"] if _metrics.STEP_TIME in values else []
+    parts = [f"{duration(values[metrics.STEP_TIME])}/step"] if metrics.STEP_TIME in values else []
     parts += [form.format(values[key]) for key, form in _FIGURES.items() if key in values]
-    if values.get("loss") == values.get(_metrics.LOSS):
+    if values.get("loss") == values.get(metrics.LOSS):
         values = {key: value for key, value in values.items() if key != "loss"}
     parts += [
         f"{_shortened(key)} {value:.4g}"
         for key, value in values.items()
-        if _metrics.describe(key) is None and not key.startswith(("timers/", "data/", "system/", "ranks/"))
+        if metrics.describe(key) is None and not key.startswith(("timers/", "data/", "system/", "ranks/"))
     ]
     # What is timed after the last step belongs to no step, so it is shown whole.
     divisor, unit = (steps, "/step") if steps > 0 else (1, "")

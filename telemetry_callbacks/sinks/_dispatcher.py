@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from .._guard import Guard
+from .._core.guard import Guard
 from ._base import Record, RunInfo, Sink
 from ._details import ENDING, TIMELINE, TOTALS
 from ._queue import SinkQueue, size_of

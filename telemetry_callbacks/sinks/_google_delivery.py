@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from .._formats import google_client
+from .._interop import google_client
 from ._base import PartlyDropped, Record, RetryableError, SetupError, Sink
 
 

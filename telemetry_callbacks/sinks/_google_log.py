@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
-from .._errors import InputError
-from .._formats import google_client
-from .._formats.google_client import Entry
-from .._formats.google_names import log_path
+from .._core.errors import InputError
+from .._interop import google_client
+from .._interop.google_client import Entry
+from .._interop.google_names import log_path
 from ._base import Record, RunInfo, SetupError
 from ._google_delivery import Delivery, Request
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .._formats.google_names import encodable
+from .._interop.google_names import encodable
 from ._scalars import number
 
 # An entry may take about 256 kB in the service's own encoding, which is larger than JSON.

@@ -8,8 +8,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from .. import _metrics
-from .._formats.maxtext_columns import COLUMNS, TOTAL_WEIGHTS, WINDOW_STEPS
+from .._core import metrics
+from .._interop.maxtext_columns import COLUMNS, TOTAL_WEIGHTS, WINDOW_STEPS
 from .._journal import storage
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._files import GrowingFile, checked_path, preload_store, retryable
@@ -51,10 +51,10 @@ class MaxTextSink(Sink):
             if record.kind != "metrics" or record.step <= last_step:
                 continue
             values = numbers(record.values)
-            if _metrics.STEP_TIME not in values:
+            if metrics.STEP_TIME not in values:
                 continue
             steps, last_step = record.step - last_step, record.step
-            if not math.isfinite(values[_metrics.STEP_TIME] + values.get(_metrics.LOSS, 0.0)):
+            if not math.isfinite(values[metrics.STEP_TIME] + values.get(metrics.LOSS, 0.0)):
                 diverged += 1
                 continue
             # MaxText numbers steps from 0, and Ramble's total is the highest plus one.
@@ -76,8 +76,8 @@ class MaxTextSink(Sink):
 
 def _row(values: dict[str, float]) -> dict[str, float]:
     row = {key: value for key, value in values.items() if math.isfinite(value)}
-    if _metrics.TOKENS_PER_SECOND in row:
-        row.setdefault(TOTAL_WEIGHTS, round(row[_metrics.TOKENS_PER_SECOND] * row[_metrics.STEP_TIME], 0))
+    if metrics.TOKENS_PER_SECOND in row:
+        row.setdefault(TOTAL_WEIGHTS, round(row[metrics.TOKENS_PER_SECOND] * row[metrics.STEP_TIME], 0))
     for key in _PLAIN:
         value = row.get(key, 0.0)
         row[key] = value if value >= 1e-4 else round(max(0.0, value), 4)

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .. import _metrics as m
-from .._formats import google_client
-from .._formats.google_client import Entry
-from .._formats.google_names import encodable
+from .._core import metrics as m
+from .._interop import google_client
+from .._interop.google_client import Entry
+from .._interop.google_names import encodable
 from ._base import Record, RunInfo, SetupError
 from ._google_delivery import Delivery, GoogleSink, check_client, check_text
 from ._google_log import LogConnection, utc

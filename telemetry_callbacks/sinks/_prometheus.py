@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import _metrics
-from .._categories import PRODUCTIVE
+from .._core import metrics
+from .._core.categories import PRODUCTIVE
+from .._core.text import printable
 from .._journal import storage
-from .._text import printable
 from ._base import Record, RunInfo, SetupError, Sink
 from ._details import ENDING, TOTALS, Totals
 from ._extras import require
@@ -41,11 +41,11 @@ _HELP = {
 }
 _FROM_WINDOWS = {
     "perf/remaining_seconds": "remaining_seconds",
-    _metrics.STEP_TIME: "step_time_seconds",
-    _metrics.SAMPLES_PER_SECOND: "samples_per_second",
-    _metrics.TOKENS_PER_SECOND: "tokens_per_second",
-    _metrics.MFU: "mfu_ratio",
-    _metrics.LOSS: "loss",
+    metrics.STEP_TIME: "step_time_seconds",
+    metrics.SAMPLES_PER_SECOND: "samples_per_second",
+    metrics.TOKENS_PER_SECOND: "tokens_per_second",
+    metrics.MFU: "mfu_ratio",
+    metrics.LOSS: "loss",
 }
 
 

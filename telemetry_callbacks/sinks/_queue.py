@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from .._guard import Guard, log
+from .._core.guard import Guard, log
 from ._base import PartlyDropped, Record, RetryableError, RunInfo, SetupError, Sink
 
 # Sizes count values, at roughly 100 bytes each, because one record may hold thousands.

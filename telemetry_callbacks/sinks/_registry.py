@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._guard import Guard
+from .._core.guard import Guard
 from ._base import Sink
 from ._cloud_logging import CloudLoggingSink
 from ._cloud_monitoring import CloudMonitoringSink

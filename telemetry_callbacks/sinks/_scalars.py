@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._text import printable
+from .._core.text import printable
 from ._base import Record
 
 KINDS = frozenset({"metrics", "epoch", "goodput", "system"})

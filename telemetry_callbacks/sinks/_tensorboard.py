@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import _clock
+from .._core import clock
+from .._core.text import printable
 from .._journal import storage
-from .._text import printable
 from ._base import Record, RunInfo, Sink
 from ._extras import require
 from ._files import GrowingFile, checked_path, preload_store, retryable
@@ -72,7 +72,7 @@ class _EventFiles:
         ] = {}  # by an event's name: its latest step, and all said there
         folder = storage.absolute(folder)
         # Readers take files in the order of their names. An attempt that is sent again replaces its own.
-        self._began = run.start_time or _clock.current.wall()
+        self._began = run.start_time or clock.current.wall()
         token = re.sub(r"\W", "_", run.attempt_id) or os.urandom(4).hex()
         self._stem = f"{folder}/events.out.tfevents.{self._began:014.3f}.{run.attempt:04d}.{token}"
         self._parts = 0

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .. import _events, _metrics
-from .._guard import Guard
-from .._text import printable
+from .._core import alert_names, metrics
+from .._core.guard import Guard
+from .._core.text import printable
 from ._alerts import AlertFilter
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._extras import require
@@ -29,7 +29,9 @@ _MERGED_AXES = {
 }
 _OUR_KEYS = "telemetry/keys"
 _MOST_WAITING = 200
-_FATAL = frozenset({_events.HANG, _events.NON_FINITE_LOSS, _events.FAILURE, _events.CRASH_LOOP})
+_FATAL = frozenset(
+    {alert_names.HANG, alert_names.NON_FINITE_LOSS, alert_names.FAILURE, alert_names.CRASH_LOOP}
+)
 _DROPPED = "telemetry/records_dropped"
 
 
@@ -264,7 +266,7 @@ class _Rows:
 def _charted(values: dict[str, float]) -> dict[str, float]:
     """W&B stores keys under `system/` but draws no chart for them, so each gets a second name."""
     return values | {
-        _DROPPED if key == _metrics.DROPPED else key.replace("system/", "hardware/", 1): value
+        _DROPPED if key == metrics.DROPPED else key.replace("system/", "hardware/", 1): value
         for key, value in values.items()
         if key.startswith("system/")
     }
@@ -272,4 +274,4 @@ def _charted(values: dict[str, float]) -> dict[str, float]:
 
 def _is_built_in(key: str) -> bool:
     groups = ("timers/", "system/", "hardware/", "ranks/", _DROPPED)
-    return key.startswith(groups) or _metrics.describe(key) is not None
+    return key.startswith(groups) or metrics.describe(key) is not None

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._guard import Guard
-from .._patches import Patches
+from .._core.guard import Guard
+from .._core.patches import Patches
 from ._base import RunInfo, SetupError
 
 _NO_KEY = (

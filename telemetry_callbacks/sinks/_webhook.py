@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from .._text import counted, duration
+from .._core.text import counted, duration
 from ._alerts import AlertFilter, chat_text
 from ._base import PartlyDropped, Record, RetryableError, RunInfo, SetupError, Sink
 from ._scalars import number

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._adapter import FitCall, Opening, World, find_frame, wrap_for_good
-from .._categories import CHECKPOINT_RESTORE
-from .._guard import guarded
-from .._telemetry import Telemetry
+from .._core.categories import CHECKPOINT_RESTORE
+from .._core.guard import guarded
+from .._training import FitCall, Opening, World, find_frame, wrap_for_good
+from .._training.telemetry import Telemetry
 from ._fit import Fit
 
 if TYPE_CHECKING:

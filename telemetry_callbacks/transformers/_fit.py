@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._adapter import PEERS, FitCall, Frame, Job, LastSave, Patches, TorchNorms, Training, around
-from .._categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
-from .._guard import guarded
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
+from .._core.guard import guarded
+from .._training import PEERS, FitCall, Frame, Job, LastSave, Patches, TorchNorms, Training, around
 from ._settings import describe_job, precision_of
 from ._steps import Steps
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sized
 from typing import Any
 
-from .._adapter import flop_formula, loader_settings, torch_float32_precision
+from .._training import flop_formula, loader_settings, torch_float32_precision
 
 _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float64": "fp64"}
 

@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import _metrics
-from .._adapter import BACKWARD, FORWARD, OPTIMIZER, Amounts, TorchNorms, Training, around, detached, snapshot
-from .._guard import guarded
+from .._core import metrics
+from .._core.guard import guarded
+from .._training import (
+    BACKWARD,
+    FORWARD,
+    OPTIMIZER,
+    Amounts,
+    TorchNorms,
+    Training,
+    around,
+    detached,
+    snapshot,
+)
 from ._settings import formula_for
 
 _Call = Callable[..., Any]
@@ -50,7 +60,7 @@ class Steps:
         """By the fit's end, the best checkpoint may have replaced the parameters."""
         if not is_last:
             self._measure_parameters()
-        values = {_metrics.LEARNING_RATE: self._rate, _metrics.GRAD_NORM: detached(self._gradient_norm)}
+        values = {metrics.LEARNING_RATE: self._rate, metrics.GRAD_NORM: detached(self._gradient_norm)}
         return self._norms.take() | values
 
     def _fetching(self, get_batch_samples: _Call) -> _Call:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass, field
 
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._report.build import report_from_records
 from telemetry_callbacks._report.findings.finding import Cause
 

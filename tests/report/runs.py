@@ -3,7 +3,7 @@
 import contextlib
 
 from telemetry_callbacks import Telemetry, load_report
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._report.build import report_from_records
 from tests.support.accounting import quiet
 from tests.support.loops import Crash, batches, new_process

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._ledger.trend import Trend
 from tests.report.runs import from_records, job, worth
 from tests.support.accounting import Keeping

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from telemetry_callbacks import Telemetry, load_report
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._report.build import report_from_records
 from telemetry_callbacks._report.html import render_html
 from tests.report.histories import Attempt, history, with_causes

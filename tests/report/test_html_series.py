@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from telemetry_callbacks import _records as r
 from telemetry_callbacks import load_report
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._ledger.series.lines import Envelope
 from telemetry_callbacks._ledger.series.ranks import COLUMNS, HeatMap
 from telemetry_callbacks._report.build import report_from_records

@@ -126,7 +126,7 @@ def test_google_entries_from_cloud_logging(command, monkeypatch):
         for entry in google_entries():
             batch.log_struct(entry, timestamp=datetime.now(timezone.utc))
         batch.commit()
-        monkeypatch.setattr("telemetry_callbacks._formats.google_client.logging_client", lambda *_: client)
+        monkeypatch.setattr("telemetry_callbacks._interop.google_client.logging_client", lambda *_: client)
         shown = command("report", "--cloud-logging", "maxtext", "--project", client.project, "--json")
     assert shown.json["goodput"] == pytest.approx(10 / 15)
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from telemetry_callbacks import Telemetry, load_report
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._report import trace
 from telemetry_callbacks._report.build import report_from_records
 from tests.support.synthetic import write_run

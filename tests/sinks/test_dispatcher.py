@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import RetryableError, Sink, _queue
 from telemetry_callbacks.sinks._base import PartlyDropped, SetupError
 from telemetry_callbacks.sinks._dispatcher import Dispatcher

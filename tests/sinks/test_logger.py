@@ -3,7 +3,7 @@ import threading
 
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from telemetry_callbacks.sinks._registry import Surroundings, make_sinks
 from tests.support.readback import tensorboard_scalars

@@ -5,7 +5,7 @@ import logging
 import fsspec
 import pytest
 
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import MaxTextSink, TensorBoardSink, _files, _queue
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from tests.support import s3 as store

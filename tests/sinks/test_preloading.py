@@ -8,7 +8,7 @@ from tests.support.sinks import Collecting
 
 SCRIPT = """
 import os, sys, threading
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import *
 from telemetry_callbacks.sinks._details import TOTALS, Totals
 from telemetry_callbacks.sinks._dispatcher import Dispatcher

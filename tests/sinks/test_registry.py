@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from telemetry_callbacks import sinks
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import ConsoleSink, MaxTextSink, TensorBoardSink, WandbSink
 from telemetry_callbacks.sinks._registry import NAMES, Surroundings, check_sinks, make_sinks, name_of
 from tests.support.processes import run_python

@@ -6,7 +6,7 @@ import types
 import pytest
 import wandb
 
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import WandbSink
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from telemetry_callbacks.sinks._registry import Surroundings, make_sinks, name_of

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from telemetry_callbacks import Telemetry, _events
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks import Telemetry
+from telemetry_callbacks._core import alert_names
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import Record, WebhookSink, _alerts, _webhook
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from telemetry_callbacks.sinks._registry import check_sinks
@@ -74,7 +75,7 @@ def started(hook, **run):
 
 
 def test_alerts_and_the_result_are_posted_and_nothing_else(hook):
-    names = sorted(_events.ALERTS - {"hang_ranks", "restart"})
+    names = sorted(alert_names.ALERTS - {"hang_ranks", "restart"})
     others = [window(1), event("loss_spike"), event("finite_loss"), window(1, kind="goodput")]
     end = summary(50, "preempted")
     end.values["report"].update(progress={"total_steps": 1000}, findings=[{"title": "Input is slow"}])

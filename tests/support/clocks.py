@@ -1,6 +1,6 @@
 """Scripted time, for exact accounting."""
 
-from telemetry_callbacks._clock import Clock
+from telemetry_callbacks._core.clock import Clock
 
 
 class ScriptedClock(Clock):

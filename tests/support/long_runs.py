@@ -11,13 +11,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from telemetry_callbacks import _categories as c
-from telemetry_callbacks import _metrics, _rows
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import categories as c
+from telemetry_callbacks._core import metrics as _metrics
+from telemetry_callbacks._core import records as r
+from telemetry_callbacks._core import row_math
 from telemetry_callbacks._journal import codec, storage
-from telemetry_callbacks._reduction.hosts import HostSamples
-from telemetry_callbacks._reduction.lags import BY_RANK
-from telemetry_callbacks._reduction.reduction import sums_pause
+from telemetry_callbacks._ledger.reduction.hosts import HostSamples
+from telemetry_callbacks._ledger.reduction.lags import BY_RANK
+from telemetry_callbacks._ledger.reduction.reduction import sums_pause
 
 SECOND = 1_000_000
 DAY = 86_400
@@ -74,11 +75,11 @@ def attempt_records(job, start, first, steps, ending=None):
                 yield r.Beat(r.Steps(at, step, [compute], block.data, block.other, stride=0))
         yield block
         blocks.append(block)
-        at, end = at + _rows.length(block), _rows.end_step(block)
+        at, end = at + row_math.length(block), row_math.end_step(block)
         if end % _SAMPLE_STEPS == 0:
             yield from hardware.round(at, end)
         if end % job.window == 0 or (ending and end == first + steps):
-            rows, blocks = _rows.join(blocks), []
+            rows, blocks = row_math.join(blocks), []
             yield (window := _window(job, dice, rows, at))
             if job.ranks > 1:
                 ranges = {
@@ -111,7 +112,7 @@ def _block(job, dice, at, step, rows, is_first):
 
 
 def _window(job, dice, rows, at):
-    count, time, end = len(rows.compute), sum(_rows.step_times(rows)), _rows.end_step(rows)
+    count, time, end = len(rows.compute), sum(row_math.step_times(rows)), row_math.end_step(rows)
     values = {_metrics.LOSS: 1.8 + 8 / (1 + end / 900) ** 0.5 + dice.random() / 30}
     values |= {f"train/layer_{index}/activation_norm": dice.random() for index in range(job.metrics)}
     timers = {name: time // part for part, name in enumerate(TIMERS, 1)}

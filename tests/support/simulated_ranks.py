@@ -1,7 +1,7 @@
 """The shares of a synchronous job's ranks, with no process and no clock. Times are microseconds."""
 
-from telemetry_callbacks._records import Spread, Steps, Window
-from telemetry_callbacks._reduction.shares import Share
+from telemetry_callbacks._core.records import Spread, Steps, Window
+from telemetry_callbacks._ledger.reduction.shares import Share
 
 
 def shares_of(ranks, steps, costs, window=10, measured=True):

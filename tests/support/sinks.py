@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from telemetry_callbacks._guard import Guard
+from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import Record, RunInfo, Sink
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 

@@ -4,8 +4,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from telemetry_callbacks import _records as r
-from telemetry_callbacks import _rows
+from telemetry_callbacks._core import records as r
+from telemetry_callbacks._core import row_math
 from telemetry_callbacks._report.build import report_from_records
 
 WINDOW = 50
@@ -19,11 +19,11 @@ def records_of(compute, *, sizes=None, data=None, other=None, start=0, origin=1.
     at = 0
     for first in range(0, len(compute), WINDOW):
         block = r.Steps(at, start + first, micro(compute, first), micro(data, first), micro(other, first))
-        block.sizes = _rows.packed(sizes[first : first + WINDOW]) if sizes else []
-        at += _rows.length(block)
-        time, tokens = sum(block.compute) + sum(block.data), sum(_rows.sizes(block)) or None
+        block.sizes = row_math.packed(sizes[first : first + WINDOW]) if sizes else []
+        at += row_math.length(block)
+        time, tokens = sum(block.compute) + sum(block.data), sum(row_math.sizes(block)) or None
         steps = len(block.compute)
-        records += [block, r.Window(_rows.end_step(block), steps, at, time, 8.0 * steps, tokens)]
+        records += [block, r.Window(row_math.end_step(block), steps, at, time, 8.0 * steps, tokens)]
     return [*records, r.End(status, r.Steps(at, start + len(compute), [0], stride=0))]
 
 

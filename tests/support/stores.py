@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from telemetry_callbacks._ranks.stores import StoreSource, TorchStore
+from telemetry_callbacks._platform.ranks.stores import StoreSource, TorchStore
 
 
 class LoopbackStore:

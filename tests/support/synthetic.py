@@ -10,11 +10,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from telemetry_callbacks import _categories as c
-from telemetry_callbacks import _metrics, _rows
-from telemetry_callbacks import _records as r
+from telemetry_callbacks._core import categories as c
+from telemetry_callbacks._core import metrics, row_math
+from telemetry_callbacks._core import records as r
 from telemetry_callbacks._journal import codec, storage
-from telemetry_callbacks._reduction.lags import BY_RANK
+from telemetry_callbacks._ledger.reduction.lags import BY_RANK
 
 EPOCH = 1_700_000_000.0
 SECOND = 1_000_000
@@ -158,7 +158,7 @@ class _Attempt:
             share = lag // plan.world_size
             mean.compute, mean.wait = [time + share for time in block.compute], [lag - share] * rows
             block.compute = [time + lag for time in block.compute]
-        self.at += _rows.length(block)
+        self.at += row_math.length(block)
         window = self.window(block, lag * rows)
         for rank in range(len(self.lines)):
             block.sync = [lag] * rows if lag and rank != plan.straggler else []
@@ -181,16 +181,16 @@ class _Attempt:
         return 1.8 + 8 / (1 + 400 * step / self.plan.steps) ** 0.55
 
     def window(self, block, lag):
-        plan, rows, end = self.plan, len(block.compute), _rows.end_step(block)
+        plan, rows, end = self.plan, len(block.compute), row_math.end_step(block)
         loss = self.loss(end) * (1 + self.random.gauss(0, 0.012))
         loss = next((value for step, value in plan.loss_spikes.items() if block.step < step <= end), loss)
         if plan.nan_steps and block.step < plan.nan_steps[-1] and plan.nan_steps.start <= end:
             loss = math.nan
         progress = end / plan.steps
         values = {
-            _metrics.LOSS: loss,
-            _metrics.LEARNING_RATE: 3e-4 * min(progress * 30, 0.55 + 0.45 * math.cos(math.pi * progress)),
-            _metrics.GRAD_NORM: loss * self.random.lognormvariate(-1.5, 0.15),
+            metrics.LOSS: loss,
+            metrics.LEARNING_RATE: 3e-4 * min(progress * 30, 0.55 + 0.45 * math.cos(math.pi * progress)),
+            metrics.GRAD_NORM: loss * self.random.lognormvariate(-1.5, 0.15),
             plan.metric: 1.25 / self.loss(end) + self.random.gauss(0, 0.004),
         }
         compute, data = sum(block.compute), sum(block.data)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ... import _metrics, _rows
-from ..._records import JournalRecord, RankSums, Scalars, Steps, System, TimerRange, Window
-from ..._reduction.hosts import readings
+from ..._core import metrics as _metrics
+from ..._core import row_math
+from ..._core.records import JournalRecord, RankSums, Scalars, Steps, System, TimerRange, Window
 from ..attempt import Listener
+from ..reduction.hosts import readings
 from .lines import Envelope
 from .ranks import COLUMNS, HeatMap
 from .stretches import MAX_STRETCHES, Stretches
@@ -73,8 +74,8 @@ class Overview(Struct, Listener):
         self._window_is_over = False
         self.shares.cover(stretches.length)
         self.shares.add_rows(block, start, stretches.length, stretches.plain_rules)
-        self.highest_step = max(self.highest_step, _rows.end_step(block))
-        times = _rows.step_times(block)
+        self.highest_step = max(self.highest_step, row_math.end_step(block))
+        times = row_math.step_times(block)
         times = times if stride == 1 else [whole // stride for whole in times]
         limit = stretches.kept_until
         kept = len(times) if limit is None else min(len(times), max(0, (limit - block.step) // stride))

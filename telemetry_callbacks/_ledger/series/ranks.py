@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..._records import RankSums
+from ..._core.records import RankSums
 
 MAX_ROWS = 128
 COLUMNS = 100

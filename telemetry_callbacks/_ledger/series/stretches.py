@@ -13,9 +13,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
-from ... import _rows
-from ..._categories import STALL_EXCESS
-from ..._records import Steps
+from ..._core import row_math
+from ..._core.categories import STALL_EXCESS
+from ..._core.records import Steps
 from ..ledger import WARM_UP_ROWS
 from ..rules import StepRules
 
@@ -93,12 +93,14 @@ class Stretches(Struct):
         if len(self._first_rows) == WARM_UP_ROWS and not slowest and max(block.compute) <= usual:
             return
         start = self.length
-        for index, (compute, length) in enumerate(zip(block.compute, _rows.row_lengths(block), strict=True)):
+        for index, (compute, length) in enumerate(
+            zip(block.compute, row_math.row_lengths(block), strict=True)
+        ):
             longest = slowest.get(block.step + index * block.stride, compute)
             if len(self._first_rows) < WARM_UP_ROWS:
-                self._first_rows.append((longest, start, _rows.cut(block, index, index + 1, at=0)))
+                self._first_rows.append((longest, start, row_math.cut(block, index, index + 1, at=0)))
             elif longest > usual:
                 full = len(self._long_rows) >= _MAX_LONG_ROWS
-                row = (longest, start, _rows.cut(block, index, index + 1, at=0))
+                row = (longest, start, row_math.cut(block, index, index + 1, at=0))
                 (heapq.heappushpop if full else heapq.heappush)(self._long_rows, row)
             start += length

@@ -8,8 +8,8 @@ from operator import add
 
 from msgspec import Struct
 
-from ... import _rows
-from ..._records import Steps
+from ..._core import row_math
+from ..._core.records import Steps
 from ..rules import StepRules
 
 REST = ""  # stands for the categories that have no layer of their own
@@ -49,10 +49,10 @@ class TimeShares(Struct):
                     self.add_stretch(*stretch, sign)
         else:
             half = len(block.compute) // 2
-            head = _rows.cut(block, 0, half, at=block.at)
-            middle = start + _rows.length(head)
+            head = row_math.cut(block, 0, half, at=block.at)
+            middle = start + row_math.length(head)
             self.add_rows(head, start, middle, rules, sign)
-            self.add_rows(_rows.cut(block, half, at=block.at), middle, end, rules, sign)
+            self.add_rows(row_math.cut(block, half, at=block.at), middle, end, rules, sign)
 
     def merge(self, other: TimeShares, length: int, start: int, end: int, layers: Collection[str]) -> None:
         """Take in slices that hold `length`, from `start` up to `end`. Time is even within a slice."""

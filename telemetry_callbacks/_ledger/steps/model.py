@@ -15,10 +15,10 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
-from ... import _events, _rows
-from ..._categories import STALL_EXCESS, STALL_RATIO
-from ..._records import Event, Steps
-from ..._text import fine_duration
+from ..._core import alert_names, row_math
+from ..._core.categories import STALL_EXCESS, STALL_RATIO
+from ..._core.records import Event, Steps
+from ..._core.text import fine_duration
 from .course import Course, Rise
 from .levels import Chunk, Levels, Slowdown
 from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows
@@ -41,7 +41,7 @@ class LongRow(NamedTuple):
 
 
 class StepModel(Struct):
-    _rows: RecentRows = field(default_factory=RecentRows)
+    row_math: RecentRows = field(default_factory=RecentRows)
     _levels: Levels = field(default_factory=Levels)
     _recurrences: Recurrences = field(default_factory=Recurrences)
     _course: Course = field(default_factory=Course)
@@ -81,8 +81,8 @@ class StepModel(Struct):
         while len(rows.steps) - rows.read >= CHUNK_ROWS:
             if (slowdown := self._read_chunk()) and self._announcements < _MAX_ANNOUNCEMENTS:
                 self._announcements += 1
-                at = block.at + _rows.length(block)
-                events.append(Event(at, rows.step, _events.SLOWDOWN, _announcement(slowdown, rows.step)))
+                at = block.at + row_math.length(block)
+                events.append(Event(at, rows.step, alert_names.SLOWDOWN, _announcement(slowdown, rows.step)))
         return events
 
     @property

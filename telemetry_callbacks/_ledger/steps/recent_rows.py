@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from ... import _rows
-from ..._categories import STALL_RATIO
-from ..._records import Steps
+from ..._core import row_math
+from ..._core.categories import STALL_RATIO
+from ..._core.records import Steps
 from .change_points import centre
 
 CHUNK_ROWS = 10
@@ -100,7 +100,7 @@ class RecentRows(Struct):
 
     def _add_patchy_sizes(self, block: Steps) -> None:
         """A row of unknown size is taken to be like the one before, and the first known like those before."""
-        for size in _rows.sizes(block):
+        for size in row_math.sizes(block):
             last = self.sizes[-1] if self.sizes and (size or self._unit) else float(block.batches)
             self._unit = self._unit or size / block.stride / last
             self.sizes.append(size / block.stride / self._unit if size else last)

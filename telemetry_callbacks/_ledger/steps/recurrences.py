@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..._categories import STALL_EXCESS
+from ..._core.categories import STALL_EXCESS
 
 _MIN_COUNT = 4
 _MAX_MISSED = 2  # in a row, before a recurrence is taken to have ended

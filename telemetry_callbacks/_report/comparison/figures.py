@@ -7,8 +7,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from ... import _categories as c
-from ..._errors import InputError
+from ..._core import categories as c
+from ..._core.errors import InputError
 from ..model import Report
 from ..spending import spending
 

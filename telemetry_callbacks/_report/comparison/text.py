@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._text import counted, duration, printable
+from ..._core.text import counted, duration, printable
 from ..text.details import table
 from ..text.phrases import category_name
 from ..text.summary import Line, labelled, number, shortened, wrapped

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from ..._categories import LOST_PROGRESS
+from ..._core.categories import LOST_PROGRESS
 from ..._ledger.account import Account
 from ..slow_ranks import SlowRank
 from .between_steps import between_steps_findings

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._categories import is_worth_fixing
+from ..._core.categories import is_worth_fixing
+from ..._core.text import duration
 from ..._ledger.account import Account
-from ..._text import duration
 from ..restart_history import crash_loops
 from ..slow_ranks import SlowRank
 from ..spending import spending

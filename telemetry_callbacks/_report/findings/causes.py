@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from ... import _categories as c
-from ..._records import CAUSE_RANKS, GARBAGE_COLLECTION, Profile
+from ..._core import categories as c
+from ..._core.records import CAUSE_RANKS, GARBAGE_COLLECTION, Profile
 from .case import Case
 from .finding import Cause, Finding
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from ... import _categories as c
+from ..._core import categories as c
 from ..._ledger.account import Account
 
 

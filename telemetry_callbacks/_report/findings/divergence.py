@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ... import _categories as c
-from ... import _metrics
-from ..._events import FINITE_LOSS, NON_FINITE_LOSS
+from ..._core import categories as c
+from ..._core import metrics
+from ..._core.alert_names import FINITE_LOSS, NON_FINITE_LOSS
+from ..._core.records import Event
+from ..._core.text import counted
 from ..._ledger.account import START_UP, Breakdown
-from ..._records import Event
-from ..._text import counted
 from ..stop_history import open_stop, saved_steps
 from .case import Case
 from .finding import Finding
@@ -46,7 +46,7 @@ def _origin(breakdowns: list[Breakdown]) -> tuple[int, Event] | None:
         figures = breakdown.attempt.measurements
         if event is None:
             # With no loss of its own yet, an attempt says nothing.
-            origin = origin if inherits and _metrics.LOSS not in figures.values else None
+            origin = origin if inherits and metrics.LOSS not in figures.values else None
         elif not (inherits and event.step <= start + (figures.number("log_every_n_steps") or 1)):
             origin = index, event
     return origin
@@ -65,7 +65,7 @@ def _lasting_event(breakdown: Breakdown) -> Event | None:
     first = min(since.values(), key=lambda event: event.step)
     # Older journals have no event for a recovery, but a later window's loss shows it.
     windows_end = (breakdown.attempt.start_step or 0) + figures.window_steps
-    recovered = windows_end >= first.step and math.isfinite(figures.values.get(_metrics.LOSS, math.nan))
+    recovered = windows_end >= first.step and math.isfinite(figures.values.get(metrics.LOSS, math.nan))
     return None if recovered else first
 
 

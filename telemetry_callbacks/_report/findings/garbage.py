@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ... import _categories as c
+from ..._core import categories as c
+from ..._core.records import GARBAGE_COLLECTION
+from ..._core.text import duration
 from ..._ledger.account import Breakdown
-from ..._records import GARBAGE_COLLECTION
-from ..._text import duration
 from .case import Case
 from .causes import as_causes, heard_ranks, seconds_by_culprit
 from .finding import Finding

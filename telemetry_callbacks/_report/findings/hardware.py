@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._text import counted
+from ..._core.text import counted
 from .case import Case
 from .finding import Finding
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ... import _categories as c
-from ..._text import duration
+from ..._core import categories as c
+from ..._core.text import duration
 from ..spending import FIRST_BATCH
 from .case import Case
 from .finding import Finding

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..._core.text import byte_size, duration
 from ..._ledger.memory import Leak
-from ..._text import byte_size, duration
 from .case import Case
 from .finding import Finding
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ... import _categories as c
+from ..._core import categories as c
+from ..._core.records import GARBAGE_COLLECTION
+from ..._core.text import counted, duration, fine_duration
 from ..._ledger.account import Account, Breakdown
 from ..._ledger.steps.course import Rise
 from ..._ledger.steps.levels import Slowdown
 from ..._ledger.steps.recurrences import Recurrence
-from ..._records import GARBAGE_COLLECTION
-from ..._text import counted, duration, fine_duration
 from .case import Case
 from .causes import CALLBACKS
 from .finding import Finding

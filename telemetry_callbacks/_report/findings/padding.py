@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ... import _categories as c
+from ..._core import categories as c
 from .case import Case
 from .finding import Finding
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ... import _categories as c
-from ..._events import CRASH_LOOP
+from ..._core import categories as c
+from ..._core.alert_names import CRASH_LOOP
+from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED, Breakdown
-from ..._text import counted, duration
 from ..restart_history import CrashLoop, Reason, Setback, saves_are_unseen, setbacks
 from .case import Case
 from .finding import Finding

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._text import duration
+from ..._core.text import duration
 from ..checkpoints import best_saving, longest_interval
 from .case import Case
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ... import _categories as c
-from ..._events import HANG
-from ..._text import duration
+from ..._core import categories as c
+from ..._core.alert_names import HANG
+from ..._core.text import duration
 from .case import Case
 from .finding import Finding
 from .stragglers import slow_ranks_excess

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ... import _categories as c
-from ..._text import counted, duration
+from ..._core import categories as c
+from ..._core.text import counted, duration
 from ..checkpoints import longest_interval
 from ..spending import usual_interval
 from .case import Case

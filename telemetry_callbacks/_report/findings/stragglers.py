@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ... import _categories as c
-from ..._reduction.stragglers import listed
-from ..._text import duration
+from ..._core import categories as c
+from ..._core.text import duration
+from ..._ledger.reduction.stragglers import listed
 from ..slow_ranks import SlowRank
 from .case import Case
 from .finding import Finding

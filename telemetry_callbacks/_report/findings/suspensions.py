@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from ... import _categories as c
-from ..._events import SUSPENSION
+from ..._core import categories as c
+from ..._core.alert_names import SUSPENSION
+from ..._core.records import Event
+from ..._core.text import counted
 from ..._ledger.account import Breakdown
-from ..._records import Event
-from ..._text import counted
 from .case import Case
 from .finding import Finding
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import _categories
+from ..._core import categories
 from ..._ledger.account import Account
 from ..._ledger.series.overview import Lines
 from ..._ledger.series.time_shares import REST
@@ -63,7 +63,7 @@ def _lines(lines: Lines, unit: str = "", scale: float = 1.0) -> dict[str, Any]:
 
 def _layers(series: Series, compiler_ran: bool) -> list[dict[str, Any]]:
     order = {name: index for index, name in enumerate(words.CATEGORIES)}
-    custom = order[_categories.EVALUATION] + 0.5
+    custom = order[categories.EVALUATION] + 0.5
     rest = words.Category("Further phases", "other", "")
     layers = []
     for name, shares in sorted(series.shares.layers().items(), key=lambda item: order.get(item[0], custom)):

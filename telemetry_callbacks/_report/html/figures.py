@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ... import _categories
+from ..._core import categories
 from ..text import phrases
 from . import words
 
@@ -97,9 +97,7 @@ def breakdown(figures: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Productive time first, then the rest by size."""
     wall = figures["wall_seconds"]
     costs = figures["cost"]["by_category"] if figures["cost"] and not figures["interval"] else None
-    ranked = sorted(
-        figures["seconds"].items(), key=lambda item: (item[0] != _categories.PRODUCTIVE, -item[1])
-    )
+    ranked = sorted(figures["seconds"].items(), key=lambda item: (item[0] != categories.PRODUCTIVE, -item[1]))
     return [
         {
             **words.category(name, figures["compiler_ran"])._asdict(),

@@ -7,7 +7,7 @@ import html
 import re
 from typing import TYPE_CHECKING, Any
 
-from ..._events import TRACE
+from ..._core.alert_names import TRACE
 from ..._ledger.series.overview import MAX_METRICS
 from ..contents import Contents
 from . import figures as arranged

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ... import _categories, _rows
-from ..._errors import InputError
+from ..._core import categories, row_math
+from ..._core.errors import InputError
 from ..._ledger.account import Account, Breakdown
 from ..._ledger.series.lines import Envelope
 from ..._ledger.series.overview import (
@@ -65,7 +65,7 @@ def read_series(report: Contents) -> Series:
         raise Unreadable("the journal was not at hand")
     series = _empty_series(report)
     for breakdown, start in job_starts(account):
-        series.shares.add_stretch(_categories.DOWNTIME, start - breakdown.downtime_before, start)
+        series.shares.add_stretch(categories.DOWNTIME, start - breakdown.downtime_before, start)
         attempt = breakdown.attempt
         try:
             encoded = attempt.overview or sources[attempt.start.token].overview(breakdown.rules.kept_until)
@@ -82,7 +82,7 @@ def _empty_series(report: Contents) -> Series:
     breakdowns = report._account.breakdowns
     totals: Counter[str] = Counter()
     for breakdown in breakdowns:
-        totals.update({**breakdown.totals, _categories.DOWNTIME: breakdown.downtime_before})
+        totals.update({**breakdown.totals, categories.DOWNTIME: breakdown.downtime_before})
     length = sum(breakdown.length + breakdown.downtime_before for breakdown in breakdowns)
     ends = [end for s in breakdowns for end in (s.attempt.start_step, s.end_step) if end is not None]
     steps = (min(ends, default=0), max(ends, default=0))
@@ -105,12 +105,12 @@ def _empty_series(report: Contents) -> Series:
 def _add_shares(series: Series, overview: Overview, breakdown: Breakdown, start: int) -> None:
     shares, stretches, open_row = overview.shares, overview.stretches, breakdown.open_row
     for first, row in stretches.unusual_rows():
-        last = first + _rows.length(row)
+        last = first + row_math.length(row)
         shares.add_rows(row, first, last, stretches.plain_rules, sign=-1)
         shares.add_rows(row, first, last, breakdown.rules)
     end = start + breakdown.length
     # A running job's journal may have gone on since the report was made.
-    rows_end = end - (0 if open_row is None else _rows.length(open_row))
+    rows_end = end - (0 if open_row is None else row_math.length(open_row))
     series.shares.merge(shares, stretches.length, start, rows_end, series.layers)
     if open_row is not None:
         for category, first, last in next(breakdown.rules.stretches(open_row, rows_end)):

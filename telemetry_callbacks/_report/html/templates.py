@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from ..._version import __version__
+from ..._core.version import __version__
 from . import words
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ import time
 import zlib
 from typing import NamedTuple
 
-from ... import _categories, _text
-from ..._text import byte_size, counted
+from ..._core import categories
+from ..._core import text as _text
+from ..._core.text import byte_size, counted
 
 ABSENT = "\N{EN DASH}"
 _MAX_NAME = 200
@@ -23,26 +24,24 @@ class Category(NamedTuple):
 
 # In the order in which the timeline stacks them.
 CATEGORIES = {
-    _categories.PRODUCTIVE: Category("Productive", "productive", "Steps whose result was kept"),
-    _categories.LOST_PROGRESS: Category("Lost progress", "lost", "Steps that a restart threw away"),
-    _categories.DATA_LOADING: Category("Data loading", "data", "The device idle for want of input"),
-    _categories.STRAGGLER_WAIT: Category("Straggler wait", "straggler", "Waiting for a slower rank"),
-    _categories.STALL: Category("Stalls", "stall", "Steps far slower than the typical one"),
-    _categories.CHECKPOINT_SAVE: Category("Checkpoint saves", "save", "Blocked on writing a checkpoint"),
-    _categories.CHECKPOINT_RESTORE: Category(
+    categories.PRODUCTIVE: Category("Productive", "productive", "Steps whose result was kept"),
+    categories.LOST_PROGRESS: Category("Lost progress", "lost", "Steps that a restart threw away"),
+    categories.DATA_LOADING: Category("Data loading", "data", "The device idle for want of input"),
+    categories.STRAGGLER_WAIT: Category("Straggler wait", "straggler", "Waiting for a slower rank"),
+    categories.STALL: Category("Stalls", "stall", "Steps far slower than the typical one"),
+    categories.CHECKPOINT_SAVE: Category("Checkpoint saves", "save", "Blocked on writing a checkpoint"),
+    categories.CHECKPOINT_RESTORE: Category(
         "Checkpoint restores", "restore", "Blocked on reading a checkpoint"
     ),
-    _categories.EVALUATION: Category("Evaluation", "evaluation", "Validation and sanity checks"),
-    _categories.COMPILATION: Category(
-        "Compilation", "compilation", "Compiling, and the first steps' warm-up"
-    ),
-    _categories.STARTUP: Category("Start-up", "startup", "Imports and all else before training is called"),
-    _categories.DEVICE_INIT: Category("Device init", "init", "Bringing up devices and process groups"),
-    _categories.TRAINING_PREPARATION: Category(
+    categories.EVALUATION: Category("Evaluation", "evaluation", "Validation and sanity checks"),
+    categories.COMPILATION: Category("Compilation", "compilation", "Compiling, and the first steps' warm-up"),
+    categories.STARTUP: Category("Start-up", "startup", "Imports and all else before training is called"),
+    categories.DEVICE_INIT: Category("Device init", "init", "Bringing up devices and process groups"),
+    categories.TRAINING_PREPARATION: Category(
         "Preparation", "preparation", "Setting up model and data for the first step"
     ),
-    _categories.DOWNTIME: Category("Downtime", "downtime", "From a disruption to the next start"),
-    _categories.OTHER: Category("Other", "other", "Between steps, in no known phase: callbacks, logging"),
+    categories.DOWNTIME: Category("Downtime", "downtime", "From a disruption to the next start"),
+    categories.OTHER: Category("Other", "other", "Between steps, in no known phase: callbacks, logging"),
 }
 
 _WARM_UP = Category("Warm-up", "compilation", "What the first steps took beyond a typical one")
@@ -69,13 +68,13 @@ _UNITS = ("bytes_per_sec", "bytes", "percent", "watts", "celsius", "joules", "se
 
 
 def category(name: str, compiler_ran: bool = True) -> Category:
-    if name == _categories.COMPILATION and not compiler_ran:
+    if name == categories.COMPILATION and not compiler_ran:
         return _WARM_UP
     if name in CATEGORIES:
         return CATEGORIES[name]
-    if name.startswith(_categories.CUSTOM_PREFIX):
+    if name.startswith(categories.CUSTOM_PREFIX):
         tone = f"custom{zlib.crc32(name.encode(errors='replace')) % _CUSTOM_TONES}"
-        return Category(label(name.removeprefix(_categories.CUSTOM_PREFIX)), tone, "Your own phase")
+        return Category(label(name.removeprefix(categories.CUSTOM_PREFIX)), tone, "Your own phase")
     return Category(label(name.replace("_", " ").capitalize()), _FINDING_TONES.get(name, "other"), "")
 
 

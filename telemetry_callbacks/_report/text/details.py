@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ... import _categories
-from ..._text import byte_size, counted, duration
+from ..._core import categories
+from ..._core.text import byte_size, counted, duration
 from .phrases import category_name
 from .summary import Line, labelled, number, shortened
 
@@ -40,7 +40,7 @@ def _rolling(report: dict[str, Any]) -> list[Line]:
     for window in report.get("rolling", []):
         if window["goodput"] is not None:
             name, seconds = next(
-                item for item in window["seconds"].items() if item[0] != _categories.PRODUCTIVE
+                item for item in window["seconds"].items() if item[0] != categories.PRODUCTIVE
             )
             name = category_name(name, report["compiler_ran"])
             badput = f"{shortened(name)} {seconds / window['wall_seconds']:.1%}"

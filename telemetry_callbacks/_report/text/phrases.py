@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
-from ... import _categories
-from ..._text import counted, duration
+from ..._core import categories
+from ..._core.text import counted, duration
 
 MAX_CAUSES = 5
 _ENDINGS = {
@@ -21,7 +21,7 @@ _ENDINGS = {
 
 
 def category_name(category: str, compiler_ran: bool) -> str:
-    return "warm-up" if category == _categories.COMPILATION and not compiler_ran else category
+    return "warm-up" if category == categories.COMPILATION and not compiler_ran else category
 
 
 def cause_in_words(cause: Mapping[str, Any]) -> str:

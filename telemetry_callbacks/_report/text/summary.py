@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ... import _categories
-from ..._text import counted, duration, money, printable
+from ..._core import categories
+from ..._core.text import counted, duration, money, printable
 from ..rates import is_hint
 from . import phrases
 
@@ -118,9 +118,9 @@ def _breakdown(report: dict[str, Any], width: int) -> Iterator[Line]:
         share = seconds / (report["wall_seconds"] or 1)
         text = f"  {name:<{column}} {duration(seconds):>10} {share:>7.1%}  {'#' * round(share * room)}"
         explained = f"{text.rstrip()}  (between steps, in no known phase)"
-        if category == _categories.OTHER and len(explained) <= width:
+        if category == categories.OTHER and len(explained) <= width:
             text = explained
-        yield Line(text.rstrip(), "green" if category == _categories.PRODUCTIVE else "")
+        yield Line(text.rstrip(), "green" if category == categories.PRODUCTIVE else "")
 
 
 def _progress(report: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -36,7 +36,7 @@ def pooled(runtime):
 
 @contextmanager
 def simulate(gpus=2):
-    from telemetry_callbacks._probes import cuda as access
+    from telemetry_callbacks._platform.probes import cuda as access
 
     runtime = Runtime(gpus)
     bootstrap = threading.Thread._bootstrap_inner

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from telemetry_callbacks import _clock
+from telemetry_callbacks._core import clock
 
 GARBAGE = -77  # what memory holds until its kernel has run
 DRIFT = 1 + 50e-6  # of the device's clock against the host's
@@ -19,7 +19,7 @@ _POOL = 32
 
 
 def now():
-    return _clock.current.now_ns()
+    return clock.current.now_ns()
 
 
 class Point(NamedTuple):
@@ -46,7 +46,7 @@ class Point(NamedTuple):
         if self.gate is not None and not self.gate.wait(60):
             raise TimeoutError("the test never ended the hang")
         while (left := self.ns - now()) > 0:
-            getattr(_clock.current, "sleep", time.sleep)(left / 1e9)
+            getattr(clock.current, "sleep", time.sleep)(left / 1e9)
 
 
 class _PerThread(threading.local):

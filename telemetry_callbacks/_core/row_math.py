@@ -1,0 +1,108 @@
+"""Arithmetic on blocks of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import add
+
+from msgspec.structs import replace
+
+from .records import Phase, Steps
+
+_COLUMNS = ("compute", "data", "other", "wait", "sync")
+
+
+def filled(block: Steps, column: list[int]) -> list[int]:
+    return column or [0] * len(block.compute)
+
+
+def end_step(block: Steps) -> int:
+    return block.step + block.stride * len(block.compute)
+
+
+def length(block: Steps) -> int:
+    total = sum(block.compute) + sum(block.data) + sum(block.other) + sum(block.wait)
+    return total + sum(phase.duration for phase in block.phases) if block.phases else total
+
+
+def step_times(block: Steps) -> list[int]:
+    """What a stopwatch shows for each row, less its phases: the step, its waits, and `other`."""
+    times = block.compute
+    for column in (block.data, block.other, block.wait):
+        if column:
+            times = list(map(add, times, column))
+    return times
+
+
+def sizes(block: Steps) -> list[int]:
+    """One for each row; 0 where it is unknown."""
+    return block.sizes * len(block.compute) if len(block.sizes) == 1 else filled(block, block.sizes)
+
+
+def packed(sizes: list[int]) -> list[int]:
+    """Rows' sizes as a block holds them."""
+    if len(set(sizes)) > 1:
+        return sizes
+    return sizes[:1] if any(sizes) else []
+
+
+def row_lengths(block: Steps) -> list[int]:
+    lengths = list(step_times(block))
+    for phase in block.phases:
+        lengths[phase.row] += phase.duration
+    return lengths
+
+
+def cut(block: Steps, first: int, last: int | None = None, *, at: int | None = None) -> Steps:
+    """The rows from `first` up to `last`. Giving their start, `at`, spares a sum over the whole block."""
+    last = len(block.compute) if last is None else last
+    if at is None:
+        at = block.at + sum(row_lengths(block)[:first]) if first else block.at
+    if first == 0 and last >= len(block.compute) and at == block.at:
+        return block
+    return replace(
+        block,
+        at=at,
+        step=block.step + first * block.stride,
+        phases=[replace(phase, row=phase.row - first) for phase in block.phases if first <= phase.row < last],
+        sizes=block.sizes if len(block.sizes) < 2 else packed(block.sizes[first:last]),
+        **{name: getattr(block, name)[first:last] for name in _COLUMNS},
+    )
+
+
+def join(blocks: Sequence[Steps]) -> Steps:
+    """Consecutive blocks as one. Its stride and batches are the first one's."""
+    if len(blocks) == 1:
+        return blocks[0]
+    columns = {
+        name: [value for block in blocks for value in filled(block, getattr(block, name))]
+        for name in _COLUMNS
+        if any(getattr(block, name) for block in blocks)
+    }
+    if any(block.sizes for block in blocks):
+        columns["sizes"] = packed([size for block in blocks for size in sizes(block)])
+    phases: list[Phase] = []
+    rows = 0
+    for block in blocks:
+        phases += [replace(phase, row=phase.row + rows) for phase in block.phases]
+        rows += len(block.compute)
+    return replace(blocks[0], phases=phases, **columns)
+
+
+def is_sound(block: Steps) -> bool:
+    """Whether a block that was read from outside can be trusted to add up."""
+    rows = len(block.compute)
+    if not rows or block.at < 0 or not 0 <= block.stride < 2**31 or abs(block.step) >= 2**53:
+        return False
+    if not 0 < block.batches < 2**31:
+        return False
+    for column in (block.compute, block.data, block.other, block.wait, block.sync):
+        if column and (len(column) != rows or min(column) < 0):
+            return False
+    if block.sizes and (
+        len(block.sizes) not in (1, rows) or min(block.sizes) < 0 or max(block.sizes) >= 2**53
+    ):
+        return False
+    if block.phases and not all(0 <= p.row < rows and p.duration >= 0 <= p.offset for p in block.phases):
+        return False
+    return block.at + length(block) < 2**53

@@ -1,0 +1,50 @@
+"""The alerts that follow from how attempts ended. They are sent, and not stored: the report has the facts."""
+
+from __future__ import annotations
+
+from ..._core import alert_names
+from ..._core.text import duration
+from ..._ledger.account import DISRUPTED, Account
+from ..endings import cause_of
+from ..restart_history import crash_loops
+from ..text.phrases import ending_in_words
+
+Alert = tuple[str, str]  # an event's name and message
+
+
+def on_restart(account: Account) -> Alert | None:
+    """After the first step, when the cost is known. A killed attempt could not tell of its own end."""
+    breakdowns = account.breakdowns
+    before = [each for each in account.disruptions if each.attempt == len(breakdowns) - 2]
+    if not before or before[0].status not in DISRUPTED:
+        return None
+    index, parts = before[0].attempt, before[0].parts
+    why = _cause_in_words(account, index) if index >= 0 else f"an attempt was {before[0].status}"
+    largest = sorted((part for part in parts if parts[part] > 0), key=parts.__getitem__, reverse=True)[:3]
+    cost = duration(sum(parts.values()) / 1e6)
+    if largest:
+        cost += f" ({', '.join(f'{duration(parts[part] / 1e6)} {part}' for part in largest)})"
+    story = f"attempt {account.attempts} resumed at step {breakdowns[-1].attempt.start_step} after {why}"
+    if (length := _loop_length(account, index)) and breakdowns[index].status == "killed":
+        return alert_names.CRASH_LOOP, f"Crash loop: {length} attempts in a row kept no new step; {story}."
+    return alert_names.RESTART, f"Restart: {story}. That cost {cost}."
+
+
+def on_end(account: Account) -> Alert | None:
+    index, last = len(account.breakdowns) - 1, account.breakdowns[-1]
+    if last.status not in DISRUPTED:
+        return None
+    story = f"{_cause_in_words(account, index)} after step {last.end_step or 0}"
+    if length := _loop_length(account, index):
+        return alert_names.CRASH_LOOP, f"Crash loop: {length} attempts in a row kept no new step; {story}."
+    return None if last.status == "preempted" else (alert_names.FAILURE, f"Failure: {story}.")
+
+
+def _cause_in_words(account: Account, index: int) -> str:
+    cause = cause_of(account, index)
+    return ending_in_words(cause._asdict()) if cause else "an unknown cause"
+
+
+def _loop_length(account: Account, index: int) -> int:
+    """Of the crash loop that this attempt is the latest of, or 0."""
+    return next((len(loop.failures) for loop in crash_loops(account) if loop.failures[-1] == index), 0)

@@ -1,0 +1,57 @@
+"""One window's figures under the vocabulary's keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..._core import metrics
+from ..._core.records import TimerRange, Window
+from ..._ledger.measurements import Measurements
+from ..sections import input_figures
+
+
+def window_metrics(
+    window: Window,
+    timers: Mapping[str, TimerRange],
+    figures: Measurements,
+    start_up: int,
+    several_ranks: bool,
+) -> dict[str, float]:
+    """`start_up` is the part of the window's time that the first steps took on top."""
+    values = dict(window.values)
+    seconds = (window.time - start_up) / 1e6
+    if window.steps and seconds > 0:
+        values.update(_rates(window, figures, seconds))
+    for name, extremes in timers.items():
+        values[f"timers/{name}/min_seconds"] = extremes.shortest / 1e6
+        values[f"timers/{name}/max_seconds"] = extremes.longest / 1e6
+        if several_ranks:
+            values[f"timers/{name}/min_rank"] = float(extremes.shortest_rank)
+            values[f"timers/{name}/max_rank"] = float(extremes.longest_rank)
+    for split, statistics in input_figures(window.inputs, window.time - start_up).items():
+        values.update({f"data/{split}/{key}": value for key, value in statistics.items()})
+    return values
+
+
+def _rates(window: Window, figures: Measurements, seconds: float) -> dict[str, float]:
+    batches, devices = figures.data_parallel_size, figures.devices
+    values = {metrics.STEP_TIME: seconds / window.steps}
+    if window.samples is not None:
+        values[metrics.SAMPLES_PER_SECOND] = window.samples * batches / seconds
+    if window.tokens is not None:
+        tokens = window.tokens * batches
+        values[metrics.TOKENS_PER_SECOND] = tokens / seconds
+        values[metrics.DEVICE_TOKENS_PER_SECOND] = tokens / devices / seconds
+        values[metrics.DEVICE_TOKENS] = tokens / devices / window.steps
+    for name, key in (("samples", metrics.TOTAL_SAMPLES), ("tokens", metrics.TOTAL_TOKENS)):
+        if figures.amount_steps[name] == figures.window_steps:
+            values[key] = figures.amounts[name] * batches
+    if window.flops is not None:
+        flops = window.flops * batches / devices
+        values[metrics.DEVICE_TFLOPS] = flops / 1e12 / window.steps
+        values[metrics.DEVICE_TFLOPS_PER_SECOND] = flops / 1e12 / seconds
+        if peak := figures.number("peak_flops_per_second"):
+            values[metrics.MFU] = flops / seconds / peak
+    if count := figures.number("parameter_count"):
+        values[metrics.PARAMETER_COUNT] = float(count)
+    return values

@@ -1,0 +1,146 @@
+"""Takes a burst into the processes that make batches, however and whenever they were started.
+
+A worker unpickles each index that it is sent. During a burst the index travels inside a `_Carrier`, which
+starts a sampler there as it is unpickled, and turns into the very same index. So nothing is installed in a
+healthy job's workers, and no seed, order or `worker_init_fn` is touched. Samples come back through a file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec import DecodeError, json
+
+from ..._core.guard import Guard
+from ..._core.patches import Patches
+from ..recording.owners import Culprit
+from .sampler import looks
+from .stacks import Stacks, current_frames
+
+_REPORT_SECONDS = 0.1  # a worker is ended without notice when its epoch is
+_decode = json.Decoder(list[tuple[Culprit, int]]).decode
+_followed: dict[int, str] = {}  # in a worker: by process id, the latest order's file
+
+
+class _Order(NamedTuple):
+    path: str
+    interval: float
+    until: float  # Unix time
+
+
+class _Carrier:
+    def __init__(self, index: Any, order: _Order) -> None:
+        self._arguments = index, order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+class LoaderWorkers:
+    """The training process's side, for the burst's thread."""
+
+    def __init__(
+        self, interval: float, seconds: float, is_training: Callable[[], bool], guard: Guard
+    ) -> None:
+        self._patches, self._is_training = Patches(guard), is_training
+        self._file: Any = None
+        self._rest = b""
+        with guard.outside("Preparing to look inside the loader's workers"):
+            handle, path = tempfile.mkstemp(prefix="telemetry-burst-")
+            self._file, self._order = (
+                os.fdopen(handle, "rb", 0),
+                _Order(path, interval, time.time() + seconds),
+            )
+            unseen = "This version of torch differs, so lines inside loader workers are not found."
+            if (torch := sys.modules.get("torch.utils.data.dataloader")) is not None:
+                iterator = getattr(torch, "_MultiProcessingDataLoaderIter", None)
+                self._patches.wrap(iterator, "_next_index", self._in_torch, unseen)
+            if "keras" in sys.modules and (pools := sys.modules.get("multiprocessing.pool")) is not None:
+                self._patches.wrap(pools.Pool, "apply_async", self._in_keras, unseen)
+
+    def take(self) -> list[tuple[Culprit, int]]:
+        """Lines, with the nanoseconds that workers have spent on each since the last call."""
+        if self._file is None:
+            return []
+        *lines, self._rest = (self._rest + self._file.read()).split(b"\n")
+        found: list[tuple[Culprit, int]] = []
+        for line in lines:
+            with contextlib.suppress(DecodeError):
+                found += _decode(line)
+        return found
+
+    def close(self) -> None:
+        """The workers stop once they find the file gone."""
+        self._patches.undo()
+        if self._file is not None:
+            self._file.close()
+            with contextlib.suppress(OSError):
+                os.unlink(self._order.path)
+
+    def _in_torch(self, next_index: Callable[[Any], Any]) -> Callable[..., Any]:
+        def next_carried_index(iterator: Any) -> Any:
+            index, caller = next_index(iterator), sys._getframe(1)
+            # Only torch's own caller is known to do nothing with an index but send it.
+            is_sent = caller.f_code.co_name == "_try_put_index" and (
+                caller.f_globals.get("__name__") == "torch.utils.data.dataloader"
+            )
+            return _Carrier(index, self._order) if is_sent and self._is_training() else index
+
+        return next_carried_index
+
+    def _in_keras(self, apply_async: Callable[..., Any]) -> Callable[..., Any]:
+        def apply_carried(pool: Any, *args: Any, **kwargs: Any) -> Any:
+            # A pool of threads is a subclass, and pickles nothing.
+            if (
+                type(pool) is sys.modules["multiprocessing.pool"].Pool
+                and len(args) == 2
+                and type(args[1]) is tuple
+                and str(getattr(args[0], "__module__", "")).endswith(".py_dataset_adapter")
+                and self._is_training()
+            ):
+                args = args[0], _Carrier(args[1], self._order)
+            return apply_async(pool, *args, **kwargs)
+
+        return apply_carried
+
+
+# In a worker, which has no guard to tell of a fault. A sample is never worth the worker.
+
+
+def _arrive(index: Any, order: _Order) -> Any:
+    with contextlib.suppress(Exception):
+        if _followed.get(os.getpid()) != order.path:
+            _followed[os.getpid()] = order.path
+            arguments = order, threading.get_ident(), threading.get_native_id()
+            threading.Thread(target=_sample, args=arguments, name="telemetry-burst", daemon=True).start()
+    return index
+
+
+def _sample(order: _Order, thread: int, native_id: int) -> None:
+    stacks, found, due = Stacks(), Counter[Culprit](), 0.0
+
+    def see() -> Culprit | None:
+        return stacks.of_producer(current_frames().get(thread))
+
+    moments = looks(see, native_id, order.interval, order.until - time.time(), threading.Event())
+    with contextlib.suppress(Exception), contextlib.closing(moments):
+        for line, _, parts in moments:
+            if line is not None:
+                for owner, ns in parts:
+                    found[owner or line] += ns
+            if time.monotonic() >= due:
+                due = time.monotonic() + _REPORT_SECONDS
+                handle = os.open(order.path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_NOFOLLOW", 0))
+                try:
+                    os.write(handle, json.encode(list(found.items())) + b"\n")
+                finally:
+                    os.close(handle)
+                found.clear()

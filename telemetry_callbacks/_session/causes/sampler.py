@@ -1,0 +1,128 @@
+"""Looks at the stacks of this process's threads for a short while. It installs no trace function and no
+signal handler, so debuggers, coverage and Dynamo never meet it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+from ..recording.owners import Culprit
+from .collector import CollectorWatch
+
+# A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
+# loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
+_SWITCH_SECONDS = 5e-5
+_LATE_NS, _CROWDED = 1_000_000, 0.2
+_KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
+_CORE_FIELD = 36  # in a thread's `stat`, after its name
+_own_intervals: list[float] = []  # the job's, while a burst has replaced it
+
+
+def _restore_switch_interval() -> None:
+    with contextlib.suppress(IndexError):
+        interval = _own_intervals.pop()
+        if sys.getswitchinterval() <= _SWITCH_SECONDS * 1.01:  # or else the job has set another
+            sys.setswitchinterval(interval + 1e-9)  # it is cut off to whole microseconds
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restore_switch_interval)
+
+
+class Look(NamedTuple):
+    seen: Any
+    elapsed_ns: int  # since the last look
+    # The nanoseconds that it stands for in the watched thread. The collector's come apart, under its name.
+    parts: list[tuple[Culprit | None, int]]
+
+
+def looks(
+    see: Callable[[], Any], native_id: int, interval: float, seconds: float, stop: threading.Event
+) -> Generator[Look, None, None]:
+    """Calls `see` at each moment to look at the thread `native_id`.
+
+    A call that keeps the GIL delays the look until it returns, and so gets its whole length.
+    """
+    jitter = random.Random()  # against falling in step with the job; the global generator is the job's
+    collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
+    lowers = sys.getswitchinterval() > _SWITCH_SECONDS * 1.01
+    try:
+        if lowers:
+            _own_intervals.append(sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        last = time.perf_counter_ns()
+        end = last + seconds * 1e9
+        while last < end:
+            scale.step_aside()
+            pause = interval * (0.5 + jitter.random())
+            due = time.perf_counter_ns() + round(pause * 1e9)
+            time.sleep(pause) if pause < 0.01 else stop.wait(pause)
+            if stop.is_set():
+                return
+            seen, now = see(), time.perf_counter_ns()
+            parts: list[tuple[Culprit | None, int]] = [
+                (span.what, span.end_ns - span.start_ns)
+                for span in collector.take()
+                if isinstance(span.what, Culprit)
+            ]
+            weight = scale.weigh(now - last, sum([ns for _, ns in parts]), now - due)
+            yield Look(seen, now - last, [*parts, (None, weight)])
+            last = now
+    finally:
+        collector.close()
+        scale.close()
+        if lowers:
+            _restore_switch_interval()
+
+
+class _Scale:
+    """On a host with no idle core, the sampler tends to get its turn just when the watched thread goes to
+    sleep. Linux tells how long that thread has wanted a core. So once looks come late, that time is kept for
+    the looks that find it running, and the rest for those that find it asleep.
+    """
+
+    def __init__(self, native_id: int) -> None:
+        self._files: list[int] = []
+        self._lateness = 0.0  # the recent share of late looks
+        self._busy_ns: int | None = None
+        self._owed = [0, 0]  # to the next look that finds it asleep, and running
+        with contextlib.suppress(OSError):
+            for name in ("stat", "schedstat"):
+                self._files.append(os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY))
+        self._cores = os.sched_getaffinity(0) if self._files else set()
+        self._avoided = -1
+
+    def step_aside(self) -> None:
+        """Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps."""
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            core = int(os.pread(self._files[0], 1024, 0).rpartition(b")")[2].split()[_CORE_FIELD])
+            if core != self._avoided and (others := self._cores - {core}):
+                self._avoided = core
+                os.sched_setaffinity(0, others)  # of this thread alone
+
+    def weigh(self, elapsed: int, collecting: int, late: int) -> int:
+        self._lateness += ((late > _LATE_NS) - self._lateness) / 32
+        before, self._busy_ns, is_running = self._busy_ns, None, True
+        if self._lateness > _CROWDED and len(self._files) == 2:
+            with contextlib.suppress(OSError, ValueError):
+                is_running = os.pread(self._files[0], 128, 0).rpartition(b")")[2].startswith(b" R")
+                self._busy_ns = sum(map(int, os.pread(self._files[1], 128, 0).split()[:2])) or None
+        if before is None or self._busy_ns is None:
+            return max(0, elapsed - collecting)
+        self._owed[0] += elapsed - (self._busy_ns - before)
+        self._owed[1] += self._busy_ns - before - collecting
+        is_running |= late > _KEPT_GIL_NS
+        weight = max(0, self._owed[is_running])
+        self._owed[is_running] -= weight
+        return weight
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.pop())

@@ -1,0 +1,33 @@
+"""Who a stretch of time belongs to, as hooks, samples and the collector's watch tell it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..._core.clock import Marker
+
+
+class Culprit(NamedTuple):
+    kind: str  # "line", "library", "callback", "logger", "recompile" or "garbage_collection"
+    name: str
+    file: str = ""
+    line: int = 0
+
+
+class Sample(NamedTuple):
+    """One look at the training thread, which stands for `ns`."""
+
+    line: Culprit | None
+    owner: Culprit | None  # a hook or the collector, whose time is measured and not sampled
+    may_wait: bool  # if this is a fetch and there are workers, it waits for them
+    ns: int
+
+
+class Span(Struct, gc=False):
+    what: Culprit | Sample
+    start_ns: int
+    end_ns: int
+    marker: Marker | None = None  # the device's work that was queued before it
+    may_enclose: bool = False  # phases, or other spans

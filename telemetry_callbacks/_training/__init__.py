@@ -1,0 +1,25 @@
+"""All that a framework's adapter may use. `docs/architecture.md` says how to write one."""
+
+from .._core.patches import Patches, around, wrap_for_good
+from .._platform.probes.flop_layers import flop_formula
+from .._platform.probes.flops import xla_flops
+from .._platform.probes.precision import torch_float32_precision
+from .._platform.probes.scalars import to_floats
+from .._platform.ranks.world import World
+from .._session.recording.timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, PEERS, Frame
+from .._session.session import Opening
+from ..sinks._registry import Surroundings
+from .amounts import Amounts
+from .calls import FitCall, find_frame
+from .job import Job, loader_settings
+from .norms import TorchNorms
+from .preemption import LastSave
+from .tensors import detached, snapshot
+from .training import Training
+
+__all__ = [
+    "BACKWARD", "DATA", "FORWARD", "OPTIMIZER", "PEERS", "Amounts", "FitCall", "Frame", "Job", "LastSave",
+    "Opening", "Patches", "Surroundings", "TorchNorms", "Training", "World", "around", "detached",
+    "find_frame", "flop_formula", "loader_settings", "snapshot", "to_floats", "torch_float32_precision",
+    "wrap_for_good", "xla_flops",
+]  # fmt: skip

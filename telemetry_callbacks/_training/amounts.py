@@ -1,0 +1,139 @@
+"""How many samples, tokens and FLOPs a batch holds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._core.guard import Guard
+from .._platform.probes.flops import TorchFlopCount
+from .._platform.probes.scalars import to_floats
+from .._session.options import Options
+from .batch_reading import BatchReader, shapes_of
+from .flop_model import BatchShape, FlopModel, batch_shape
+from .tensors import detached
+
+# Samples, tokens, FLOPs and the positions in `input_ids`: numbers, tensors that are read later, or None.
+# Under flops_per_batch="auto" the FLOPs are a `BatchShape` until `total` has them.
+Amounts = tuple[Any, Any, Any, Any]
+_UNKNOWN: Amounts = (None, None, None, None)
+
+
+class AmountCounter:
+    def __init__(self, options: Options, guard: Guard) -> None:
+        self.wants_flop_count = options.flops_per_batch == "auto"
+        self.reader = BatchReader(guard.note)
+        self.split: Callable[[Any], Sequence[Any]] | None = None  # into the batches of several loaders
+        self._rules = (options.samples_per_batch, options.tokens_per_batch, options.flops_per_batch)
+        self._has_rules = self._rules != (None, None, None)
+        self._guard = guard
+        self._readers = [self.reader]
+        self._flops = FlopModel(guard.note) if self.wants_flop_count else None
+        self._flop_count: TorchFlopCount | None = None
+
+    def of(self, batch: Any) -> Amounts:
+        """`batch` is None where it cannot be seen."""
+        samples_rule, tokens_rule, flops_rule = self._rules
+        if batch is None or (samples_rule is not None and tokens_rule is not None):
+            inferred = _UNKNOWN
+        else:
+            inferred = _read(self.reader, batch) if self.split is None else self._read_each(self.split(batch))
+        if not self._has_rules:
+            return inferred
+        samples, tokens, _, positions = inferred
+        if samples_rule is not None:
+            samples = self._apply("samples", samples_rule, batch)
+        if tokens_rule is not None:
+            tokens, positions = self._apply("tokens", tokens_rule, batch), None
+        is_auto = flops_rule == "auto"
+        flops = self._shape(batch, samples) if is_auto else self._apply("flops", flops_rule, batch)
+        return samples, tokens, flops, positions
+
+    def total(self, measured: Sequence[Amounts | None]) -> Amounts:
+        """Of the batches that have just been trained on together. None is one that could not be measured."""
+        if self._rules[2] == "auto":
+            return self._total_with_flops([each or _UNKNOWN for each in measured])
+        if len(measured) == 1:
+            return measured[0] or _UNKNOWN
+        return _added([each or _UNKNOWN for each in measured])
+
+    def start_counting_flops(self) -> None:
+        if self._flop_count is None:
+            self._flop_count = TorchFlopCount(self._guard)
+            self._flop_count.start()
+
+    def stop_counting_flops(self) -> float | None:
+        count, self._flop_count = self._flop_count, None
+        return None if count is None else count.stop()
+
+    def learn_flops(self, flops: float | None, *measured: Amounts | None) -> None:
+        """Take the count of these batches together, from which later batches' follow."""
+        self.wants_flop_count = False
+        if self._flops is not None:
+            self._flops.learn(flops, [each[2] for each in measured if each and each[2] is not None])
+
+    def cannot_count_flops(self, why: str) -> None:
+        if self._flops is not None:
+            self.wants_flop_count, self._flops = False, None
+            self._guard.note(f'flops_per_batch="auto" {why}')
+
+    def _read_each(self, batches: Sequence[Any]) -> Amounts:
+        self._readers += [BatchReader(self._guard.note) for _ in batches[len(self._readers) :]]
+        pairs = zip(self._readers, batches, strict=False)
+        return _added([_read(reader, batch) for reader, batch in pairs if batch is not None])
+
+    def _shape(self, batch: Any, samples: Any) -> BatchShape | None:
+        if self._flops is None:
+            return None
+        shape = batch_shape(shapes_of(batch), samples)
+        if batch is not None and not shape.of_a_sample:
+            self._guard.note("The batches hold no arrays, so the first one's FLOPs a sample stand for all.")
+        self.wants_flop_count |= self._flops.may_count and self._flops.of(shape) is None
+        return shape
+
+    def _total_with_flops(self, measured: list[Amounts]) -> Amounts:
+        samples, tokens, _, positions = _added([(each[0], each[1], None, each[3]) for each in measured])
+        flops, model = None, self._flops
+        if self._flop_count is not None:
+            self.learn_flops(flops := self.stop_counting_flops(), *measured)
+        elif model is not None:
+            flops = _total(tuple(each[2] and model.of(each[2]) for each in measured))
+        return samples, tokens, flops, positions
+
+    def _apply(self, name: str, rule: Any, batch: Any) -> Any:
+        if not callable(rule):
+            return rule
+        if batch is not None:
+            with self._guard.outside(f"{name}_per_batch"):
+                return detached(rule(batch))
+        return None
+
+
+def _read(reader: BatchReader, batch: Any) -> Amounts:
+    samples = reader.samples(batch)
+    tokens, positions = reader.tokens(batch)
+    return samples, tokens, None, positions
+
+
+def _added(batches: Sequence[Amounts]) -> Amounts:
+    if not batches:
+        return 0, 0, 0, 0
+    samples, tokens, flops, positions = (_total(column) for column in zip(*batches, strict=True))
+    return samples, tokens, flops, positions
+
+
+def _total(amounts: tuple[Any, ...]) -> Any:
+    if any(amount is None for amount in amounts):
+        return None
+    if len(amounts) == 1:
+        return amounts[0]
+    is_plain = all(type(amount) in (int, float) for amount in amounts)
+    return sum(amounts) if is_plain else functools.partial(_read_total, amounts)
+
+
+def _read_total(amounts: Sequence[Any]) -> float | None:
+    """Off the training thread."""
+    values = [amount() if callable(amount) else amount for amount in amounts]
+    numbers = [number for number in to_floats(values) if number is not None]
+    return sum(numbers) if len(numbers) == len(amounts) else None

@@ -1,0 +1,71 @@
+"""Notices that a framework's call of `fit` is over, where an exception fires no hook."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .._session.causes.stacks import current_frames
+from .._session.process import UnseenError
+
+_PACKAGE = __name__.partition(".")[0] + "."
+
+
+def find_frame(method: str, is_owner: Callable[[Any], bool]) -> FrameType | None:
+    """The innermost call on this thread of a method of that name, whose `self` passes the test."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == method and is_owner(frame.f_locals.get("self"))):
+        frame = frame.f_back
+    return frame
+
+
+class FitCall:
+    """`frame` is that of `fit`, on this thread; None where it could not be found."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self._frame, self._thread = frame, threading.get_ident()
+        self._earlier_error = getattr(sys, "last_value", None)
+
+    @property
+    def is_running(self) -> bool:
+        frame = current_frames().get(self._thread)
+        while frame is not None and frame is not self._frame:
+            frame = frame.f_back
+        return frame is not None
+
+    def ending_on_error(
+        self, end: Callable[[BaseException], None], expected: Callable[[BaseException], bool] | None = None
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """A wrapper for `patches.wrap`, for what `fit` calls. `fit` itself catches the `expected` errors."""
+
+        def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+            def watched_call(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    # Anyone else who calls the same method may catch the error.
+                    if self._is_fit(sys._getframe(1)) and not (expected and expected(error)):
+                        end(error)
+                    raise
+
+            return watched_call
+
+        return wrapper
+
+    def find_abandonment(self) -> BaseException | None:
+        """For `Opening`: the error of a `fit` that was left past every wrapper, as Ctrl-C can."""
+        if self._frame is None or self.is_running:
+            return None
+        handled: Any = sys._current_exceptions().get(self._thread)
+        error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+        if error is None and (shown := getattr(sys, "last_value", None)) is not self._earlier_error:
+            error = shown
+        return error or UnseenError()
+
+    def _is_fit(self, caller: FrameType | None) -> bool:
+        while caller is not None and caller.f_globals.get("__name__", "").startswith(_PACKAGE):
+            caller = caller.f_back
+        return caller is not None and caller is self._frame

@@ -1,0 +1,217 @@
+"""The adapter for a hand-written loop, which tells us less than a framework does."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, TypeVar
+
+from .._core.guard import guarded
+from .._platform.probes.identity import started_jax_devices
+from .._platform.ranks.world import torch_distributed
+from . import Amounts, Frame, Job, Training, loader_settings, snapshot
+
+_Batch = TypeVar("_Batch")
+_MAX_PENDING_FETCHES = 4096
+
+
+class Loop:
+    """A step's number says how many steps were finished before it, so only the next number says whether
+    it finished one. The first step waits for that; if the numbers then rise by one, no later step does.
+    """
+
+    def __init__(self, training: Training) -> None:
+        self._training, self._guard = training, training.guard
+        self._number: int | None = None  # the user's latest
+        self._counts_by_one: bool | None = None
+        self._undecided = False  # a batch has ended, and may have finished its step
+        self._counted_ahead = False
+        self._aborted = False  # the last batch raised
+        self._in_step = self._has_described_loader = False
+        self._fetched: list[Amounts | None] = []
+        self._loss: Any = None
+        self._has_asked = False
+        training.before_close.append(self._finish)
+
+    @guarded
+    def start_step(self, step: int) -> bool:
+        """Whether `end_step` should follow."""
+        if self._in_step:
+            self._guard.warn("nested step", "step() was entered inside a step; the inner one is ignored.")
+            return False
+        if self._training.evaluating:
+            self._guard.warn("step in evaluation", 'step() inside phase("evaluation") counts as evaluation.')
+            return False
+        if (
+            type(step) is not int
+            or self._number is None
+            or step != self._number + 1
+            or self._undecided
+            or self._aborted
+        ):
+            self._follow(step)
+        else:
+            self._number = step
+        if self._training.preemption.is_due and not self._has_asked:
+            self._training.preemption.give_up(
+                "The loop never reads `should_stop`, so SIGTERM ends it unsaved."
+            )
+        self._in_step = True
+        self._training.start_batch()
+        return True
+
+    @guarded
+    def end_step(self, finished: bool) -> None:
+        training, fetched, loss = self._training, self._fetched, self._loss
+        self._in_step, self._fetched, self._loss, self._aborted = False, [], None, not finished
+        if finished:
+            self._undecided = not self._counts_by_one
+            step = None if self._undecided else training.step + 1
+            training.end_batch(fetched or [training.measure(None)], step, loss)
+            if training.preemption.agreement is not None:
+                training.preemption.reach((self._number or 0) + 1)
+        else:
+            training.leave_batch()
+            training.amounts.stop_counting_flops()
+
+    @guarded
+    def ask_whether_to_stop(self) -> bool:
+        training = self._training
+        if not self._has_asked and training.on_training_thread():
+            self._has_asked = True
+            if training.begun:
+                training.preemption.listen(None)
+        return training.preemption.is_due
+
+    @guarded
+    def record(self, values: Mapping[str, Any]) -> None:
+        training = self._training
+        if training.on_training_thread():
+            self._find_device(values)
+        if self._in_step and "loss" in values and not training.evaluating:
+            self._loss = snapshot(values["loss"])
+        training.record(values)
+
+    def track(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
+        """One pass."""
+        training = self._training
+        self._start_pass(batches)
+        fetch = training.start_fetch()
+        try:
+            iterator = iter(batches)
+            batch = next(iterator)
+        except StopIteration:
+            return
+        finally:
+            training.end_fetch(fetch)
+        number, earlier = self._number, len(self._fetched)
+        while True:
+            newest = self._hand_over(batch, fetch)
+            try:
+                yield batch
+            except GeneratorExit:
+                # A loop of steps was left by `break`, with a batch that no step will take.
+                if self._number != number and self._fetched and self._fetched[-1] is newest:
+                    self._fetched.pop()
+                raise
+            del batch  # so that it can be freed while the next one loads
+            if training.evaluating and fetch is not None:
+                training.end_batch()
+            fetch = training.start_fetch()
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                if self._number == number and training.in_custom_phase:
+                    del self._fetched[earlier:]  # a whole pass that fed no step
+                return
+            finally:
+                training.end_fetch(fetch)
+
+    @guarded
+    def _hand_over(self, batch: Any, fetch: Frame | None) -> Amounts | None:
+        if fetch is None:
+            return None
+        if self._training.evaluating:
+            self._training.start_batch()
+            return None
+        if batch is None:  # what a collate function gives for a batch to skip
+            return None
+        del self._fetched[_MAX_PENDING_FETCHES:]
+        self._fetched.append(self._training.measure(batch))
+        return self._fetched[-1]
+
+    @guarded
+    def _start_pass(self, batches: Any) -> None:
+        if not self._training.on_training_thread():
+            return
+        self._training.start_pass()
+        if not self._has_described_loader and not self._training.evaluating:
+            for name, value in loader_settings(batches).items():
+                self._has_described_loader = True
+                self._training.describe(name, value)
+
+    def _follow(self, given: Any) -> None:
+        """Any number but the one expected."""
+        training, previous = self._training, self._number
+        try:
+            step = self._number = operator.index(given)
+        except TypeError:
+            self._guard.warn(
+                "step type", f"step() takes a whole number, not {type(given).__name__}; counting instead."
+            )
+            step = self._number = 0 if previous is None else previous + 1
+        if previous is None:
+            self._begin(step)
+            return
+        rise = step - previous
+        if rise < 0:
+            message = f"Step numbers went back from {previous} to {step}. They must count over the whole run."
+            self._guard.warn("step order", message)
+            rise = 1
+        if self._undecided and rise:
+            training.correct_step(training.step + rise - self._counted_ahead, by_last_batch=True)
+            self._counted_ahead = False
+        elif (skipped := rise - (not self._aborted)) > 0:
+            training.correct_step(training.step + skipped, by_last_batch=False)
+        elif self._counts_by_one and rise == 0 and not self._aborted:
+            # That step was counted too early. This batch finishes nothing, which sets the count right.
+            self._counted_ahead, self._counts_by_one = True, False
+        self._undecided = False
+        if self._counts_by_one is None:
+            self._counts_by_one = rise == 1
+
+    def _begin(self, step: int) -> None:
+        if step:
+            del self._fetched[:-1]  # skipped on the way to the resumed step
+        if "torch" not in sys.modules:
+            self._training.amounts.cannot_count_flops(
+                "counts only torch in a hand-written loop: give a number."
+            )
+        # On JAX a batch is global already.
+        settings = {"data_parallel_size": 1} if started_jax_devices() and torch_distributed() is None else {}
+        self._training.begin(Job(step, settings, logs_after_step=True))
+        if self._has_asked:
+            self._training.preemption.listen(None)
+
+    def _find_device(self, values: Mapping[str, Any]) -> None:
+        """Only what is recorded shows where the steps run."""
+        devices = self._training.devices
+        if "jax" in sys.modules and (
+            arrays := [v for v in values.values() if hasattr(v, "block_until_ready")]
+        ):
+            devices.watch(arrays)
+        elif not devices.has_clock:
+            for value in values.values():
+                if not getattr(value, "is_cpu", True):
+                    devices.follow(value.device)
+
+    def _finish(self, status: str) -> None:
+        training = self._training
+        if self._undecided and not self._in_step and (status == "completed" or self._counts_by_one is None):
+            training.correct_step(training.step + 1 - self._counted_ahead, by_last_batch=True)
+        on_jax = started_jax_devices() and "torch" not in sys.modules
+        if training.begun and on_jax and not training.devices.has_clock:
+            self._guard.note(
+                "No JAX array was passed to record() inside a step, so step times may be dispatch times."
+            )

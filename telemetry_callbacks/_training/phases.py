@@ -1,0 +1,41 @@
+"""From the name that a user gives a phase to its category."""
+
+from __future__ import annotations
+
+from .._core import categories
+from .._core.guard import Guard
+from .._core.text import well_formed
+
+BUILTIN_PHASES = frozenset(
+    {
+        categories.DEVICE_INIT,
+        categories.TRAINING_PREPARATION,
+        categories.COMPILATION,
+        categories.DATA_LOADING,
+        categories.CHECKPOINT_SAVE,
+        categories.CHECKPOINT_RESTORE,
+        categories.EVALUATION,
+    }
+)
+MAX_CUSTOM_PHASES = 100
+_MAX_NAME = 200
+
+
+class PhaseNames:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._categories = {name: name for name in BUILTIN_PHASES}
+
+    def category(self, name: str) -> str | None:
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:
+            self._guard.warn("phase name", f"A phase's name must be text of 1 to {_MAX_NAME} characters.")
+            return None
+        if name not in self._categories:
+            if len(self._categories) >= len(BUILTIN_PHASES) + MAX_CUSTOM_PHASES:
+                message = (
+                    f"Over {MAX_CUSTOM_PHASES} phase names were used; the later ones share custom/unnamed."
+                )
+                self._guard.warn("phase names", message)
+                return f"{categories.CUSTOM_PREFIX}unnamed"
+            self._categories[name] = categories.CUSTOM_PREFIX + well_formed(name)
+        return self._categories[name]

@@ -1,0 +1,289 @@
+"""The options, and the calls that a user makes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Literal, TypeVar
+
+from .._core import clock
+from .._core.categories import EVALUATION
+from .._core.guard import Guard, guarded
+from .._journal import storage
+from .._platform.timers import Timers, callback_timers
+from .._session.options import Options
+from .._session.session import Session
+from .._session.state import Restored, from_state
+from ..sinks import Sink
+from . import Opening, Training
+from .loop import Loop
+from .tracked import Tracked
+
+_Batch = TypeVar("_Batch")
+_Self = TypeVar("_Self", bound="Telemetry")
+_NOTHING: AbstractContextManager[None] = nullcontext()
+
+
+class Telemetry:
+    """Accounts for every second of a training job. Use it around a hand-written loop, or with Fabric.
+
+    Args:
+        run_name: The job's identity across restarts. By default it comes from the resumed checkpoint,
+            `TELEMETRY_RUN_NAME` or the scheduler's job, or is made up.
+        log_dir: The run's folder is `log_dir/run_name`. A path or an fsspec URL.
+        sinks: Names or `Sink` objects. By default TensorBoard if it is installed, and W&B if you have a run.
+        log_every_n_steps: Length of a window, in optimizer steps.
+        upload_interval_seconds: Goodput and hardware reach the sinks at least this often.
+        timer_barriers: Put a barrier at the start and stop of the built-in step timer.
+        timer_log_level: Timers above this level, 0 to 2, are off.
+        timer_log_option: How `timers.log` shows the ranks: "max", "minmax" or "all".
+        barrier_timeout_seconds: After this, a barrier names who is missing and goes on.
+        samples_per_batch: For one micro-batch: a number, or a function of the batch. By default inferred.
+        tokens_per_batch: Likewise.
+        flops_per_batch: Likewise, forward plus backward, or "auto" to count a real step.
+        data_parallel_size: How many different batches the job runs at once. By default inferred.
+        peak_flops_per_second: Per device, for MFU. By default from a table of known devices.
+        cost_per_device_hour: Lets the report price the run and its badput.
+        log_norms: Gradient and parameter norms once a window. By default, where they need no communication.
+        ray_dataset: A Ray dataset shard, for its stage times and object-store spill.
+        system_interval_seconds: How often hardware is sampled, or None for never.
+        hang_timeout_seconds: No progress for this long is reported, or None for never.
+        on_hang: Called with that report, on a thread of its own.
+        max_downtime_seconds: A longer gap between attempts is a pause, not job time.
+        close_timeout_seconds: The most that the end of a fit waits for ranks, sinks and files together.
+        print_summary: Rank zero prints a summary when the fit ends.
+        html_report: Rank zero writes `report.html` into the run's folder when the fit ends.
+        enabled: False makes everything a no-op.
+        total_steps: The planned optimizer steps, where the framework does not know them.
+        labels: Text by name, such as a team, kept with the run.
+        find_causes: Look for the line behind a costly category, in short bursts. False: never sample.
+        trace_on_slowdown: Keep a few steps of `torch.profiler` or `jax.profiler` when a slowdown starts.
+        save_on_preemption: A folder. On SIGTERM, all ranks save there after one step, and exit with 143.
+    """
+
+    # A callback's attempts start with its framework's fit.
+    _starts_itself = True
+
+    def __init__(
+        self,
+        *,
+        run_name: str | None = None,
+        log_dir: str | os.PathLike = "telemetry",  # type: ignore[type-arg]  # LightningCLI rejects PathLike[str]
+        sinks: Sequence[str | Sink] | None = None,
+        log_every_n_steps: int = 50,
+        upload_interval_seconds: float = 30,
+        timer_barriers: bool = False,
+        timer_log_level: int = 2,
+        timer_log_option: Literal["max", "minmax", "all"] = "minmax",
+        barrier_timeout_seconds: float = 60,
+        samples_per_batch: float | Callable[[Any], Any] | None = None,
+        tokens_per_batch: float | Callable[[Any], Any] | None = None,
+        flops_per_batch: float | Literal["auto"] | Callable[[Any], Any] | None = None,
+        data_parallel_size: int | None = None,
+        peak_flops_per_second: float | None = None,
+        cost_per_device_hour: float | None = None,
+        log_norms: bool | None = None,
+        ray_dataset: Any = None,
+        system_interval_seconds: float | None = 10,
+        hang_timeout_seconds: float | None = 300,
+        on_hang: Callable[[str], Any] | None = None,
+        max_downtime_seconds: float = 86400,
+        close_timeout_seconds: float = 10,
+        print_summary: bool = True,
+        html_report: bool = True,
+        enabled: bool = True,
+        total_steps: int | None = None,
+        labels: Mapping[str, str] | None = None,
+        find_causes: bool = True,
+        trace_on_slowdown: bool = False,
+        save_on_preemption: str | os.PathLike | None = None,  # type: ignore[type-arg]
+    ) -> None:
+        self._options = Options(
+            **{name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        )
+        super().__init__()
+        self._timers = callback_timers(timer_log_level, timer_log_option, barrier_timeout_seconds, enabled)
+        self._guard = Guard()
+        self._session: Session | None = None
+        self._training: Training | None = None
+        self._loop: Loop | None = None
+        self._restored: Restored | None = None
+        self._last_state: dict[str, Any] = {}
+        self._last_run_dir: str | None = None
+        self._ended = self._has_stopped = False
+
+    @property
+    def timers(self) -> Timers:
+        """Named timers, which reach the sinks and the report reduced across ranks."""
+        return self._timers
+
+    @property
+    def run_dir(self) -> str | None:
+        """The folder of the present or latest run, for `load_report`. None until the run has a name."""
+        known = self._session.run_dir if self._session is not None else self._last_run_dir
+        if known is None and self._options.run_name is not None:
+            return storage.join(storage.absolute(self._options.log_dir), self._options.run_name)
+        return known
+
+    @property
+    def should_stop(self) -> bool:
+        """After a SIGTERM to any rank, true on all ranks from the same step on: save, and leave the loop.
+
+        Once a loop has read it, or has `save_on_preemption`, that signal no longer ends the process.
+        """
+        return self._has_stopped if self._loop is None else bool(self._loop.ask_whether_to_stop())
+
+    def __enter__(self: _Self) -> _Self:
+        self._ended = False
+        self._live_loop()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._end(error)
+
+    def close(self) -> None:
+        """End the attempt as completed. Needed only without `with`."""
+        self._end(None)
+
+    def step(self, step: int) -> AbstractContextManager[None]:
+        """Bracket one training step. `step` is the number of optimizer steps finished before it."""
+        loop = self._live_loop()
+        return _NOTHING if loop is None else _Step(loop, step)
+
+    def track(self, batches: Iterable[_Batch]) -> Tracked[_Batch]:
+        """Wrap a loader, so that each fetch is timed and its samples are counted. It serves every epoch."""
+        self._live_loop()
+        return Tracked(batches, self._new_pass)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Book a block's time under `name`, suspending whatever it is nested in.
+
+        `device_init`, `training_preparation`, `compilation`, `data_loading`, `checkpoint_save`,
+        `checkpoint_restore` and `evaluation` are categories of their own. Any other is `custom/<name>`.
+        """
+        self._live_loop()
+        training = self._training
+        return _NOTHING if training is None or training.closed else _Phase(training, name)
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        """Log scalars: numbers, or tensors, which are read later with no sync. A window has their mean."""
+        if not isinstance(values, Mapping):
+            self._guard.warn("record", f"record() takes a dict of scalars, not {type(values).__name__}.")
+        elif (loop := self._live_loop()) is not None:
+            loop.record(values)
+        elif (training := self._training) is not None:
+            training.record(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The run's name and totals, for a checkpoint."""
+        if (session := self._session) is not None:
+            with self._guard("state_dict"):
+                return session.state()
+        return dict(self._last_state)
+
+    @guarded
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue the run that a checkpoint came from. Call it before the first step."""
+        self._restored = from_state(state_dict)
+        if self._session is not None:
+            self._session.restore(self._restored)
+            self._restored = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and none of a running attempt."""
+        return {**vars(self), "_session": None, "_training": None, "_loop": None, "_guard": Guard()}
+
+    def _live_loop(self) -> Loop | None:
+        if self._loop is None and self._starts_itself and not self._ended:
+            with self._guard("Starting"):
+                if (training := self._start(Opening("loop", status_at_exit="completed"))) is not None:
+                    self._loop = Loop(training)
+            self._ended = self._loop is None
+        return self._loop
+
+    def _new_pass(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
+        loop = self._live_loop()
+        return (batch for batch in batches) if loop is None else loop.track(batches)
+
+    def _start(self, opening: Opening) -> Training | None:
+        """An adapter calls this in its first hook."""
+        if self._options.enabled:
+            with self._guard("Starting"), ExitStack() as on_fault:
+                restored, self._restored = self._restored, None
+                opening = replace(opening, is_repeat=bool(self._last_state))
+                session = Session(self._options, self._timers, opening, restored)
+                on_fault.callback(session.discard)  # with no steps to see, it would report a hang
+                self._training, self._session, self._guard = Training(session), session, session.guard
+                session.after_close.append(self._forget)
+                on_fault.pop_all()
+        return self._training
+
+    def _forget(self) -> None:
+        """The attempt is over, whoever closed it."""
+        if (session := self._session) is not None and not session.is_discarded:
+            self._last_state, self._last_run_dir = session.state(), session.run_dir
+        self._has_stopped = self._training is not None and self._training.preemption.is_due
+        self._session = self._training = self._loop = None
+        self._guard, self._ended = Guard(), True
+
+    @staticmethod
+    def _now_ns() -> int:
+        return clock.current.now_ns()
+
+    def _discard(self) -> None:
+        """This was no fit after all."""
+        if self._session is not None:
+            self._session.discard()
+
+    def _continue_last_fit(self, step: int) -> None:
+        """A later fit that goes on from the last one's steps belongs to its run."""
+        if step and self._session is not None and not self._session.is_restored and self._last_state:
+            last = from_state(self._last_state)
+            carried = last.carried
+            if carried is None or carried.step == step or carried.attempts[-1][0] != "completed":
+                self._session.restore(last)
+
+    def _yields_to_another(self, callbacks: Sequence[object]) -> bool:
+        """Two on one fit would each hide the framework's methods from the other."""
+        first = next((c for c in callbacks if isinstance(c, Telemetry) and c._options.enabled), self)
+        if first is not self and self._options.enabled:
+            self._guard.warn("second", "This fit already has a TelemetryCallback, so another does nothing.")
+        return first is not self
+
+    def _end(self, error: BaseException | None) -> None:
+        self._ended = True
+        if (session := self._session) is not None:
+            with self._guard("Closing"):
+                session.close(error)
+
+
+class _Step:
+    __slots__ = ("_loop", "_number", "_started")
+
+    def __init__(self, loop: Loop, number: int) -> None:
+        self._loop, self._number = loop, number
+
+    def __enter__(self) -> None:
+        self._started = self._loop.start_step(self._number)
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        if self._started:
+            self._loop.end_step(kind is None)
+
+
+class _Phase:
+    def __init__(self, training: Training, name: str) -> None:
+        self._training, self._name = training, name
+
+    def __enter__(self) -> None:
+        self._frame = self._training.enter_phase(self._name)
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._training.leave(self._frame)
+        if self._frame is not None and self._name == EVALUATION:
+            self._training.log({})

@@ -1,3 +1,0 @@
-from tests.report.conftest import command
-
-__all__ = ["command"]
