@@ -21,7 +21,7 @@ def test_an_adapter_imports_at_most_six_internal_modules(adapter):
         if isinstance(node, ast.ImportFrom) and node.level == 2
         for alias in node.names
     }
-    assert "_adapter" in modules and len(modules) <= 6, modules
+    assert "_training" in modules and len(modules) <= 6, modules
 
 
 class Loader:

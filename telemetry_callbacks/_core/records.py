@@ -231,7 +231,7 @@ class Event(_Record, tag="event"):
     behind: int | None = None  # in a verdict on a hang, the one rank that holds the others up
 
 
-class Suspect(NamedTuple):
+class CauseTime(NamedTuple):
     """The `time` of `category` that went to one line, hook or recompile, or to the garbage collector."""
 
     category: str
@@ -248,7 +248,7 @@ class Causes(_Record, tag="causes"):
     at: int
     step: int
     rank: int = 0
-    found: list[Suspect] = []
+    found: list[CauseTime] = []
     pauses: list[tuple[int, int]] = []  # (step, time) of the garbage collector's longest
     bursts: int = 0  # of sampling
 
@@ -259,7 +259,7 @@ class Profile(_Record, tag="profile"):
     since: int
     step: int
     rank: int = 0
-    found: list[Suspect] = []
+    found: list[CauseTime] = []
 
 
 class Note(_Record, tag="note"):

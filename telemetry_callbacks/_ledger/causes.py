@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from .._core.records import Causes, Profile, Suspect
+from .._core.records import Causes, CauseTime, Profile
 
 _MAX_SUSPECTS = 1024
 _MAX_PROFILES = 256
@@ -39,5 +39,5 @@ class CauseTotals(Struct):
         if len(self.pauses) > _MAX_PAUSES:
             self.pauses = dict(sorted(self.pauses.items())[-_MAX_PAUSES * 3 // 4 :])
 
-    def by_rank(self) -> list[tuple[int, Suspect]]:
-        return [(key[0], Suspect(*key[1:], time)) for key, time in self.times.items()]
+    def by_rank(self) -> list[tuple[int, CauseTime]]:
+        return [(key[0], CauseTime(*key[1:], time)) for key, time in self.times.items()]

@@ -15,7 +15,7 @@ from .._report.build import report_on
 from .._report.publishing.publisher import Publisher, run_info
 from ..sinks import Sink, _details
 from ..sinks._dispatcher import Dispatcher
-from ..sinks._registry import Surroundings, make_sinks
+from ..sinks._registry import FrameworkLoggers, make_sinks
 
 
 @dataclass
@@ -30,7 +30,7 @@ def replay(run: Run, sinks: Sequence[Sink | str]) -> Outcome:
     breakdowns = report._account.breakdowns
     guard, outcome = Guard(), Outcome()
     for index, source in enumerate(run.sources):
-        dispatcher = Dispatcher(make_sinks(sinks, Surroundings(), guard), guard, lossless=True)
+        dispatcher = Dispatcher(make_sinks(sinks, FrameworkLoggers(), guard), guard, lossless=True)
         earlier = breakdowns[:index]
         rolling = None
         if _details.TOTALS in dispatcher.details:

@@ -27,7 +27,7 @@ from .._platform.ranks.stores import find_store, store_available
 from .._platform.ranks.world import World, detect_world
 from .._platform.timers import Timers, TimerTap
 from ..sinks._dispatcher import Dispatcher
-from ..sinks._registry import Surroundings, make_sinks
+from ..sinks._registry import FrameworkLoggers, make_sinks
 from . import exits, naming
 from .journal import Journal
 from .labels import automatic_labels
@@ -49,7 +49,7 @@ _DISCARD_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Opening:
+class FitStart:
     """What an adapter knows in its first hook."""
 
     framework: str
@@ -67,7 +67,9 @@ class Opening:
 class Session:
     """Made on the training thread, in the first hook. `begin` follows just before the first step."""
 
-    def __init__(self, options: Options, timers: Timers, opening: Opening, restored: Restored | None) -> None:
+    def __init__(
+        self, options: Options, timers: Timers, opening: FitStart, restored: Restored | None
+    ) -> None:
         Process.close_abandoned_fits()
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
@@ -164,7 +166,11 @@ class Session:
             self._open_provisionally()
 
     def begin(
-        self, step: int, settings: Mapping[str, Setting], device: DeviceIdentity, surroundings: Surroundings
+        self,
+        step: int,
+        settings: Mapping[str, Setting],
+        device: DeviceIdentity,
+        surroundings: FrameworkLoggers,
     ) -> None:
         """`settings` describes the job; `docs/journal.md` lists the keys."""
         self.find_world()

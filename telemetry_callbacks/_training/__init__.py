@@ -7,9 +7,9 @@ from .._platform.probes.precision import torch_float32_precision
 from .._platform.probes.scalars import to_floats
 from .._platform.ranks.world import World
 from .._session.recording.timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, PEERS, Frame
-from .._session.session import Opening
-from ..sinks._registry import Surroundings
-from .amounts import Amounts
+from .._session.session import FitStart
+from ..sinks._registry import FrameworkLoggers
+from .amounts import BatchCounts
 from .calls import FitCall, find_frame
 from .job import Job, loader_settings
 from .norms import TorchNorms
@@ -18,8 +18,30 @@ from .tensors import detached, snapshot
 from .training import Training
 
 __all__ = [
-    "BACKWARD", "DATA", "FORWARD", "OPTIMIZER", "PEERS", "Amounts", "FitCall", "Frame", "Job", "LastSave",
-    "Opening", "Patches", "Surroundings", "TorchNorms", "Training", "World", "around", "detached",
-    "find_frame", "flop_formula", "loader_settings", "snapshot", "to_floats", "torch_float32_precision",
-    "wrap_for_good", "xla_flops",
+    "BACKWARD",
+    "DATA",
+    "FORWARD",
+    "OPTIMIZER",
+    "PEERS",
+    "BatchCounts",
+    "FitCall",
+    "FitStart",
+    "Frame",
+    "FrameworkLoggers",
+    "Job",
+    "LastSave",
+    "Patches",
+    "TorchNorms",
+    "Training",
+    "World",
+    "around",
+    "detached",
+    "find_frame",
+    "flop_formula",
+    "loader_settings",
+    "snapshot",
+    "to_floats",
+    "torch_float32_precision",
+    "wrap_for_good",
+    "xla_flops",
 ]  # fmt: skip

@@ -16,8 +16,8 @@ from .tensors import detached
 
 # Samples, tokens, FLOPs and the positions in `input_ids`: numbers, tensors that are read later, or None.
 # Under flops_per_batch="auto" the FLOPs are a `BatchShape` until `total` has them.
-Amounts = tuple[Any, Any, Any, Any]
-_UNKNOWN: Amounts = (None, None, None, None)
+BatchCounts = tuple[Any, Any, Any, Any]
+_UNKNOWN: BatchCounts = (None, None, None, None)
 
 
 class AmountCounter:
@@ -32,7 +32,7 @@ class AmountCounter:
         self._flops = FlopModel(guard.note) if self.wants_flop_count else None
         self._flop_count: TorchFlopCount | None = None
 
-    def of(self, batch: Any) -> Amounts:
+    def of(self, batch: Any) -> BatchCounts:
         """`batch` is None where it cannot be seen."""
         samples_rule, tokens_rule, flops_rule = self._rules
         if batch is None or (samples_rule is not None and tokens_rule is not None):
@@ -50,7 +50,7 @@ class AmountCounter:
         flops = self._shape(batch, samples) if is_auto else self._apply("flops", flops_rule, batch)
         return samples, tokens, flops, positions
 
-    def total(self, measured: Sequence[Amounts | None]) -> Amounts:
+    def total(self, measured: Sequence[BatchCounts | None]) -> BatchCounts:
         """Of the batches that have just been trained on together. None is one that could not be measured."""
         if self._rules[2] == "auto":
             return self._total_with_flops([each or _UNKNOWN for each in measured])
@@ -67,7 +67,7 @@ class AmountCounter:
         count, self._flop_count = self._flop_count, None
         return None if count is None else count.stop()
 
-    def learn_flops(self, flops: float | None, *measured: Amounts | None) -> None:
+    def learn_flops(self, flops: float | None, *measured: BatchCounts | None) -> None:
         """Take the count of these batches together, from which later batches' follow."""
         self.wants_flop_count = False
         if self._flops is not None:
@@ -78,7 +78,7 @@ class AmountCounter:
             self.wants_flop_count, self._flops = False, None
             self._guard.note(f'flops_per_batch="auto" {why}')
 
-    def _read_each(self, batches: Sequence[Any]) -> Amounts:
+    def _read_each(self, batches: Sequence[Any]) -> BatchCounts:
         self._readers += [BatchReader(self._guard.note) for _ in batches[len(self._readers) :]]
         pairs = zip(self._readers, batches, strict=False)
         return _added([_read(reader, batch) for reader, batch in pairs if batch is not None])
@@ -92,7 +92,7 @@ class AmountCounter:
         self.wants_flop_count |= self._flops.may_count and self._flops.of(shape) is None
         return shape
 
-    def _total_with_flops(self, measured: list[Amounts]) -> Amounts:
+    def _total_with_flops(self, measured: list[BatchCounts]) -> BatchCounts:
         samples, tokens, _, positions = _added([(each[0], each[1], None, each[3]) for each in measured])
         flops, model = None, self._flops
         if self._flop_count is not None:
@@ -110,13 +110,13 @@ class AmountCounter:
         return None
 
 
-def _read(reader: BatchReader, batch: Any) -> Amounts:
+def _read(reader: BatchReader, batch: Any) -> BatchCounts:
     samples = reader.samples(batch)
     tokens, positions = reader.tokens(batch)
     return samples, tokens, None, positions
 
 
-def _added(batches: Sequence[Amounts]) -> Amounts:
+def _added(batches: Sequence[BatchCounts]) -> BatchCounts:
     if not batches:
         return 0, 0, 0, 0
     samples, tokens, flops, positions = (_total(column) for column in zip(*batches, strict=True))

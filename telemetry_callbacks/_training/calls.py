@@ -56,7 +56,7 @@ class FitCall:
         return wrapper
 
     def find_abandonment(self) -> BaseException | None:
-        """For `Opening`: the error of a `fit` that was left past every wrapper, as Ctrl-C can."""
+        """For `FitStart`: the error of a `fit` that was left past every wrapper, as Ctrl-C can."""
         if self._frame is None or self.is_running:
             return None
         handled: Any = sys._current_exceptions().get(self._thread)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._core.guard import Guard, guarded
 from .._core.patches import Patches
-from .._session.recording.owners import Culprit, Span
+from .._session.recording.owners import CodeLocation, Span
 from .._session.recording.timeline import Frame, Timeline
 from .recompiles import Recompiles
 
@@ -40,7 +40,7 @@ class CompileWatch:
         self._depth = self._thread = 0
         self._frame: Frame | None = None
         self._timeline, self._recompiles = timeline, Recompiles(timeline)
-        self._culprit: Culprit | None = None
+        self._culprit: CodeLocation | None = None
         self._began_ns = 0
 
     def watch_what_is_loaded(self) -> None:
@@ -91,7 +91,7 @@ class CompileWatch:
         self._patches.on_undo(undo)
 
     @guarded
-    def _start(self, explain: Callable[[], Culprit | None]) -> None:
+    def _start(self, explain: Callable[[], CodeLocation | None]) -> None:
         if self._depth:
             self._depth += threading.get_ident() == self._thread
         elif (frame := self._enter()) is not None:

@@ -10,7 +10,7 @@ from typing import Any
 from .._core.guard import Guard, guarded
 from .._core.patches import Patches
 from .._session.recording import timeline as tl
-from .._session.recording.owners import Culprit, Span
+from .._session.recording.owners import CodeLocation, Span
 
 _LEAST_NS = 100_000
 _SLOW_NS = 1_000_000
@@ -22,7 +22,7 @@ class Hook:
 
     __slots__ = ("_culprit", "_guard", "_timeline", "_was_slow")
 
-    def __init__(self, timeline: tl.Timeline, culprit: Culprit, guard: Guard) -> None:
+    def __init__(self, timeline: tl.Timeline, culprit: CodeLocation, guard: Guard) -> None:
         self._timeline, self._culprit, self._guard, self._was_slow = timeline, culprit, guard, False
 
     @guarded
@@ -61,7 +61,7 @@ class Hooks:
             return None
         code = getattr(function, "__code__", None)
         place = (code.co_filename, code.co_firstlineno) if code is not None else ("", 0)
-        return Hook(self._timeline, Culprit(kind, f"{type(owner).__name__}.{name}", *place), self._guard)
+        return Hook(self._timeline, CodeLocation(kind, f"{type(owner).__name__}.{name}", *place), self._guard)
 
     def wrap(self, owner: object, names: Iterable[str], base: str, kind: str = "callback") -> None:
         for name in names:

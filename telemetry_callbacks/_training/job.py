@@ -12,7 +12,7 @@ from .._platform.probes.identity import DeviceIdentity
 from .._platform.probes.peaks import peak_flops
 from .._session.naming import restarter
 from .._session.options import Options
-from ..sinks._registry import Surroundings
+from ..sinks._registry import FrameworkLoggers
 from .preemption import LastSave
 
 
@@ -33,7 +33,7 @@ class Job:
     split_batch: Callable[[Any], list[Any]] | None = None
     count_parameters: Callable[[], int | None] = lambda: None
     last_save: LastSave | None = None  # for save_on_preemption
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    surroundings: FrameworkLoggers = field(default_factory=FrameworkLoggers)
 
 
 def settings_of(job: Job, device: DeviceIdentity, options: Options) -> dict[str, Setting]:

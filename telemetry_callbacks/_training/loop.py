@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from .._core.guard import guarded
 from .._platform.probes.identity import started_jax_devices
 from .._platform.ranks.world import torch_distributed
-from . import Amounts, Frame, Job, Training, loader_settings, snapshot
+from . import BatchCounts, Frame, Job, Training, loader_settings, snapshot
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
@@ -29,7 +29,7 @@ class Loop:
         self._counted_ahead = False
         self._aborted = False  # the last batch raised
         self._in_step = self._has_described_loader = False
-        self._fetched: list[Amounts | None] = []
+        self._fetched: list[BatchCounts | None] = []
         self._loss: Any = None
         self._has_asked = False
         training.before_close.append(self._finish)
@@ -129,7 +129,7 @@ class Loop:
                 training.end_fetch(fetch)
 
     @guarded
-    def _hand_over(self, batch: Any, fetch: Frame | None) -> Amounts | None:
+    def _hand_over(self, batch: Any, fetch: Frame | None) -> BatchCounts | None:
         if fetch is None:
             return None
         if self._training.evaluating:

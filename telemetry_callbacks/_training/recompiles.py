@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from .._session.causes.stacks import Stacks, is_users
-from .._session.recording.owners import Culprit
+from .._session.recording.owners import CodeLocation
 from .._session.recording.timeline import Timeline
 
 _MAX_DEPTH = 12
@@ -36,7 +36,7 @@ class Recompiles:
         self._timeline = timeline
         self._signatures: dict[CodeType, tuple[int, int, int]] = {}
 
-    def of_torch(self) -> Culprit | None:
+    def of_torch(self) -> CodeLocation | None:
         found = _variables_of("torch._dynamo.convert_frame", "code", "recompile_reason")
         if found is None or not isinstance(found[0], CodeType) or not isinstance(found[1], str):
             return None
@@ -46,7 +46,7 @@ class Recompiles:
                 return self._culprit(found[0], words.format(*match.groups()))
         return self._culprit(found[0], "")
 
-    def of_jax(self) -> Culprit | None:
+    def of_jax(self) -> CodeLocation | None:
         if (found := _variables_of("jax._src.pjit", "fun", "in_type")) is None:
             return None
         function = inspect.unwrap(found[0])
@@ -71,14 +71,16 @@ class Recompiles:
         )
         return self._culprit(code, reason or "a static argument changed, or the function was made anew")
 
-    def _culprit(self, code: CodeType, reason: str) -> Culprit:
+    def _culprit(self, code: CodeType, reason: str) -> CodeLocation:
         """A library's function, such as an operation outside `jax.jit`, is placed at its caller's line."""
         file, number = code.co_filename, code.co_firstlineno
         if not is_users(code):
             line, _ = Stacks(self._timeline.outer_lines).of_training(sys._getframe())
             if line is not None and line.kind == "line":
                 file, number = line.file, line.line
-        return Culprit("recompile", f"{code.co_name} ({reason})" if reason else code.co_name, file, number)
+        return CodeLocation(
+            "recompile", f"{code.co_name} ({reason})" if reason else code.co_name, file, number
+        )
 
 
 def _variables_of(module: str, *names: str) -> list[Any] | None:

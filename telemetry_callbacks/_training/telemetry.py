@@ -18,7 +18,7 @@ from .._session.options import Options
 from .._session.session import Session
 from .._session.state import Restored, from_state
 from ..sinks import Sink
-from . import Opening, Training
+from . import FitStart, Training
 from .loop import Loop
 from .tracked import Tracked
 
@@ -201,7 +201,7 @@ class Telemetry:
     def _live_loop(self) -> Loop | None:
         if self._loop is None and self._starts_itself and not self._ended:
             with self._guard("Starting"):
-                if (training := self._start(Opening("loop", status_at_exit="completed"))) is not None:
+                if (training := self._start(FitStart("loop", status_at_exit="completed"))) is not None:
                     self._loop = Loop(training)
             self._ended = self._loop is None
         return self._loop
@@ -210,7 +210,7 @@ class Telemetry:
         loop = self._live_loop()
         return (batch for batch in batches) if loop is None else loop.track(batches)
 
-    def _start(self, opening: Opening) -> Training | None:
+    def _start(self, opening: FitStart) -> Training | None:
         """An adapter calls this in its first hook."""
         if self._options.enabled:
             with self._guard("Starting"), ExitStack() as on_fault:

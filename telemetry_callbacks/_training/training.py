@@ -24,7 +24,7 @@ from .._session.recording.events import State
 from .._session.recording.losses import is_loss
 from .._session.recording.timeline import Frame
 from .._session.session import Session
-from .amounts import AmountCounter, Amounts
+from .amounts import AmountCounter, BatchCounts
 from .blocking import Blocking, in_backward_pass
 from .collectives import CollectiveWatch
 from .compiling import CompileWatch
@@ -193,7 +193,7 @@ class Training:
         self._inputs.end_transfer(self._evaluation is not None)
 
     @guarded
-    def measure(self, batch: Any) -> Amounts | None:
+    def measure(self, batch: Any) -> BatchCounts | None:
         """For `end_batch`. Call it before the step, which may take the batch apart; None if it is unseen."""
         if self._inputs.awaits_first_batch:
             self._inputs.has_first_batch(batch)
@@ -236,7 +236,7 @@ class Training:
     @guarded
     def end_batch(
         self,
-        measured: Sequence[Amounts | None] = (),
+        measured: Sequence[BatchCounts | None] = (),
         step: int | None = None,
         loss: Any = None,
         loss_factor: float = 1.0,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .._core.guard import guarded
-from .._training import FitCall, Opening
+from .._training import FitCall, FitStart
 from .._training.telemetry import Telemetry
 from . import _internals
 from ._fit import Fit
@@ -100,7 +100,7 @@ class TelemetryCallback(Telemetry, _Callback):
                 return
             self._end(self._fit.call.find_abandonment() or RuntimeError("the last fit never ended"))
         model, fit_call = _internals.unwrapped(self._model), FitCall(call.frame)
-        opening = Opening(
+        opening = FitStart(
             "keras", job_folder=backup_folder(call.callbacks), find_abandonment=fit_call.find_abandonment
         )
         if model is not None and (training := self._start(opening)):

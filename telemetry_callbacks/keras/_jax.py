@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core import metrics
 from .._core.guard import guarded
-from .._training import Amounts, Patches, Training, xla_flops
+from .._training import BatchCounts, Patches, Training, xla_flops
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -22,7 +22,7 @@ class JaxBackend(Backend):
         self._jax, self._keras = sys.modules["jax"], sys.modules["keras"]
         self._state: Any = None  # its arrays are deleted when the next step takes them
         self._places: dict[int, tuple[int, int]] = {}
-        self._measured: list[Amounts | None] = []
+        self._measured: list[BatchCounts | None] = []
         options = training.options
         self._wants_norms = options.log_norms is True
         rules = (options.samples_per_batch, options.tokens_per_batch, options.flops_per_batch)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._training import Amounts, Training
+from .._training import BatchCounts, Training
 from ._learning import Learning
 
 
@@ -40,7 +40,7 @@ class TrainingSteps:
             self._is_last_pass and self._pass_end is not None and step >= self._pass_end // size
         )
 
-    def end(self, logs: Any, batches: int, measured: Sequence[Amounts | None]) -> None:
+    def end(self, logs: Any, batches: int, measured: Sequence[BatchCounts | None]) -> None:
         training, learning = self._training, self._learning
         training.leave_batch()
         self.has_run, reported = True, self.is_reported(batches)

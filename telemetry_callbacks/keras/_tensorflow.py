@@ -11,7 +11,7 @@ from typing import Any
 from .._core import metrics
 from .._core.categories import COMPILATION
 from .._core.guard import guarded
-from .._training import Amounts, Patches, Training
+from .._training import BatchCounts, Patches, Training
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -184,7 +184,7 @@ class TensorFlowBackend(Backend):
         variables = (self.learning.counter, self.learning.sample_counter)
         return [0.0 if variable is None else float(variable.numpy()) for variable in variables]
 
-    def _count_unseen(self) -> tuple[int, list[Amounts | None]]:
+    def _count_unseen(self) -> tuple[int, list[BatchCounts | None]]:
         counted, samples = (new - old for old, new in zip(self._counts_before, self._counts(), strict=True))
         # A custom step may make no update or several for a batch, and loss scaling skips some.
         skips = _internals.scales_loss(self._model)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._core.guard import guarded
-from .._training import Amounts, TorchNorms, Training, torch_float32_precision
+from .._training import BatchCounts, TorchNorms, Training, torch_float32_precision
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -21,7 +21,7 @@ class TorchBackend(Backend):
         super().__init__(training, model)
         self._keras = sys.modules["keras"]
         self._norms = TorchNorms(training.options.log_norms, self._guard)
-        self._measured: list[Amounts | None] = []
+        self._measured: list[BatchCounts | None] = []
         self._watched_optimizer: Any = None
         self._wants_gradients = False
 

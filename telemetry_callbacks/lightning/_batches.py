@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_SAVE
 from .._core.guard import guarded
-from .._training import FORWARD, OPTIMIZER, Amounts, Frame, Training
+from .._training import FORWARD, OPTIMIZER, BatchCounts, Frame, Training
 from . import _internals
 
 
@@ -24,7 +24,7 @@ class Batches:
         self._automatic, self.after_backward = True, OPTIMIZER
         self._fetch: Frame | None = None
         self._save: Frame | None = None
-        self._measured: list[Amounts | None] = []
+        self._measured: list[BatchCounts | None] = []
         self._fetched_inside: list[Any] | None = None  # by a step that takes `dataloader_iter`
         self._ran = self._by_hooks = self._saw_fetch = self._has_run_forward = False
 
@@ -123,7 +123,7 @@ class Batches:
         # Each batch is counted once the step has it: at the next fetch, or at the step's end.
         self._fetched_inside.append(_internals.latest_batch(self._trainer, self._guard))
 
-    def _measure_inside(self, last: Any) -> list[Amounts | None]:
+    def _measure_inside(self, last: Any) -> list[BatchCounts | None]:
         assert self._fetched_inside is not None
         seen, self._fetched_inside = [*self._fetched_inside, last], []
         fresh = [batch for before, batch in pairwise(seen) if batch is not before]

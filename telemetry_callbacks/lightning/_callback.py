@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._core.guard import guarded
-from .._training import BACKWARD, OPTIMIZER, Opening, World
+from .._training import BACKWARD, OPTIMIZER, FitStart, World
 from .._training.telemetry import Telemetry
 from . import _internals
 from ._fit import Fit
@@ -69,7 +69,7 @@ class TelemetryCallback(Telemetry, _Callback):
             return
         if self._fit is not None:
             self._end(self._fit.error or RuntimeError("the last fit never ended"))
-        opening = Opening(
+        opening = FitStart(
             "lightning",
             World(trainer.global_rank, trainer.world_size, trainer.local_rank),
             handles_sigterm=True,

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from .._core.categories import EVALUATION
-from .._training import Frame, Job, Surroundings, TorchNorms, Training
+from .._training import Frame, FrameworkLoggers, Job, TorchNorms, Training
 from . import _internals
 from ._batches import Batches
 from ._learning import Learning
@@ -53,7 +53,7 @@ class Fit:
                 split_batch=batch_splitter(trainer.train_dataloader),
                 window_values=self._window_values,
                 count_parameters=lambda: TorchNorms.count_parameters(self._module.parameters()),
-                surroundings=Surroundings(
+                surroundings=FrameworkLoggers(
                     list(trainer.loggers), lambda: _internals.logger_step(trainer), self._logged.has
                 ),
             )

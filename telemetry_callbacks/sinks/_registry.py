@@ -40,7 +40,7 @@ NAMES = tuple(_CLASSES)
 
 
 @dataclass
-class Surroundings:
+class FrameworkLoggers:
     """What a framework adapter knows. Both functions are called from other threads."""
 
     loggers: Sequence[Any] = ()  # the Lightning Trainer's
@@ -85,7 +85,9 @@ def _check_name(name: str) -> None:
         _CLASSES[name]()  # raises if its extra is missing
 
 
-def make_sinks(checked: Sequence[Sink | str] | None, surroundings: Surroundings, guard: Guard) -> list[Sink]:
+def make_sinks(
+    checked: Sequence[Sink | str] | None, surroundings: FrameworkLoggers, guard: Guard
+) -> list[Sink]:
     """Runs on the training thread before the first step, and starts nothing.
 
     It imports what the sinks need: on their own threads an import would hold the GIL in the midst of steps.

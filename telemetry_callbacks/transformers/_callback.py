@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import guarded
-from .._training import FitCall, Opening, World, find_frame, wrap_for_good
+from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry
 from ._fit import Fit
 
@@ -104,7 +104,7 @@ class TelemetryCallback(Telemetry, _Callback):
         if frame is None or self not in callbacks or self._yields_to_another(callbacks):
             return None
         world = World(args.process_index, args.world_size, args.local_process_index)
-        if training := self._start(Opening("transformers", world, find_abandonment=self._find_abandonment)):
+        if training := self._start(FitStart("transformers", world, find_abandonment=self._find_abandonment)):
             self._fit = Fit(training, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state)
         return self._fit
 

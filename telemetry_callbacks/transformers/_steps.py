@@ -11,7 +11,7 @@ from .._training import (
     BACKWARD,
     FORWARD,
     OPTIMIZER,
-    Amounts,
+    BatchCounts,
     TorchNorms,
     Training,
     around,
@@ -30,7 +30,7 @@ class Steps:
         self._training, self._trainer, self._guard = training, trainer, training.guard
         self._norms = TorchNorms(training.options.log_norms, training.guard)
         self._flops: _Call | None = None
-        self._measured: Amounts | None = None
+        self._measured: BatchCounts | None = None
         self._rate: Any = None
         self._loss = self._gradient_norm = None
 

@@ -5,14 +5,14 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
-from telemetry_callbacks.sinks._registry import Surroundings, make_sinks
+from telemetry_callbacks.sinks._registry import FrameworkLoggers, make_sinks
 from tests.support.readback import tensorboard_scalars
 from tests.support.sinks import odd_values, run_info, summary, window
 
 
 def started(*loggers, logged=None):
     guard = Guard()
-    dispatcher = Dispatcher(make_sinks(["logger"], Surroundings(loggers, logged=logged), guard), guard)
+    dispatcher = Dispatcher(make_sinks(["logger"], FrameworkLoggers(loggers, logged=logged), guard), guard)
     dispatcher.start(run_info())
     return dispatcher
 

@@ -12,11 +12,11 @@ from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import *
 from telemetry_callbacks.sinks._details import TOTALS, Totals
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
-from telemetry_callbacks.sinks._registry import Surroundings, make_sinks
+from telemetry_callbacks.sinks._registry import FrameworkLoggers, make_sinks
 from tests.support.sinks import run_info, window
 
 os.environ["TELEMETRY_WEBHOOK_URL"] = "http://127.0.0.1:9/hook"
-dispatcher = Dispatcher(make_sinks({sinks}, Surroundings(), Guard()), Guard())
+dispatcher = Dispatcher(make_sinks({sinks}, FrameworkLoggers(), Guard()), Guard())
 loaded = set(sys.modules)
 dispatcher.start(run_info())
 dispatcher.publish([

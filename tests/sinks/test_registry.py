@@ -6,13 +6,13 @@ import pytest
 from telemetry_callbacks import sinks
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import ConsoleSink, MaxTextSink, TensorBoardSink, WandbSink
-from telemetry_callbacks.sinks._registry import NAMES, Surroundings, check_sinks, make_sinks, name_of
+from telemetry_callbacks.sinks._registry import NAMES, FrameworkLoggers, check_sinks, make_sinks, name_of
 from tests.support.processes import run_python
 from tests.support.sinks import Collecting, run_info, window
 
 
 def names(checked, guard=None, **surroundings):
-    return [name_of(sink) for sink in make_sinks(checked, Surroundings(**surroundings), guard or Guard())]
+    return [name_of(sink) for sink in make_sinks(checked, FrameworkLoggers(**surroundings), guard or Guard())]
 
 
 def test_names_and_objects_are_taken_alone_or_listed():
@@ -104,7 +104,7 @@ from tests.support.sinks import *
 
 check_sinks(NAMES)
 assert not {"tensorboard", "wandb", "numpy", "grpc", "fsspec", "prometheus_client"} & set(sys.modules)
-default = make_sinks(None, Surroundings(), Guard())
+default = make_sinks(None, FrameworkLoggers(), Guard())
 assert [name_of(sink) for sink in default] == ["tensorboard"]
 assert not deliver(default, [window(1, {"timers/a/max_seconds": 1}), summary(1)]).dropped()
 assert not {"tensorflow", "torch", "keras"} & set(sys.modules)

@@ -9,7 +9,7 @@ import wandb
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import WandbSink
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
-from telemetry_callbacks.sinks._registry import Surroundings, make_sinks, name_of
+from telemetry_callbacks.sinks._registry import FrameworkLoggers, make_sinks, name_of
 from telemetry_callbacks.sinks._wandb_run import SharedRun
 from tests.support.processes import run_python
 from tests.support.readback import (
@@ -42,7 +42,9 @@ def series(key, axis=None):
 
 
 def opened(checked=("wandb",), run=None, **surroundings):
-    (sink,) = [s for s in make_sinks(checked, Surroundings(**surroundings), Guard()) if name_of(s) == "wandb"]
+    (sink,) = [
+        s for s in make_sinks(checked, FrameworkLoggers(**surroundings), Guard()) if name_of(s) == "wandb"
+    ]
     sink.open(run or run_info())
     return sink
 
@@ -170,7 +172,7 @@ def test_a_wandb_logger_starts_its_own_run_and_keeps_its_axis():
 
     logger = WandbLogger()
     around = {"loggers": [logger], "axis": lambda: 7, "logged": lambda key: key == "val"}
-    assert len(make_sinks(["wandb", "logger"], Surroundings(**around), Guard())) == 1
+    assert len(make_sinks(["wandb", "logger"], FrameworkLoggers(**around), Guard())) == 1
     sink = opened(**around)
     sink.write([window(1)])
     assert wandb.run is None
@@ -188,7 +190,7 @@ def test_a_wandb_logger_starts_its_own_run_and_keeps_its_axis():
 def test_a_wandb_logger_that_never_starts_is_reported(caplog):
     from lightning.pytorch.loggers import WandbLogger
 
-    sinks = make_sinks(["wandb"], Surroundings([WandbLogger()]), Guard())
+    sinks = make_sinks(["wandb"], FrameworkLoggers([WandbLogger()]), Guard())
     assert deliver(sinks, [window(1), window(2)]).dropped() == {"wandb": 2}
     assert len(warnings(caplog)) == 1 and wandb.run is None
 

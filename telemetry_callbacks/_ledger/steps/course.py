@@ -37,7 +37,7 @@ class _Point(NamedTuple):
     level: Level
 
 
-class Course(Struct):
+class StepTimeTrend(Struct):
     _points: list[_Point] = []
     _per_point: int = 1
     # The chunks that do not fill a point yet: their number, first and last step, and summed levels.

@@ -1,8 +1,8 @@
 """What an attempt's steps usually take, and how they depart from it. Incremental, and bounded in memory.
 
-Rows are read ten at a time. Each such chunk gives a level, which `Levels` and `Course` follow, and the rows
-that stand out from it, among which `Recurrences` looks for a rhythm. A long row that none of them explains
-may be a stall.
+Rows are read ten at a time. Each such chunk gives a level, which `Levels` and `StepTimeTrend` follow, and
+the rows that stand out from it, among which `Recurrences` looks for a rhythm. A long row that none of them
+explains may be a stall.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ..._core import alert_names, row_math
 from ..._core.categories import STALL_EXCESS, STALL_RATIO
 from ..._core.records import Event, Steps
 from ..._core.text import fine_duration
-from .course import Course, Rise
+from .course import Rise, StepTimeTrend
 from .levels import Chunk, Levels, Slowdown
 from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows
 from .recurrences import Recurrence, Recurrences
@@ -41,10 +41,10 @@ class LongRow(NamedTuple):
 
 
 class StepModel(Struct):
-    row_math: RecentRows = field(default_factory=RecentRows)
+    _rows: RecentRows = field(default_factory=RecentRows)
     _levels: Levels = field(default_factory=Levels)
     _recurrences: Recurrences = field(default_factory=Recurrences)
-    _course: Course = field(default_factory=Course)
+    _course: StepTimeTrend = field(default_factory=StepTimeTrend)
     _long: dict[int, LongRow] = {}  # by step: those that are unexplained, or not in a chunk yet
     unlisted_stalls: list[tuple[int, int]] = []  # (step, excess) of those that `_long` had no room for
     _opening: list[tuple[int, int, float]] = []  # (step, compute, size) of the first rows
@@ -66,7 +66,7 @@ class StepModel(Struct):
                 return events  # only a damaged journal goes back
             # Rows were lost, as on a full disk, and nothing is known of their pace.
             self._drop_usual(self._long, rows.steps[rows.read :])
-            self._levels, self._course = Levels(_ended=self.slowdowns()), Course()
+            self._levels, self._course = Levels(_ended=self.slowdowns()), StepTimeTrend()
             rows.read = len(rows.steps)
         rows.add(block, times)
         if (room := _OPENING_ROWS - len(self._opening)) > 0:

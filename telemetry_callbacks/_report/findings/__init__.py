@@ -9,7 +9,7 @@ from ..._core.categories import LOST_PROGRESS
 from ..._ledger.account import Account
 from ..slow_ranks import SlowRank
 from .between_steps import between_steps_findings
-from .case import Case
+from .case import FindingInputs
 from .causes import callback_findings, explain
 from .divergence import divergence_findings
 from .finding import Finding
@@ -43,7 +43,7 @@ _RULES = (
 
 def findings(account: Account, report: dict[str, Any], slow_ranks: list[SlowRank]) -> list[dict[str, Any]]:
     """A divergence, then the largest first, then those of unknown worth. No second is promised twice."""
-    case = Case(account, report, slow_ranks)
+    case = FindingInputs(account, report, slow_ranks)
     # These claim their seconds in turn, and the rules then share what is left.
     diverged = list(divergence_findings(case))
     claiming = [*crash_loop_findings(case), *suspension_findings(case), *garbage_findings(case)]
@@ -67,7 +67,7 @@ def _lies_after(finding: Finding, step: int) -> bool:
     return about_kept_steps and finding.start_step is not None and finding.start_step >= step
 
 
-def _keep_unclaimed_part(case: Case, finding: Finding) -> bool:
+def _keep_unclaimed_part(case: FindingInputs, finding: Finding) -> bool:
     """Lowers the finding's seconds. False if too few are left for it to be worth telling."""
     if finding.seconds is None or (left := case.claims.left(finding.category)) == 1:
         return True

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.text import duration
 from ..._ledger.reduction.stragglers import listed
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .stragglers import waits_between_steps
 
 
-def between_steps_findings(case: Case) -> Iterator[Finding]:
+def between_steps_findings(case: FindingInputs) -> Iterator[Finding]:
     other = case.spent.recurring[c.OTHER]
     unrecorded = sum(breakdown.attempt.unrecorded for breakdown in case.account.breakdowns) / 1e6
     avoidable = other - unrecorded - c.FRAMEWORK_SECONDS_PER_STEP * case.spent.steps
@@ -26,6 +26,6 @@ def between_steps_findings(case: Case) -> Iterator[Finding]:
         yield Finding(c.OTHER, seconds, "Time passes between steps", evidence, on_other(case))
 
 
-def on_other(case: Case) -> str:
+def on_other(case: FindingInputs) -> str:
     suspects = case.words.between_steps
     return f'Look at {suspects}. Put a suspect inside `with telemetry.phase("name"):` to see its share.'

@@ -14,7 +14,7 @@ from .claims import Claims
 from .wording import wording_for
 
 
-class Case:
+class FindingInputs:
     def __init__(self, account: Account, report: dict[str, Any], slow_ranks: list[SlowRank]) -> None:
         self.account, self.report, self.slow_ranks = account, report, slow_ranks
         self.spent = spending(account)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ..._core import categories as c
 from ..._core.records import CAUSE_RANKS, GARBAGE_COLLECTION, Profile
-from .case import Case
+from .case import FindingInputs
 from .finding import Cause, Finding
 
 CALLBACKS = "callbacks"
@@ -21,7 +21,7 @@ _WHERE = {"data": (c.DATA_LOADING,), "compute": (c.PRODUCTIVE, c.OTHER)}
 Who = tuple[str, str, str, int]  # kind, name, file and line
 
 
-def seconds_by_culprit(case: Case, *categories: str, rank: int | None = None) -> dict[Who, float]:
+def seconds_by_culprit(case: FindingInputs, *categories: str, rank: int | None = None) -> dict[Who, float]:
     """Means over the ranks, as the categories are; or else one rank's own."""
     found: defaultdict[Who, float] = defaultdict(float)
     for breakdown in case.account.breakdowns:
@@ -45,7 +45,7 @@ def as_causes(found: Mapping[Who, float], of_seconds: float) -> list[Cause]:
     ]
 
 
-def callback_findings(case: Case) -> Iterator[Finding]:
+def callback_findings(case: FindingInputs) -> Iterator[Finding]:
     """Between steps, callbacks are `other`. Inside them, they would pass for the model's work."""
     hooks = Counter({w: t for w, t in seconds_by_culprit(case, c.PRODUCTIVE).items() if w[0] in _HOOKS})
     # A long call is no stall where steps are long too.
@@ -59,7 +59,7 @@ def callback_findings(case: Case) -> Iterator[Finding]:
         yield Finding(CALLBACKS, seconds, "Callbacks slow the steps", evidence, advice, causes=causes)
 
 
-def explain(case: Case, finding: Finding) -> None:
+def explain(case: FindingInputs, finding: Finding) -> None:
     if finding.causes or not finding.seconds:
         return
     if finding.category == "slowdown":
@@ -78,7 +78,7 @@ def explain(case: Case, finding: Finding) -> None:
             finding.advice = f"Make that code cheaper first, if you can. {finding.advice}"
 
 
-def _on_slow_rank(case: Case, seconds: float) -> list[Cause]:
+def _on_slow_rank(case: FindingInputs, seconds: float) -> list[Cause]:
     """What the slowest rank spends above the others' mean."""
     if not case.report["stragglers"]:
         return []
@@ -93,7 +93,7 @@ def _on_slow_rank(case: Case, seconds: float) -> list[Cause]:
     return as_causes({who: (time - mean[who]) * ranks / (ranks - 1) for who, time in own.items()}, seconds)
 
 
-def _what_grew(case: Case, finding: Finding) -> list[Cause]:
+def _what_grew(case: FindingInputs, finding: Finding) -> list[Cause]:
     """No line is timed while a job is healthy. So a line is named only if its size leaves no other."""
     first, last, seconds = finding.start_step or 0, finding.end_step or 0, finding.seconds or 0
     by_rank: defaultdict[int, list[Profile]] = defaultdict(list)

@@ -12,13 +12,13 @@ from ..._core.records import Event
 from ..._core.text import counted
 from ..._ledger.account import START_UP, Breakdown
 from ..stop_history import open_stop, saved_steps
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 _NOT_BY_STEPS = (*START_UP, c.CHECKPOINT_RESTORE, c.COMPILATION, c.STALL)
 
 
-def divergence_findings(case: Case) -> Iterator[Finding]:
+def divergence_findings(case: FindingInputs) -> Iterator[Finding]:
     if (origin := _origin(case.account.breakdowns)) is None:
         return
     index, event = origin
@@ -87,7 +87,7 @@ def _time_since(breakdown: Breakdown, event: Event) -> dict[str, float]:
     return times | {c.LOST_PROGRESS: lost, c.PRODUCTIVE: stepping - lost}
 
 
-def _advice(case: Case, attempts: list[Breakdown], step: int) -> str:
+def _advice(case: FindingInputs, attempts: list[Breakdown], step: int) -> str:
     good = [saved for breakdown in attempts for saved in saved_steps(breakdown) if saved < step]
     back = f"a checkpoint from before step {step:,}"
     if good:

@@ -9,7 +9,7 @@ from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import duration
 from ..._ledger.account import Breakdown
-from .case import Case
+from .case import FindingInputs
 from .causes import as_causes, heard_ranks, seconds_by_culprit
 from .finding import Finding
 
@@ -28,7 +28,7 @@ _TOGETHER = (
 )
 
 
-def garbage_findings(case: Case) -> Iterator[Finding]:
+def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
     """It claims its seconds, so it must come before the findings on the categories that they lie in."""
     pauses = [_pauses(breakdown) for breakdown in case.account.breakdowns]
     if not case.matters(sum(times.total() for times in pauses) / 1e6):

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..._core.text import counted
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 _THROTTLED_SHARE, _MIN_THROTTLE_SAMPLES = 0.25, 3
 _LOW_MFU, _MIN_STEPS_FOR_MFU = 0.2, 10
 
 
-def hardware_findings(case: Case) -> Iterator[Finding]:
+def hardware_findings(case: FindingInputs) -> Iterator[Finding]:
     for rule in (_throttling, _low_mfu):
         if (finding := rule(case)) is not None:
             yield finding
 
 
-def _throttling(case: Case) -> Finding | None:
+def _throttling(case: FindingInputs) -> Finding | None:
     shares = {
         place: gauge.total / gauge.count
         for breakdown in case.account.breakdowns
@@ -43,7 +43,7 @@ def _throttling(case: Case) -> Finding | None:
     )
 
 
-def _low_mfu(case: Case) -> Finding | None:
+def _low_mfu(case: FindingInputs) -> Finding | None:
     mfu, spent = case.report["throughput"]["mfu"], case.spent
     if not mfu or spent.steps < _MIN_STEPS_FOR_MFU or not spent.stepping:
         return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.text import duration
 from ..spending import FIRST_BATCH
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .start_up import beyond_ordinary
 from .stragglers import slow_ranks_excess
@@ -26,7 +26,7 @@ _MAX_WORKERS = 32
 _RAY_STAGES = ("get_ref_bundles", "fetch_block", "block_to_batch", "format", "collate", "finalize")
 
 
-def input_findings(case: Case) -> Iterator[Finding]:
+def input_findings(case: FindingInputs) -> Iterator[Finding]:
     data = case.spent.recurring[c.DATA_LOADING] - slow_ranks_excess(case).in_input
     first = beyond_ordinary(case, FIRST_BATCH)
     if case.matters(max(0, data) + first):
@@ -41,13 +41,13 @@ def input_findings(case: Case) -> Iterator[Finding]:
         yield Finding(c.DATA_LOADING, max(0, data) + first, "Training waits for input", evidence, next_step)
 
 
-def _on_first_batch(case: Case) -> str:
+def _on_first_batch(case: FindingInputs) -> str:
     resumed = any(breakdown.attempt.start_step for breakdown in case.account.breakdowns)
     skips = resumed and not case.settings.get("ignore_data_skip")
     return f"{_SLOW_FIRST_BATCH} {case.words.skip_on_resume if skips else ''}".strip()
 
 
-def on_input(case: Case, waited: float) -> str:
+def on_input(case: FindingInputs, waited: float) -> str:
     figures, workers = case.report["input"].get("train", {}), case.setting("num_workers")
     prefix, place = case.words.loader_prefix, case.words.loader_place
     if ray := case.report["input"].get("ray"):
@@ -73,7 +73,7 @@ def on_input(case: Case, waited: float) -> str:
     return advice
 
 
-def _more_workers(case: Case, waited: float) -> str:
+def _more_workers(case: FindingInputs, waited: float) -> str:
     workers, kind = case.setting("num_workers"), case.settings.get("input_kind")
     if kind == "PyDataset":
         return (

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from ..._core.text import byte_size, duration
 from ..._ledger.memory import Leak
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 
-def memory_findings(case: Case) -> Iterator[Finding]:
+def memory_findings(case: FindingInputs) -> Iterator[Finding]:
     leaks = [leak for each in case.account.breakdowns for leak in each.attempt.measurements.memory.leaks()]
     leak = max(leaks, key=lambda leak: leak.growth, default=None)
     yield from _out_of_memory(case, leak)
@@ -18,7 +18,7 @@ def memory_findings(case: Case) -> Iterator[Finding]:
         yield _creep(case, leak)
 
 
-def _out_of_memory(case: Case, leak: Leak | None) -> Iterator[Finding]:
+def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
     breakdowns = case.account.breakdowns
     ended = [
         (breakdown, attempt["cause"])
@@ -54,7 +54,7 @@ def _out_of_memory(case: Case, leak: Leak | None) -> Iterator[Finding]:
     yield Finding("out_of_memory", None, "The job ran out of memory", evidence, advice)
 
 
-def _creep(case: Case, leak: Leak) -> Finding:
+def _creep(case: FindingInputs, leak: Leak) -> Finding:
     what = f"The training process and its workers on {leak.host}"
     advice = "Look for tensors that are kept from step to step, such as losses stored without .detach()."
     if leak.device:

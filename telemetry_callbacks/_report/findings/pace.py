@@ -12,7 +12,7 @@ from ..._ledger.account import Account, Breakdown
 from ..._ledger.steps.course import Rise
 from ..._ledger.steps.levels import Slowdown
 from ..._ledger.steps.recurrences import Recurrence
-from .case import Case
+from .case import FindingInputs
 from .causes import CALLBACKS
 from .finding import Finding
 
@@ -56,7 +56,7 @@ def spells(account: Account) -> list[Spell]:
     return found
 
 
-def pace_findings(case: Case, others: Sequence[Finding]) -> Iterator[Finding]:
+def pace_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
     """They promise only what the findings on a category, and on garbage collection, have left."""
     promised = _Promised(case, others)
     found = [*_periodic(case, promised), *_slowdowns(case, promised), *_creep(case, promised)]
@@ -75,7 +75,7 @@ def pace_findings(case: Case, others: Sequence[Finding]) -> Iterator[Finding]:
 class _Promised:
     """Seconds that other findings promise, and that may be the same as a change of pace."""
 
-    def __init__(self, case: Case, others: Sequence[Finding]) -> None:
+    def __init__(self, case: FindingInputs, others: Sequence[Finding]) -> None:
         self._outside = sum(f.seconds or 0 for f in others if f.category in _OUTSIDE_STEPS)
         self._collecting = sum(f.seconds or 0 for f in others if f.category == GARBAGE_COLLECTION)
         self._in_callbacks = sum(f.seconds or 0 for f in others if f.category == CALLBACKS)
@@ -117,7 +117,7 @@ def _kept(breakdown: Breakdown, start: int, end: int) -> float:
     return 1.0 if limit is None else min(1.0, max(0.0, (limit - start) / max(1, end - start)))
 
 
-def _periodic(case: Case, promised: _Promised) -> Iterator[Finding]:
+def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     by_period: dict[int, list[tuple[Recurrence, float]]] = {}
     for breakdown in case.account.breakdowns:
         for each in breakdown.ledger.model.recurrences():
@@ -155,7 +155,7 @@ def _periodic(case: Case, promised: _Promised) -> Iterator[Finding]:
     )
 
 
-def _slowdowns(case: Case, promised: _Promised) -> Iterator[Finding]:
+def _slowdowns(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     kept = [spell for spell in spells(case.account) if _kept(spell.breakdown, spell.start, spell.end)]
     kept.sort(key=lambda spell: -spell.excess)
     for place, spell in enumerate(kept[:_MAX_SLOWDOWNS]):
@@ -190,7 +190,7 @@ def _slowdowns(case: Case, promised: _Promised) -> Iterator[Finding]:
         yield Finding(SLOWDOWN, worth, title, evidence, advice, spell.start, spell.end)
 
 
-def _on_slowdown(case: Case, spell: Spell, is_outside: bool) -> str:
+def _on_slowdown(case: FindingInputs, spell: Spell, is_outside: bool) -> str:
     suspects = "a throttled or shared device, another job on the host, or a change in the schedule"
     if is_outside:
         suspects = "a slower shard or disk, a slow rank, or a callback or logger that began work"
@@ -200,7 +200,7 @@ def _on_slowdown(case: Case, spell: Spell, is_outside: bool) -> str:
     return advice
 
 
-def _creep(case: Case, promised: _Promised) -> Iterator[Finding]:
+def _creep(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     rises: list[tuple[Rise, Breakdown, float]] = []
     for breakdown in case.account.breakdowns:
         if (rise := breakdown.ledger.model.rise()) is not None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..._core import categories as c
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 _MUCH_PADDING = 0.2
 
 
-def padding_findings(case: Case, others: Sequence[Finding]) -> Iterator[Finding]:
+def padding_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
     """Its share is of the productive time that the other findings leave."""
     fraction = case.report["throughput"].get("padding_fraction")
     if fraction is None or not fraction > _MUCH_PADDING:

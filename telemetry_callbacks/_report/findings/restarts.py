@@ -9,7 +9,7 @@ from ..._core.alert_names import CRASH_LOOP
 from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED, Breakdown
 from ..restart_history import CrashLoop, Reason, Setback, saves_are_unseen, setbacks
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .saving import SavingPlan
 
@@ -23,7 +23,7 @@ _LAUNCHERS = {
 }
 
 
-def crash_loop_findings(case: Case) -> Iterator[Finding]:
+def crash_loop_findings(case: FindingInputs) -> Iterator[Finding]:
     """One finding, with the seconds of every loop and the story of the latest."""
     if not case.crash_loops:
         return
@@ -53,7 +53,7 @@ def _endings(breakdowns: Sequence[Breakdown]) -> str:
     return ", ".join(sorted({breakdown.attempt.error or breakdown.status for breakdown in breakdowns})[:3])
 
 
-def _on_crash_loop(case: Case, loop: CrashLoop, end: int | None) -> str:
+def _on_crash_loop(case: FindingInputs, loop: CrashLoop, end: int | None) -> str:
     if end is None:
         return "Restarting will not help. Read the first error in the job's log."
     if loop.at_one_step:
@@ -65,7 +65,7 @@ def _on_crash_loop(case: Case, loop: CrashLoop, end: int | None) -> str:
     return f"Each ended before it had a checkpoint to go on from. {_on_setbacks(case, inside)}".strip()
 
 
-def restart_findings(case: Case) -> Iterator[Finding]:
+def restart_findings(case: FindingInputs) -> Iterator[Finding]:
     totals = case.account.totals
     if case.matters(down := totals[c.DOWNTIME] / 1e6):
         attempts = case.report["attempts"]
@@ -81,7 +81,7 @@ def restart_findings(case: Case) -> Iterator[Finding]:
     yield from _unsaved_work(case)
 
 
-def _on_downtime(case: Case) -> str:
+def _on_downtime(case: FindingInputs) -> str:
     breakdowns = case.account.breakdowns
     launchers = (
         breakdown.attempt.measurements.settings.get("restarted_by") for breakdown in breakdowns[::-1]
@@ -101,7 +101,7 @@ def _on_downtime(case: Case) -> str:
     return f"{advice} Also fix the {', '.join(errors[:3])} that ended it." if errors else advice
 
 
-def _lost_work(case: Case, lost: float) -> Iterator[Finding]:
+def _lost_work(case: FindingInputs, lost: float) -> Iterator[Finding]:
     every = list(setbacks(case.account))
     looping = {index for loop in case.crash_loops for index in loop.failures}
     own = sorted((s for s in every if s.attempt not in looping), key=lambda s: s.resumed - s.reached)
@@ -121,14 +121,14 @@ def _lost_work(case: Case, lost: float) -> Iterator[Finding]:
     yield Finding(c.LOST_PROGRESS, lost, title, evidence + ".", advice, worst.resumed, worst.reached)
 
 
-def _on_setbacks(case: Case, found: Sequence[Setback]) -> str:
+def _on_setbacks(case: FindingInputs, found: Sequence[Setback]) -> str:
     reasons: list[Reason] = list(dict.fromkeys(setback.reason for setback in found))[:2] or ["failure"]
     if not case.report["checkpoints"]["saves"] and not saves_are_unseen(case.account):
         reasons.append("failure")  # whatever ended it, it needs checkpoints
     return " ".join(_on_setback(case, reason) for reason in dict.fromkeys(reasons))
 
 
-def _on_setback(case: Case, reason: Reason) -> str:
+def _on_setback(case: FindingInputs, reason: Reason) -> str:
     if reason == "rollback":
         return f"If the rollback was meant, there is nothing to fix. If not, {case.words.resume}."
     if reason == "not_resumed":
@@ -145,7 +145,7 @@ def _on_setback(case: Case, reason: Reason) -> str:
     return f"{case.words.save_on_preemption}. A preemption then loses nothing."
 
 
-def _on_failure(case: Case) -> str:
+def _on_failure(case: FindingInputs) -> str:
     figures = case.report["checkpoints"]
     if figures["failed_saves"]:
         return f"{counted(figures['failed_saves'], 'save')} failed: mend that first."
@@ -159,7 +159,7 @@ def _on_failure(case: Case) -> str:
     return f"No save was seen. {case.words.start_saving}, so that a restart goes on where it stopped."
 
 
-def _unsaved_work(case: Case) -> Iterator[Finding]:
+def _unsaved_work(case: FindingInputs) -> Iterator[Finding]:
     """It promises no seconds: the work is lost only if the job did not save in a way that we cannot see."""
     report, last = case.report, case.account.breakdowns[-1]
     seconds, figures = last.totals[c.PRODUCTIVE] / 1e6, report["checkpoints"]

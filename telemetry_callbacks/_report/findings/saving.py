@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.text import duration
 from ..checkpoints import best_saving, longest_interval
-from .case import Case
+from .case import FindingInputs
 
 RARER = 10
 _CLOSE_ENOUGH = 1.25  # the cost is flat around the best interval
@@ -14,7 +14,7 @@ _MOST_SECONDS_UNSAVED = 3600
 class SavingPlan:
     """There must have been a save. `steps` is the interval to use; it equals `present` if that is fine."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: FindingInputs) -> None:
         self._case, figures = case, case.report["checkpoints"]
         self.present = max(1, round(figures["interval_steps"]))
         self._best = figures["advice"] or best_saving(case.account, min_failures=1)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.alert_names import HANG
 from ..._core.text import duration
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .stragglers import slow_ranks_excess
 
 
-def stall_findings(case: Case) -> Iterator[Finding]:
+def stall_findings(case: FindingInputs) -> Iterator[Finding]:
     stalled = case.spent.recurring[c.STALL] - slow_ranks_excess(case).in_stalls
     if case.matters(stalled):
         evidence = f"Steps that took over {c.STALL_RATIO} times the typical one cost {case.share(stalled)}."
@@ -23,7 +23,7 @@ def stall_findings(case: Case) -> Iterator[Finding]:
         yield Finding(c.STALL, stalled, "Some steps stall", evidence, on_stalls(case))
 
 
-def on_stalls(case: Case) -> str:
+def on_stalls(case: FindingInputs) -> str:
     hangs = [event for event in case.report["events"] if event["name"] == HANG]
     if hangs:
         return (

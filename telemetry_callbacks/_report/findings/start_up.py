@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.text import counted, duration
 from ..spending import FIRST_BATCH
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 # Seconds for one attempt: the most that is ordinary, and how much of more than that no fix would remove.
@@ -33,7 +33,7 @@ _WARM_UP = (
 RESTORE = "Read the checkpoint from faster storage, or shard it so that each rank reads only its part."
 
 
-def compilation_findings(case: Case) -> Iterator[Finding]:
+def compilation_findings(case: FindingInputs) -> Iterator[Finding]:
     again, first = case.spent.recurring[c.COMPILATION], beyond_ordinary(case, c.COMPILATION)
     if not case.matters(again + first):
         return
@@ -53,7 +53,7 @@ def compilation_findings(case: Case) -> Iterator[Finding]:
     yield Finding(c.COMPILATION, again + first, title, evidence, on_compilation(case, again >= first))
 
 
-def start_up_findings(case: Case) -> Iterator[Finding]:
+def start_up_findings(case: FindingInputs) -> Iterator[Finding]:
     for category, (title, what) in _START_TITLES.items():
         if case.matters(seconds := beyond_ordinary(case, category)):
             evidence = f"It took {_by_attempt(case, category)}, {what}."
@@ -63,17 +63,17 @@ def start_up_findings(case: Case) -> Iterator[Finding]:
         yield Finding(c.CHECKPOINT_RESTORE, restoring, "Restoring is slow", evidence, RESTORE)
 
 
-def beyond_ordinary(case: Case, category: str) -> float:
+def beyond_ordinary(case: FindingInputs, category: str) -> float:
     ordinary, unavoidable = _ORDINARY_START[category]
     return sum(seconds - unavoidable for seconds in case.spent.once[category] if seconds > ordinary)
 
 
-def _by_attempt(case: Case, category: str) -> str:
+def _by_attempt(case: FindingInputs, category: str) -> str:
     times = [seconds for seconds in case.spent.once[category] if seconds]
     return duration(sum(times)) + (f" over {len(times)} attempts" if len(times) > 1 else "")
 
 
-def on_compilation(case: Case, is_repeated: bool) -> str:
+def on_compilation(case: FindingInputs, is_repeated: bool) -> str:
     backend = case.backend
     if is_repeated:
         why = {
@@ -91,7 +91,7 @@ def on_compilation(case: Case, is_repeated: bool) -> str:
     return f"Keep the compiler's cache between runs: point {variable} at storage that outlives the job."
 
 
-def on_start_up(case: Case, category: str) -> str:
+def on_start_up(case: FindingInputs, category: str) -> str:
     if category == c.STARTUP:
         return (
             "Time the imports with `python -X importtime`, keep the environment on a local disk, and do "

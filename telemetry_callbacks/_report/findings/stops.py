@@ -8,14 +8,14 @@ from ..._core import categories as c
 from ..._core.text import counted, duration
 from ..checkpoints import longest_interval
 from ..spending import usual_interval
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .saving import RARER, SavingPlan
 
 CUSTOM = "Do it less often, on a background thread, or in a job of its own."
 
 
-def stop_findings(case: Case) -> Iterator[Finding]:
+def stop_findings(case: FindingInputs) -> Iterator[Finding]:
     time, stops = case.spent.recurring, case.spent.stops
     if case.matters(saving := time[c.CHECKPOINT_SAVE]):
         evidence = _stop_evidence(case, c.CHECKPOINT_SAVE, "save")
@@ -39,7 +39,7 @@ def stop_findings(case: Case) -> Iterator[Finding]:
             yield Finding(category, seconds, f'Your phase "{name}" blocks training', evidence, CUSTOM)
 
 
-def _stop_evidence(case: Case, category: str, noun: str) -> str:
+def _stop_evidence(case: FindingInputs, category: str, noun: str) -> str:
     seconds, stops = case.spent.recurring[category], max(1, case.spent.stops[category])
     evidence = f"{counted(stops, noun)} took {case.share(seconds)}"
     if stops > 1:
@@ -48,7 +48,7 @@ def _stop_evidence(case: Case, category: str, noun: str) -> str:
     return evidence + "."
 
 
-def on_saves(case: Case) -> str:
+def on_saves(case: FindingInputs) -> str:
     figures, cheaper = case.report["checkpoints"], case.words.cheaper_saves
     if case.settings.get("async_checkpoints"):
         cheaper = "Saves are asynchronous already, so what blocks is copying the state or an earlier save."
@@ -59,7 +59,7 @@ def on_saves(case: Case) -> str:
     return f"{cheaper} {SavingPlan(case).for_costly_saves()}".strip()
 
 
-def on_evaluation(case: Case) -> str:
+def on_evaluation(case: FindingInputs) -> str:
     interval = max(1, usual_interval(case.account, c.EVALUATION) or 0)
     factor = min(RARER, longest_interval(case.account) // interval)
     advice = f"To validate on less data, {case.words.less_validation}."

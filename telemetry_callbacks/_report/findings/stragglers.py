@@ -9,7 +9,7 @@ from ..._core import categories as c
 from ..._core.text import duration
 from ..._ledger.reduction.stragglers import listed
 from ..slow_ranks import SlowRank
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 from .suspensions import ON_SUSPENSION, suspended_seconds
 
@@ -32,7 +32,7 @@ class Excess(NamedTuple):
     in_stalls: float = 0.0
 
 
-def waits_between_steps(case: Case) -> tuple[float, list[int]]:
+def waits_between_steps(case: FindingInputs) -> tuple[float, list[int]]:
     """The wait for what some ranks do between steps, which goes with the finding on that; and those ranks."""
     slow = [each for each in case.slow_ranks if each.cause == c.OTHER]
     chores = sum(breakdown.attempt.measurements.lags.chores for breakdown in case.account.breakdowns) / 1e6
@@ -41,7 +41,7 @@ def waits_between_steps(case: Case) -> tuple[float, list[int]]:
     return max(0.0, min(waits, case.spent.recurring[c.STRAGGLER_WAIT])), sorted(ranks)
 
 
-def slow_ranks_excess(case: Case) -> Excess:
+def slow_ranks_excess(case: FindingInputs) -> Excess:
     """A slow rank's own excess lies in `data_loading`, `stall` or `productive`, and goes with its finding."""
     slow, ranks = _slow_in_steps(case), _ranks(case)
     lost, own = sum(each.lost for each in slow), sum(each.lag for each in slow) / ranks
@@ -54,7 +54,7 @@ def slow_ranks_excess(case: Case) -> Excess:
     return Excess(won, min(own, on_input), max(0.0, min(spikes / ranks, own - on_input)))
 
 
-def straggler_findings(case: Case) -> Iterator[Finding]:
+def straggler_findings(case: FindingInputs) -> Iterator[Finding]:
     if won := slow_ranks_excess(case).won:
         yield Finding(c.STRAGGLER_WAIT, won, *_words(case, _slow_in_steps(case)))
     elif case.matters(waited := _waited(case), leniency=3):
@@ -62,19 +62,19 @@ def straggler_findings(case: Case) -> Iterator[Finding]:
         yield Finding(c.STRAGGLER_WAIT, waited, "Ranks take turns being slow", evidence, UNEVEN_RANKS)
 
 
-def _ranks(case: Case) -> int:
+def _ranks(case: FindingInputs) -> int:
     return max(breakdown.attempt.start.world_size for breakdown in case.account.breakdowns)
 
 
-def _waited(case: Case) -> float:
+def _waited(case: FindingInputs) -> float:
     return case.spent.recurring[c.STRAGGLER_WAIT] - waits_between_steps(case)[0]
 
 
-def _slow_in_steps(case: Case) -> list[SlowRank]:
+def _slow_in_steps(case: FindingInputs) -> list[SlowRank]:
     return [each for each in case.slow_ranks if each.cause != c.OTHER]
 
 
-def _words(case: Case, slow: list[SlowRank]) -> tuple[str, str, str]:
+def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
     """The title, the evidence and the advice."""
     worst, *others = slow
     what = "fetching input" if worst.cause == "data" else "in its steps"
@@ -104,7 +104,7 @@ def _words(case: Case, slow: list[SlowRank]) -> tuple[str, str, str]:
     return f"Rank {worst.rank} holds the others up", evidence, advice
 
 
-def _on_input(case: Case, who: str) -> str:
+def _on_input(case: FindingInputs, who: str) -> str:
     workers = case.setting("num_workers")
     more = "fetch further ahead" if workers is None else f"raise num_workers from {workers:g}"
     warning = "" if workers is None else case.sharding_warning

@@ -10,7 +10,7 @@ from ..._core.alert_names import SUSPENSION
 from ..._core.records import Event
 from ..._core.text import counted
 from ..._ledger.account import Breakdown
-from .case import Case
+from .case import FindingInputs
 from .finding import Finding
 
 ON_SUSPENSION = (
@@ -20,11 +20,11 @@ ON_SUSPENSION = (
 _MOST = 0.7  # a suspension's length is known only to within a tick
 
 
-def suspended_seconds(case: Case, rank: int) -> float:
+def suspended_seconds(case: FindingInputs, rank: int) -> float:
     return sum(event.seconds for breakdown in case.account.breakdowns for event in _events(breakdown, rank))
 
 
-def suspension_findings(case: Case) -> Iterator[Finding]:
+def suspension_findings(case: FindingInputs) -> Iterator[Finding]:
     """It claims its time, so that no other finding blames the job for it."""
     taken: Counter[str] = Counter()
     steps = []

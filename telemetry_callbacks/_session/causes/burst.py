@@ -10,7 +10,7 @@ from collections import deque
 from ..._core.categories import EVALUATION
 from ..._core.guard import Guard
 from ..recording import timeline as tl
-from ..recording.owners import Culprit, Sample, Span
+from ..recording.owners import CodeLocation, Sample, Span
 from .loader_workers import LoaderWorkers
 from .sampler import Look, looks
 from .stacks import Stacks, current_frames
@@ -26,7 +26,8 @@ class Burst:
         self, timeline: tl.Timeline, stacks: Stacks, seconds: float, in_workers: bool, guard: Guard
     ) -> None:
         self.seconds = seconds
-        self.produced: deque[tuple[Culprit, int]] = deque()  # the lines of those who make batches, with ns
+        # The lines of those who make batches, with ns.
+        self.produced: deque[tuple[CodeLocation, int]] = deque()
         self.ended_ns: int | None = None
         self._timeline, self._stacks = timeline, stacks
         self._in_workers, self._guard = in_workers, guard
@@ -71,7 +72,7 @@ class Burst:
     def _is_training(self) -> bool:
         return not any(frame[0] == EVALUATION for frame in self._timeline.stack[:])
 
-    def _see(self) -> tuple[int, Sample, list[Culprit]]:
+    def _see(self) -> tuple[int, Sample, list[CodeLocation]]:
         timeline, stacks = self._timeline, self._stacks
         now, hooks, state = timeline.now_ns(), timeline.hooks[-1:], timeline.stack[-1]
         frames = current_frames()

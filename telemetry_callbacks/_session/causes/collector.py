@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._core.records import GARBAGE_COLLECTION
-from ..recording.owners import Culprit, Span
+from ..recording.owners import CodeLocation, Span
 
-AUTOMATIC = Culprit(GARBAGE_COLLECTION, "automatic collections")
-EXPLICIT = Culprit(GARBAGE_COLLECTION, "calls of gc.collect()")
+AUTOMATIC = CodeLocation(GARBAGE_COLLECTION, "automatic collections")
+EXPLICIT = CodeLocation(GARBAGE_COLLECTION, "calls of gc.collect()")
 _LEAST_NS = 1_000_000  # shorter pauses are added up until they reach it
 
 

@@ -21,12 +21,12 @@ from msgspec import DecodeError, json
 
 from ..._core.guard import Guard
 from ..._core.patches import Patches
-from ..recording.owners import Culprit
+from ..recording.owners import CodeLocation
 from .sampler import looks
 from .stacks import Stacks, current_frames
 
 _REPORT_SECONDS = 0.1  # a worker is ended without notice when its epoch is
-_decode = json.Decoder(list[tuple[Culprit, int]]).decode
+_decode = json.Decoder(list[tuple[CodeLocation, int]]).decode
 _followed: dict[int, str] = {}  # in a worker: by process id, the latest order's file
 
 
@@ -66,12 +66,12 @@ class LoaderWorkers:
             if "keras" in sys.modules and (pools := sys.modules.get("multiprocessing.pool")) is not None:
                 self._patches.wrap(pools.Pool, "apply_async", self._in_keras, unseen)
 
-    def take(self) -> list[tuple[Culprit, int]]:
+    def take(self) -> list[tuple[CodeLocation, int]]:
         """Lines, with the nanoseconds that workers have spent on each since the last call."""
         if self._file is None:
             return []
         *lines, self._rest = (self._rest + self._file.read()).split(b"\n")
-        found: list[tuple[Culprit, int]] = []
+        found: list[tuple[CodeLocation, int]] = []
         for line in lines:
             with contextlib.suppress(DecodeError):
                 found += _decode(line)
@@ -125,9 +125,9 @@ def _arrive(index: Any, order: _Order) -> Any:
 
 
 def _sample(order: _Order, thread: int, native_id: int) -> None:
-    stacks, found, due = Stacks(), Counter[Culprit](), 0.0
+    stacks, found, due = Stacks(), Counter[CodeLocation](), 0.0
 
-    def see() -> Culprit | None:
+    def see() -> CodeLocation | None:
         return stacks.of_producer(current_frames().get(thread))
 
     moments = looks(see, native_id, order.interval, order.until - time.time(), threading.Event())

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from ..recording.owners import Culprit
+from ..recording.owners import CodeLocation
 from .collector import CollectorWatch
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
@@ -40,7 +40,7 @@ class Look(NamedTuple):
     seen: Any
     elapsed_ns: int  # since the last look
     # The nanoseconds that it stands for in the watched thread. The collector's come apart, under its name.
-    parts: list[tuple[Culprit | None, int]]
+    parts: list[tuple[CodeLocation | None, int]]
 
 
 def looks(
@@ -67,10 +67,10 @@ def looks(
             if stop.is_set():
                 return
             seen, now = see(), time.perf_counter_ns()
-            parts: list[tuple[Culprit | None, int]] = [
+            parts: list[tuple[CodeLocation | None, int]] = [
                 (span.what, span.end_ns - span.start_ns)
                 for span in collector.take()
-                if isinstance(span.what, Culprit)
+                if isinstance(span.what, CodeLocation)
             ]
             weight = scale.weigh(now - last, sum([ns for _, ns in parts]), now - due)
             yield Look(seen, now - last, [*parts, (None, weight)])

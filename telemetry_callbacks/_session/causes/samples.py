@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from ..._core.categories import DATA_LOADING
-from ..recording.owners import Culprit, Sample
+from ..recording.owners import CodeLocation, Sample
 
 FEWEST_LOOKS = 10
 # Workers' last samples are lost when they end. Beyond that, a wait for idle workers is not their doing.
@@ -16,7 +16,7 @@ class Samples:
     """Nanoseconds by category and sample."""
 
     def __init__(self) -> None:
-        self.produced: Counter[Culprit] = Counter()
+        self.produced: Counter[CodeLocation] = Counter()
         self.looks: Counter[str] = Counter()  # those that no callback or collection accounts for
         self._found: defaultdict[str, Counter[Sample]] = defaultdict(Counter)
 
@@ -27,9 +27,9 @@ class Samples:
     def unowned_ns(self, category: str) -> int:
         return sum(ns for sample, ns in self._found[category].items() if sample.owner is None)
 
-    def shares(self, category: str) -> dict[Culprit, float]:
+    def shares(self, category: str) -> dict[CodeLocation, float]:
         """Of the category's time that has no owner. They add up to 1 at most."""
-        lines: defaultdict[Culprit, float] = defaultdict(float)
+        lines: defaultdict[CodeLocation, float] = defaultdict(float)
         total, busy, waited = self.unowned_ns(category), self.produced.total(), 0
         for sample, ns in self._found[category].items():
             if sample.owner is not None or not ns:
@@ -43,9 +43,9 @@ class Samples:
                 lines[line] += min(waited / busy, _WAIT_PER_BUSY_TIME) * ns / total
         return lines
 
-    def line_of(self, owner: Culprit) -> Culprit | None:
+    def line_of(self, owner: CodeLocation) -> CodeLocation | None:
         """Where most of an owner's time was seen."""
-        lines: Counter[Culprit] = Counter()
+        lines: Counter[CodeLocation] = Counter()
         for found in self._found.values():
             for sample, ns in found.items():
                 if sample.owner == owner and sample.line is not None:

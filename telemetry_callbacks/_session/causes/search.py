@@ -18,9 +18,9 @@ from ..._core.categories import (
     is_worth_fixing,
 )
 from ..._core.guard import Guard
-from ..._core.records import GARBAGE_COLLECTION, Causes, JournalRecord, Profile, Suspect
+from ..._core.records import GARBAGE_COLLECTION, Causes, CauseTime, JournalRecord, Profile
 from ..._core.text import well_formed
-from ..recording.owners import Culprit, Sample, Span
+from ..recording.owners import CodeLocation, Sample, Span
 from ..recording.recorder import Recorder
 from ..recording.timeline import Timeline
 from .burst import Burst
@@ -39,7 +39,7 @@ _MAX_SUSPECTS, _MAX_PAUSES = 16, 128
 _STOP_SECONDS = 0.2
 _FINEST_SECONDS = 0.0002  # of a step's input; samples cannot tell the lines in less apart
 
-_Times = dict[tuple[str, Culprit], float]  # nanoseconds by category and culprit
+_Times = dict[tuple[str, CodeLocation], float]  # nanoseconds by category and culprit
 
 
 class CauseSearch:
@@ -61,7 +61,9 @@ class CauseSearch:
         self._sought: list[str] = []
         self._has_sought: set[str] = set()
         self._samples = Samples()
-        self._shares: dict[str, Mapping[Culprit, float]] = {}  # from the latest burst that saw each category
+        self._shares: dict[
+            str, Mapping[CodeLocation, float]
+        ] = {}  # from the latest burst that saw each category
         self._shared_out: Counter[str] = Counter()
         # In a slowdown's burst: the last profile's step, and its times by category and with an owner.
         self._profiled: tuple[int, Counter[str], _Times] | None = None
@@ -236,7 +238,7 @@ class CauseSearch:
         least = _NOTEWORTHY * (times.total() - before.total())
         return [Profile(step, recorder.step, rank, self._suspects(found, least))]
 
-    def _suspects(self, times: _Times, least: float) -> list[Suspect]:
+    def _suspects(self, times: _Times, least: float) -> list[CauseTime]:
         largest = sorted(times.items(), key=lambda item: -item[1])[:_MAX_SUSPECTS]
         return [
             _suspect(category, self._explicit if what == EXPLICIT else what, ns)
@@ -245,7 +247,7 @@ class CauseSearch:
         ]
 
 
-def _suspect(category: str, who: Culprit, ns: float) -> Suspect:
-    return Suspect(
+def _suspect(category: str, who: CodeLocation, ns: float) -> CauseTime:
+    return CauseTime(
         category, who.kind, well_formed(who.name), well_formed(who.file), who.line, round(ns / 1000)
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import cast
 
-from ..recording.owners import Culprit
+from ..recording.owners import CodeLocation
 
 _OURS = str(Path(__file__).parents[2]).replace(os.sep, "/") + "/"
 _STANDARD = os.path.dirname(functools.__file__).replace(os.sep, "/") + "/"
@@ -76,19 +76,19 @@ class Stacks:
     def __init__(self, outer: frozenset[tuple[CodeType, int]] = frozenset()) -> None:
         self._outer = outer
 
-    def of_training(self, frame: FrameType | None) -> tuple[Culprit | None, bool]:
+    def of_training(self, frame: FrameType | None) -> tuple[CodeLocation | None, bool]:
         """The line, and whether workers would be to blame instead, if this is a wait for input."""
         line, starts_workers = self._walk(frame, _FETCH)
         return line, not starts_workers and (line is None or line.kind != "line")
 
-    def of_producer(self, frame: FrameType | None) -> Culprit | None:
+    def of_producer(self, frame: FrameType | None) -> CodeLocation | None:
         """None unless the thread is making a batch."""
         outer = frame
         while outer is not None and _role(outer.f_code.co_filename, outer.f_code.co_name) != _PRODUCER:
             outer = outer.f_back
         return None if outer is None else self._walk(frame, _PRODUCER)[0]
 
-    def _walk(self, frame: FrameType | None, last: int) -> tuple[Culprit | None, bool]:
+    def _walk(self, frame: FrameType | None, last: int) -> tuple[CodeLocation | None, bool]:
         """The innermost line of the user's; failing that of a package, a framework, or Python itself."""
         best, best_owner, starts_workers = None, _PLUMBING + 1, False
         while frame is not None and best_owner != _USERS:
@@ -105,7 +105,7 @@ class Stacks:
         if best is None:
             return None, starts_workers
         kind = "line" if best_owner == _USERS else "library"
-        return Culprit(kind, best[0].co_name, best[0].co_filename, best[1] or 0), starts_workers
+        return CodeLocation(kind, best[0].co_name, best[0].co_filename, best[1] or 0), starts_workers
 
 
 def lines_on_stack() -> frozenset[tuple[CodeType, int]]:

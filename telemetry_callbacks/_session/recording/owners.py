@@ -9,7 +9,7 @@ from msgspec import Struct
 from ..._core.clock import Marker
 
 
-class Culprit(NamedTuple):
+class CodeLocation(NamedTuple):
     kind: str  # "line", "library", "callback", "logger", "recompile" or "garbage_collection"
     name: str
     file: str = ""
@@ -19,14 +19,14 @@ class Culprit(NamedTuple):
 class Sample(NamedTuple):
     """One look at the training thread, which stands for `ns`."""
 
-    line: Culprit | None
-    owner: Culprit | None  # a hook or the collector, whose time is measured and not sampled
+    line: CodeLocation | None
+    owner: CodeLocation | None  # a hook or the collector, whose time is measured and not sampled
     may_wait: bool  # if this is a fetch and there are workers, it waits for them
     ns: int
 
 
 class Span(Struct, gc=False):
-    what: Culprit | Sample
+    what: CodeLocation | Sample
     start_ns: int
     end_ns: int
     marker: Marker | None = None  # the device's work that was queued before it

@@ -12,7 +12,7 @@ from ..._core.categories import DATA_LOADING, OTHER, PRODUCTIVE
 from ..._core.clock import Marker
 from . import timeline as tl
 from .events import State
-from .owners import Culprit, Sample, Span
+from .owners import CodeLocation, Sample, Span
 
 _CATEGORIES: dict[State, str] = {
     tl.OTHER: OTHER,
@@ -26,7 +26,7 @@ _MAX_HELD = 20_000
 
 class Booked(NamedTuple):
     category: str
-    what: Culprit | Sample
+    what: CodeLocation | Sample
     ns: int
     step: int
 

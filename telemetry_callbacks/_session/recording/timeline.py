@@ -10,7 +10,7 @@ from types import CodeType
 from ..._core.categories import DATA_LOADING, TRAINING_PREPARATION
 from ..._core.clock import DeviceClock, Marker
 from .events import State, Switch, TimelineEvent
-from .owners import Culprit, Span
+from .owners import CodeLocation, Span
 
 # States that have a column in the journal's rows are numbers. Any other state is its category's name.
 OTHER = 0
@@ -65,7 +65,9 @@ class Timeline:
         self.thread, self.native_id = threading.get_ident(), threading.get_native_id()
         # For finding causes. Spans have a queue of their own, since they are no sign of progress.
         self.spans: deque[Span] = deque(maxlen=_MAX_SPANS)
-        self.hooks: list[tuple[Culprit, Frame, int, Marker | None]] = []  # those running, with their starts
+        self.hooks: list[
+            tuple[CodeLocation, Frame, int, Marker | None]
+        ] = []  # those running, with their starts
         self.outer_lines: frozenset[tuple[CodeType, int]] = frozenset()  # such as the call of `fit`
         self.before_save: Callable[[], None] = lambda: None
 
