@@ -24,7 +24,7 @@ examples:
   {PROGRAM} analyze train.log.gz --format csv > steps.csv
   kubectl logs my-pod | {PROGRAM} analyze - --format json
 
-limits: a line may hold 16 MB, and JSON may nest 100 levels deep.
+limits: a line may hold 16 MB. A gzip file needs a name that ends in .gz.
 """
 
 

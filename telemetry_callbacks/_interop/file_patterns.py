@@ -1,4 +1,4 @@
-"""Paths, globs and URLs from a command line, as a list of files."""
+"""Turns the paths, globs and URLs of a command line into a list of files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def expand(patterns: Iterable[str]) -> dict[str, int]:
     """Each file once, with its size in bytes (0 for a pipe). Every pattern must match."""
     files: dict[str, tuple[str, int]] = {}
     for pattern in patterns:
-        found = _remote(pattern) if storage.is_url(pattern) else _local(pattern)
+        found = _matches(pattern)
         if not found:
             cause = "no file matches" if glob.has_magic(pattern) else "no such file"
             raise InputError(f"{printable(pattern)}: {cause}")
@@ -35,29 +35,23 @@ def _identity(path: str) -> str:
     return path if storage.is_url(path) else os.path.realpath(path)
 
 
-def _local(pattern: str) -> dict[str, int]:
+def _matches(pattern: str) -> dict[str, int]:
     if pattern == STANDARD_INPUT:
         return {pattern: 0}
-    pattern = os.path.expanduser(pattern.removeprefix("file://"))
-    if os.path.isdir(pattern):
-        raise _folder_error(pattern)
+    is_url = storage.is_url(pattern)
+    if not is_url:
+        pattern = os.path.expanduser(pattern.removeprefix("file://"))
     # A name such as "run[1].txt" is itself before it is a glob.
-    paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    return {path: os.path.getsize(path) for path in paths if not os.path.isdir(path)}
-
-
-def _remote(pattern: str) -> dict[str, int]:
+    if found := storage.entry(pattern):
+        if found.is_folder:
+            raise _folder_error(pattern)
+        return {pattern: found.size}
     with storage.remote(pattern) as (system, inner):
-        if glob.has_magic(inner):
-            return {
-                system.unstrip_protocol(path): details["size"] or 0
-                for path, details in system.glob(inner, detail=True).items()
-                if details["type"] != "directory"
-            }
-    found = storage.entry(pattern)
-    if found and found.is_folder:
-        raise _folder_error(pattern)
-    return {pattern: found.size} if found else {}
+        return {
+            system.unstrip_protocol(path) if is_url else path: details["size"] or 0
+            for path, details in system.glob(inner, detail=True).items()
+            if details["type"] != "directory"
+        }
 
 
 def _folder_error(path: str) -> InputError:

@@ -120,25 +120,25 @@ def refused_entries(error: Exception) -> list[int] | None:
     return None
 
 
-def list_page(client: Any, project: str, query: str, token: str, size: int) -> tuple[Iterable[bytes], str]:
-    """One request: a page's entries as JSON, and the next page's token if there is one."""
+def list_page(client: Any, project: str, query: str, token: str, size: int) -> tuple[Iterable[Any], str]:
+    """One request: a page's entries as dicts, and the next page's token if there is one."""
     api, projects = client.logging_api, [f"projects/{project}"]
     if hasattr(api, "api_request"):
         body = {"resourceNames": projects, "filter": query, "orderBy": "timestamp asc", "pageSize": size}
         answer = _post(api, "/entries:list", {**body, "pageToken": token} if token else body, timeout=120)
         page = msgspec.json.decode(answer, type=_Page)
-        return map(bytes, page.entries), page.next_page_token
+        return page.entries, page.next_page_token
     from google.protobuf.json_format import MessageToDict
 
     request = {"resource_names": projects, "filter": query, "order_by": "timestamp asc", "page_size": size}
     pager = api._gapic_api.list_log_entries(request={**request, "page_token": token}, retry=None, timeout=120)
     first = next(iter(pager.pages))
     payloads = (entry.json_payload for entry in type(first).pb(first).entries)
-    return (msgspec.json.encode(MessageToDict(payload)) for payload in payloads), first.next_page_token
+    return map(MessageToDict, payloads), first.next_page_token
 
 
 class _Page(msgspec.Struct, rename="camel"):
-    entries: list[msgspec.Raw] = []
+    entries: list[Any] = []
     next_page_token: str = ""
 
 

@@ -11,7 +11,6 @@ import msgspec
 from .._core import categories as c
 from .._core import records as r
 from .google_names import event_category
-from .json_objects import JsonText
 
 # Stands for Google's own `data_loading` pair, which unlike the category may overlap compute.
 LOAD = "load"
@@ -40,7 +39,7 @@ _ENDINGS: dict[str, r.Ending] = {"failed": "failed", "preempted": "preempted", "
 
 
 class _Frequent(msgspec.Struct, gc=False):
-    """The fields of the entries that come every step. The rest are decoded a second time, as dicts."""
+    """The fields of the entries that come every step. The rest are read from their dicts."""
 
     job_name: str = ""
     step_count: float | None = None  # gRPC makes every number a double
@@ -81,13 +80,12 @@ class Collector:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
         self.unreadable = 0
-        self._decode = msgspec.json.Decoder(_Frequent, strict=False).decode
         self._categories: dict[str, str] = {}
 
-    def add(self, text: JsonText) -> None:
-        """Take an entry or its payload. One that is not about goodput is passed over."""
+    def add(self, fields: Any) -> None:
+        """Take an entry or its payload, if it is about goodput. None is a damaged one."""
         try:
-            entry = self._decode(text)
+            entry = msgspec.convert(fields, _Frequent, strict=False)
             entry = entry.payload or entry
             job = self.jobs.get(entry.job_name) or self.jobs.setdefault(entry.job_name, Job())
             if entry.step_start_time is not None:
@@ -101,10 +99,9 @@ class Collector:
             elif (end := entry.custom_badput_event_end_time) is not None:
                 job.add_edge(self._category(entry.custom_badput_event_type), False, _micros(end))
             else:
-                fields = msgspec.json.decode(text)
                 if isinstance(page := fields.get("entries"), list):  # a saved answer of the API
                     for each in page:
-                        self.add(msgspec.json.encode(each))
+                        self.add(each)
                 _add_rare(job, fields.get("jsonPayload") or fields)
         except (msgspec.DecodeError, ValueError, TypeError, OverflowError):
             self.unreadable += 1

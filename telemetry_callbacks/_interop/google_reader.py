@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -20,10 +20,8 @@ from .google_attempts import split_attempts
 from .google_entries import Collector
 from .google_names import encodable, goodput_log, log_path
 from .google_rows import journal_records
-from .json_objects import JsonText, json_objects
-from .text_files import CutShortError, read_chunks, refuse_deep_json
-
-_SHALLOW_BYTES = 400  # too short to nest dangerously
+from .json_objects import json_objects
+from .text_files import EXPECTED_FORM, CutShortError, read_blocks
 
 # A project may make 60 list requests a minute.
 _REQUEST_SECONDS = 1.05
@@ -44,10 +42,11 @@ def read_entries_file(path: str, progress: Callable[[int], None] | None = None) 
     """Read a file of entries or of their payloads. `progress` gets each read's size."""
     collector, notes = Collector(), []
     try:
-        _collect(collector, json_objects(read_chunks(path, progress), path), path)
+        for entry in json_objects(read_blocks(path, progress), path):
+            collector.add(entry)
     except CutShortError:
         notes.append("The file is cut short, so later entries are missing.")
-    return _run(collector, notes, f"{printable(path)}: holds no Google goodput entries")
+    return _run(collector, notes, f"{printable(path)}: holds no Google goodput entries; {EXPECTED_FORM}")
 
 
 def fetch_entries(
@@ -74,17 +73,10 @@ def fetch_entries(
         f'AND timestamp>="{since:%Y-%m-%dT%H:%M:%SZ}"'
     )
     collector = Collector()
-    _collect(collector, _fetched(client, project, query), "Cloud Logging")
+    for entry in _fetched(client, project, query):
+        collector.add(entry)
     nothing = f"{log} has no goodput entries for the job '{run_name}' from the last {days:g} days"
     return _run(collector, [], printable(nothing))
-
-
-def _collect(collector: Collector, entries: Iterable[JsonText], source: str) -> None:
-    add = collector.add
-    for text in entries:
-        if len(text) > _SHALLOW_BYTES:
-            refuse_deep_json(bytes(text), source)
-        add(text)
 
 
 def _run(collector: Collector, notes: list[str], nothing: str) -> GoogleRun:
@@ -115,7 +107,7 @@ def _quoted(text: str) -> str:
     return msgspec.json.encode(encodable(text)).decode()
 
 
-def _fetched(client: Any, project: str, query: str) -> Iterator[bytes]:
+def _fetched(client: Any, project: str, query: str) -> Iterator[Any]:
     token, pauses, size = "", iter(_BACK_OFF_SECONDS), _LARGE_PAGE
     while True:
         asked = time.monotonic()

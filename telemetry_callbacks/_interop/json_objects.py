@@ -1,4 +1,4 @@
-"""The JSON objects of an export: in arrays, a line each or spread over lines, with other text among them."""
+"""Finds the JSON objects of an export: in arrays, a line each or over many lines, among other text."""
 
 from __future__ import annotations
 
@@ -6,98 +6,91 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-
-import msgspec
+from typing import Any
 
 from .._core.errors import InputError
 from .._core.text import printable
-from .text_files import MAX_LINE_BYTES, CutShortError
+from .text_files import MAX_LINE_LENGTH, CutShortError
 
-JsonText = bytes | msgspec.Raw
-
-_BETWEEN_OBJECTS = re.compile(rb"\}\s*(,?)\s*(?=\{)")
-_PUNCTUATION = re.compile(r"[ \t\n\0,\[\]]*(?:\xef\xbb\xbf[ \t\n\[]*)?")  # `cat` keeps a second file's BOM
+_MAX_DAMAGED = 10_000
+_PUNCTUATION = re.compile(r"[ \t\n\0,\[\]\ufeff]*")  # `cat` keeps a second file's byte-order mark
 _NEXT_OBJECT = re.compile(r"(?:\n[ \t\[]*|\}, ?)(?=\{)")
 _PIECE_OF_JSON = re.compile(r'":|\A[^A-Za-z]*[0-9}][^A-Za-z]*\Z')
-_CUTS_TRIED = 8
 
-_one = json.JSONDecoder(parse_int=len, parse_float=len)  # only its end is wanted
-_in_a_row = msgspec.json.Decoder(msgspec.Raw).decode_lines
-_in_an_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+# The standard parser, because MaxText writes NaN and Infinity, which msgspec refuses.
+decoder = json.JSONDecoder(parse_int=float)
 
 
-def json_objects(chunks: Iterable[bytes], path: str) -> Iterator[JsonText]:
-    """Yield each object's text, and each stretch of damage, but no line of prose such as a tool's warning.
+def too_deep(path: str) -> InputError:
+    """The refusal for JSON on which a parser has run out of stack."""
+    return InputError(f"{printable(path)}: JSON is nested too deeply")
+
+
+def json_objects(blocks: Iterable[list[str]], path: str) -> Iterator[dict[str, Any] | None]:
+    """Yield each object, and None for each damaged one. Prose, such as a tool's warning, is passed over.
 
     An array that never closes raises `CutShortError` at the end.
     """
-    scanner, unread, needed = _Scanner(), b"", 0
+    scanner, damaged = _Scanner(), 0
     try:
-        for chunk in itertools.chain(chunks, [b""]):
-            unread += chunk
-            if not chunk or len(unread) >= min(needed, MAX_LINE_BYTES):
-                found, unread = scanner.scan(unread, is_last=not chunk)
-                yield from found
-                needed = 2 * len(unread)  # so that a large object is not parsed anew for every chunk
-            if len(unread) > MAX_LINE_BYTES:
-                limit = MAX_LINE_BYTES >> 20
+        for block in itertools.chain(filter(None, blocks), [[]]):
+            for found in scanner.scan("".join(block)):
+                damaged += found is None
+                if damaged > _MAX_DAMAGED:
+                    raise InputError(f"{printable(path)}: over {_MAX_DAMAGED:,} of its entries are damaged")
+                yield found
+            if len(scanner.unread) > MAX_LINE_LENGTH:
+                limit = MAX_LINE_LENGTH >> 20
                 raise InputError(f"{printable(path)}: an entry is damaged, or over {limit} MB long")
     except RecursionError as error:
-        raise InputError(f"{printable(path)}: JSON is nested too deeply") from error
+        raise too_deep(path) from error
     if scanner.in_array:
-        raise CutShortError(path)
+        raise CutShortError(f"{printable(path)}: the JSON array is cut short")
 
 
 class _Scanner:
     def __init__(self) -> None:
         self.in_array = False
+        self.unread = ""
+        self._needed = 0
 
-    def scan(self, data: bytes, is_last: bool) -> tuple[list[JsonText], bytes]:
-        """What is whole in `data`, and the rest."""
-        text = data.decode("latin-1")  # positions stay those of the bytes
-        found: list[JsonText] = []
-        at, tried_many = 0, False
-        while True:
-            start = _PUNCTUATION.match(text, at).end()  # type: ignore[union-attr]
-            if start == len(text) and not is_last:
-                return found, data[at:]
-            is_object = text.startswith("{", start)
-            opened, closed = text.rfind("[", at, start), text.rfind("]", at, start)
-            if closed > opened or (opened > closed and (is_object or start == len(text))):
-                self.in_array = opened > closed
-            if start == len(text):
-                return found, b""
-            if is_object and not tried_many:
-                tried_many = True
-                many, at = _many(data, start)
-                found += many
-                continue
-            end = _end_of_object(text, start, is_last) if is_object else text.find("\n", start)
-            if end < 0 and not is_last:
-                return found, data[start:]
+    def scan(self, more: str) -> Iterator[dict[str, Any] | None]:
+        """Yield what `more` makes whole, and keep the rest. No more text means the end of the file."""
+        text = self.unread = self.unread + more
+        if more and len(text) < self._needed:
+            return
+        at = 0
+        while (start := self._pass_punctuation(text, at)) < len(text):
+            found: dict[str, Any] | None = None
+            if text[start] == "{":
+                found, end = _object_at(text, start, is_last=not more)
+            else:
+                end = text.find("\n", start)
+            if end < 0 and more:
+                break
             at = len(text) if end < 0 else end
-            if is_object or _PIECE_OF_JSON.search(text[start : min(at, start + 1000)]):
-                found.append(data[start:at])
+            if text[start] == "{" or _PIECE_OF_JSON.search(text[start : min(at, start + 1000)]):
+                yield found
+        self.unread = text[at:]
+        # So that a large object is not parsed anew for every block.
+        self._needed = min(2 * len(self.unread), MAX_LINE_LENGTH)
+
+    def _pass_punctuation(self, text: str, at: int) -> int:
+        start = _PUNCTUATION.match(text, at).end()  # type: ignore[union-attr]
+        opened, closed = text.rfind("[", at, start), text.rfind("]", at, start)
+        if closed > opened:
+            self.in_array = False
+        elif opened > closed and text.startswith("{", start):
+            self.in_array = True
+        return start
 
 
-def _many(data: bytes, start: int) -> tuple[Iterable[JsonText], int]:
-    """The fast path. A cut is between two objects exactly if all before it parses."""
-    cuts = list(_BETWEEN_OBJECTS.finditer(data, max(start, len(data) - 2**13)))
-    for cut in reversed(cuts[-_CUTS_TRIED:]):
-        whole = data[start : cut.start() + 1]
-        try:
-            return _in_an_array(b"[%b]" % whole) if cut[1] else _in_a_row(whole), cut.end()
-        except msgspec.DecodeError:
-            continue
-    return (), start
-
-
-def _end_of_object(text: str, start: int, is_last: bool) -> int:
-    """Where the object ends or, if it is damaged, where the next may begin. -1 if that needs more text."""
+def _object_at(text: str, start: int, is_last: bool) -> tuple[dict[str, Any] | None, int]:
+    """The object and its end, or None and where the next may begin. The end is -1 if it needs more text."""
     try:
-        return _one.raw_decode(text, start)[1]
+        return decoder.raw_decode(text, start)
     except json.JSONDecodeError as error:
         # No JSON token spans lines, so with a line's end after the error, more text would not mend it.
         is_damaged = is_last or text.find("\n", error.pos) >= 0
     following = _NEXT_OBJECT.search(text, start) if is_damaged else None
-    return following.end() if following else -1
+    return None, following.end() if following else -1

@@ -1,30 +1,25 @@
-"""The training rows of one metrics file or console log, with a count of whatever else it holds."""
+"""Reads the training rows of one metrics file or console log, and counts whatever else it holds."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
+import itertools
 import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from telemetry_callbacks._core.errors import InputError
-from telemetry_callbacks._core.text import printable
-from telemetry_callbacks._interop.maxtext_columns import COLUMNS, WIDTH
-from telemetry_callbacks._interop.text_files import (
-    MAX_JSON_DEPTH,
-    CutShortError,
-    Progress,
-    read_blocks,
-    refuse_deep_json,
-)
+from .._core.errors import InputError
+from .._core.text import printable
+from .json_objects import decoder, json_objects, too_deep
+from .maxtext_columns import COLUMNS, WIDTH
+from .text_files import EXPECTED_FORM, MAX_LINE_LENGTH, CutShortError, Progress, read_blocks
 
 Row = tuple[int, Sequence[float]]  # a step and a value per column, NaN where there is none
 
@@ -40,9 +35,11 @@ _LARGEST_VALUE = 1e100
 _LARGEST_STEP = 2**53
 _MOST_RUN_NAMES = 5
 
-_STEP_LINE = b"completed step:"
-_EVALUATION_LINE = re.compile(rb"eval metrics after step|[Cc]ompleted eval step")
-_JSON_START = re.compile(rb"\{|\[\s*[\[{]")
+_STEP_LINE = "completed step:"
+_EVALUATION_LINE = re.compile(r"eval metrics after step|[Cc]ompleted eval step")
+_JSON_START = re.compile(r"\{|\[\s*[\[{]")
+# An array of rows, or rows that a formatter has spread over lines.
+_JSON_DOCUMENT = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_KEYS = {name: column.key for column in COLUMNS for name in column.log_names}
 _LOG_DECIMALS = 3
@@ -90,13 +87,15 @@ def describe(skipped: Mapping[str, int]) -> str:
 
 def read_rows(path: str, tally: Tally, progress: Progress | None = None) -> Iterator[Rows]:
     """Yield rows in the file's order. A file with none raises `InputError`."""
-    parser = _LineParser(path, tally)
+    parser = _RowParser(path, tally)
     found = False
     try:
-        for lines in read_blocks(path, progress):
-            if (rows := parser.parse(lines)).steps:
+        for rows in parser.parse(read_blocks(path, progress)):
+            if rows.steps:
                 found = True
                 yield rows
+    except RecursionError as error:
+        raise too_deep(path) from error
     except CutShortError as error:
         if not found:
             raise
@@ -104,42 +103,55 @@ def read_rows(path: str, tally: Tally, progress: Progress | None = None) -> Iter
     if not found:
         raise InputError(
             f"{printable(path)}: no training steps, only {describe(parser.skipped)}; expected "
-            "a MaxText metrics file (a JSON object with 'step' on each line) or 'completed step:' log lines"
+            "a MaxText metrics file (a JSON object with 'step' on each line) or 'completed step:' log lines; "
+            f"{EXPECTED_FORM}"
         )
     tally.skipped.update(parser.skipped)
 
 
-class _LineParser:
+class _RowParser:
     def __init__(self, path: str, tally: Tally) -> None:
         self.skipped: Counter[str] = Counter()
         self._path = path
         self._tally = tally
         self._losses_in_full = 0
 
-    def parse(self, lines: list[bytes]) -> Rows:
+    def parse(self, blocks: Iterator[list[str]]) -> Iterator[Rows]:
+        first = next(blocks)
+        blocks = itertools.chain([first], blocks)
+        return self._objects(blocks) if _JSON_DOCUMENT.match("".join(first)) else self._lines(blocks)
+
+    def _objects(self, blocks: Iterable[list[str]]) -> Iterator[Rows]:
+        for fields in json_objects(blocks, self._path):
+            if row := self._json_row(fields):
+                yield Rows([row[0]], list(row[1]))
+
+    def _lines(self, blocks: Iterable[list[str]]) -> Iterator[Rows]:
+        count = 0
+        for lines in blocks:
+            count += len(lines)
+            if lines and len(lines[-1]) > MAX_LINE_LENGTH:
+                limit = MAX_LINE_LENGTH >> 20
+                raise InputError(f"{printable(self._path)}: line {count} is longer than {limit} MB")
+            yield self._block(lines)
+
+    def _block(self, lines: list[str]) -> Rows:
         rows, unread = Rows([], []), iter(lines)
-        done = plain_rows = 0
+        done = 0
         while done < len(lines):
-            if lines[done].startswith(b"{"):
+            if lines[done].startswith("{"):
                 plain: list[Any] = []
                 # This stops after the first line that needs more care, and keeps those before it.
-                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                with contextlib.suppress(msgspec.DecodeError):
                     plain.extend(map(_plain_row, unread))
                 self._add_plain(plain, rows)
-                done, plain_rows = done + len(plain), plain_rows + len(plain)
+                done += len(plain)
             else:
                 next(unread)
             if done < len(lines) and (row := self._parse_line(lines[done])):
                 rows.steps.append(row[0])
                 rows.values.extend(row[1])
             done += 1
-        # Each plain row has one bracket of its own, and few have more.
-        text = b"".join(lines)
-        brackets = len(text) - len(text.replace(b"{", b""))  # faster than `count`
-        if b"[" in text or brackets - plain_rows >= MAX_JSON_DEPTH:
-            for line in lines:
-                if line.startswith(b"{"):
-                    refuse_deep_json(line, self._path)
         return rows
 
     def _add_plain(self, plain: list[Any], rows: Rows) -> None:
@@ -151,36 +163,31 @@ class _LineParser:
         del fields[:: WIDTH + 1]
         rows.values.extend(fields)
 
-    def _parse_line(self, line: bytes) -> Row | None:
-        line = line.strip(b" \t\0\n")
+    def _parse_line(self, line: str) -> Row | None:
+        line = line.strip(" \t\0\n")
         if not line:
             self.skipped[BLANK] += 1
         elif _STEP_LINE in line:
             return self._logged(line)
-        elif _JSON_START.match(line) or b'"step"' in line:
-            return self._irregular(line)
+        elif _JSON_START.match(line) or '"step"' in line:
+            return self._json_row(_json_object(line.rstrip(",")))
         else:
             self.skipped[EVALUATION if _EVALUATION_LINE.search(line) else OTHER] += 1
         return None
 
-    def _irregular(self, line: bytes) -> Row | None:
-        line = line.rstrip(b",")
-        fields = _json_object(line, self._path)
+    def _json_row(self, fields: Mapping[str, object] | None) -> Row | None:
         if fields is None:
-            # A restarted job appends its first row straight after the torn one.
-            fields = _json_object(b"{" + line.rpartition(b"{")[2], self._path)
-            self.skipped[TORN] += fields is None or line.count(b"{") > 1
-        if fields is None:
+            self.skipped[TORN] += 1
             return None
         if not any(column.key in fields for column in COLUMNS):
             self.skipped[EVALUATION if any(key.startswith("eval/") for key in fields) else OTHER] += 1
             return None
         return self._checked(fields)
 
-    def _logged(self, line: bytes) -> Row | None:
+    def _logged(self, line: str) -> Row | None:
         if overwritten := line.count(_STEP_LINE) - 1:
             self.skipped[TORN] += overwritten
-        text = _COLOUR.sub("", line.rpartition(_STEP_LINE)[2].decode(errors="replace"))
+        text = _COLOUR.sub("", line.rpartition(_STEP_LINE)[2])
         # Log exports wrap the line in a JSON or CSV string.
         step, *parts = re.split(r'["\\]', text, maxsplit=1)[0].split(",")
         pairs = [(name.strip(), value.strip()) for name, _, value in (part.partition(":") for part in parts)]
@@ -234,11 +241,9 @@ def _is_step(step: float) -> bool:
     return 0 <= step <= _LARGEST_STEP and step.is_integer()
 
 
-def _json_object(data: bytes, source: str) -> dict[str, object] | None:
-    """The standard parser, because MaxText writes NaN and Infinity, which msgspec refuses."""
-    refuse_deep_json(data, source)
+def _json_object(line: str) -> dict[str, object] | None:
     try:
-        parsed = json.loads(data.decode(errors="replace"), parse_int=float)
+        parsed = decoder.decode(line)
     except ValueError:
         return None
     return parsed if isinstance(parsed, dict) else None

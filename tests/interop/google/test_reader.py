@@ -43,9 +43,10 @@ def job(count, end=True):
 
 
 def read_bytes(data):
-    with open("entries", "wb") as file:
+    name = "entries.gz" if data.startswith(b"\x1f\x8b") else "entries"
+    with open(name, "wb") as file:
         file.write(data)
-    return read_entries_file("entries")
+    return read_entries_file(name)
 
 
 def read(entries):
@@ -137,7 +138,7 @@ WARNING = "WARNING: Python 3.8 is [deprecated].\n[notice] Run: gcloud components
 
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_order_and_repeats(form, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(text_files, "_BLOCK_LENGTH", 5000)
     payloads = job(2500) + custom('tricky"},{"', 1.25, 1.5) + [save(2200.5, 0.25)]
     expected = read(payloads)
     payloads += payloads[::7]
@@ -185,13 +186,11 @@ def test_damage_in_any_layout_costs_only_the_entries_that_it_touches(seed):
     torn = generator.sample(range(40), generator.randint(0, 3))
     for index in torn:
         texts[index] = texts[index][: generator.randrange(1, len(texts[index]) - 2)]
-    data = (WARNING + ("[\n" + ",\n".join(texts) + "\n]" if in_array else "\n".join(texts))).encode()
+    data = WARNING + ("[\n" + ",\n".join(texts) + "\n]" if in_array else "\n".join(texts))
     size = generator.choice([1, 7, 300, 10**6])
     found = []
     with contextlib.suppress(text_files.CutShortError):
-        for text in json_objects((data[at : at + size] for at in range(0, len(data), size)), "file"):
-            with contextlib.suppress(ValueError):
-                found.append(json.loads(bytes(text)))
+        found.extend(json_objects(([data[at : at + size]] for at in range(0, len(data), size)), "file"))
     assert [e for e in found if e in entries] == [entry for entry in entries if entry["n"] not in torn]
 
 
@@ -206,6 +205,7 @@ def test_damage_in_any_layout_costs_only_the_entries_that_it_touches(seed):
         b"[" * 10**6,
         b'{"jsonPayload":' * 10**5,
         b"x" * 2**25,
+        b"{\n" * 500_000,
     ],
     ids=lambda data: repr(data[:9]),
 )

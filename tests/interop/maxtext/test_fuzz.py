@@ -89,13 +89,13 @@ def test_the_fast_paths_give_exactly_what_reading_row_by_row_gives(analyze, monk
     for seed in range(ROUNDS // 3):
         generator = random.Random(seed)
         paths = [write(f"{host}", hosts_lines(generator)) for host in range(generator.randint(1, 4))]
-        monkeypatch.setattr(text_files, "_CHUNK_BYTES", generator.choice([300, 3000, 10**6]))
+        monkeypatch.setattr(text_files, "_BLOCK_LENGTH", generator.choice([300, 3000, 10**6]))
         monkeypatch.setattr(maxtext_steps, "_ROWS_AT_ONCE", generator.choice([1, 8, 512]))
         fast = analyze(*paths)
         with monkeypatch.context() as slow:
             slow.setattr(maxtext_rows, "_plain_row", never_plain)
             slow.setattr(maxtext_steps.StepMeans, "add_host", row_by_row)
-            slow.setattr(text_files, "_CHUNK_BYTES", 200)
+            slow.setattr(text_files, "_BLOCK_LENGTH", 200)
             assert analyze(*paths) == fast, seed
 
 
@@ -103,9 +103,11 @@ def test_damaged_files_give_a_result_or_a_clear_error(analyze):
     codes = []
     for seed in range(ROUNDS):
         generator = random.Random(seed)
-        paths = [Path(f"{host}") for host in range(generator.randint(1, 2))]
-        for path in paths:
-            path.write_bytes(damaged_file(generator))
+        paths = []
+        for host in range(generator.randint(1, 2)):
+            data = damaged_file(generator)
+            paths.append(Path(f"{host}.gz" if data.startswith(b"\x1f\x8b") else f"{host}"))
+            paths[-1].write_bytes(data)
         result = analyze(*paths, format=generator.choice(FORMATS), expect=None)
         if result.json:
             json.dumps(result.json, allow_nan=False)

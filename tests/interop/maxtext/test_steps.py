@@ -59,7 +59,7 @@ def test_hosts_that_share_a_file_are_averaged_and_their_replays_are_not(analyze)
         ("  ", "1 blank line"),
         (row(3)[:90], "1 torn line"),
         (row(3)[90:], "1 torn line"),
-        (row(3)[:90] + row(3), "1 torn line, 1 superseded row"),
+        (row(3)[:90] + row(3), "1 torn line"),
         ("\0" * 512 + row(3), "1 superseded row"),
         (row(3, 50.0), "1 superseded row"),
         (row(9, without=["step"]), "1 other line"),
@@ -96,8 +96,22 @@ def test_a_diverged_loss_is_absent_and_named(analyze):
 
 def test_windows_encodings_and_gzip_give_the_clean_result(analyze):
     clean = analyze(write("clean.txt", CLEAN))
-    Path("packed").write_bytes(gzip.compress("\r\n".join(CLEAN).encode("utf-16")))
-    assert analyze("packed") == clean
+    Path("packed.gz").write_bytes(gzip.compress("\r\n".join(CLEAN).encode("utf-16")))
+    assert analyze("packed.gz") == clean
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_rows_in_an_array_or_spread_over_lines_give_the_clean_result(analyze, indent):
+    clean, rows = analyze(write("clean.txt", CLEAN)), list(map(json.loads, CLEAN))
+    assert analyze(write("array.json", [json.dumps(rows, indent=indent)])) == clean
+    assert analyze(write("formatted.json", [json.dumps(fields, indent=indent) for fields in rows])) == clean
+    assert analyze(write("a-row-a-line.json", ["[" + ",\n".join(CLEAN) + "]"])) == clean
+
+
+def test_a_cut_array_is_used_up_to_the_cut(analyze):
+    result = analyze(write("array.json", [("[" + ", ".join(map(row, range(200))) + "]")[:-100]]))
+    assert result.json["totals"]["steps"] == 199
+    assert "the JSON array is cut short" in result.err
 
 
 def test_a_cut_gzip_is_used_up_to_the_cut(analyze):
