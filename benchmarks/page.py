@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from telemetry_callbacks import load_report
-from telemetry_callbacks._report.html import render_html
+from telemetry_callbacks._report.model import render_html
 from telemetry_callbacks._report.trace import write_trace
 from tests.support.browser import chromium, find_chromium
 from tests.support.synthetic import write_run

@@ -90,16 +90,16 @@ def run(args: argparse.Namespace) -> int:
             if not locating.is_run_folder(location):
                 raise InputError("--watch needs a run's folder, not a file.")
             read = locating.reader(location, args.number)
-            watch(lambda: _figures(_narrowed(read(), args), args))
+            watch(lambda: _as_asked(read(), args)._figures)
             return 0
         report = locating.read(location, args.number)
-    report = _narrowed(report, args)
-    figures = _figures(report, args)
-    if args.number is None and (newest := figures["runs_in_folder"]) > 1:
+    report = _as_asked(report, args)
+    figures = report._figures
+    if args.number is None and (newest := figures.runs_in_folder) > 1:
         tell(f"this is the newest of {newest} runs under this name; --run N shows an older one")
     _write_files(report, args)
     if args.json:
-        print(json.dumps(figures, indent=2))
+        print(json.dumps(report.to_dict(), indent=2))
     elif args.csv:
         from telemetry_callbacks._interop.csv_table import write_table
         from telemetry_callbacks._report.publishing.history import COLUMNS
@@ -140,24 +140,19 @@ def _fetched(args: argparse.Namespace) -> Report:
     return report_from_records(google.name, google.attempts, google.notes)
 
 
-def _narrowed(report: Report, args: argparse.Namespace) -> Report:
-    from telemetry_callbacks._report.build import narrowed, span_seconds
+def _as_asked(report: Report, args: argparse.Namespace) -> Report:
+    """Narrow the report to the interval, and add the rolling windows, where the arguments say so."""
+    from telemetry_callbacks._report.build import narrowed, span_seconds, with_rolling_windows
 
-    if (args.since, args.until, args.last) == (None, None, None):
-        return report
-    since, until = (end and end.unix_time(*span_seconds(report)) for end in (args.since, args.until))
-    return narrowed(report, since, until, args.last)
-
-
-def _figures(report: Report, args: argparse.Namespace) -> dict[str, Any]:
-    from telemetry_callbacks._report.build import rolling_windows
-
-    return report.to_dict() | ({"rolling": rolling_windows(report)} if args.rolling else {})
+    if (args.since, args.until, args.last) != (None, None, None):
+        since, until = (end and end.unix_time(*span_seconds(report)) for end in (args.since, args.until))
+        report = narrowed(report, since, until, args.last)
+    return with_rolling_windows(report) if args.rolling else report
 
 
 def _write_files(report: Report, args: argparse.Namespace) -> None:
     if args.html:
-        from telemetry_callbacks._report.html import render_html
+        from telemetry_callbacks._report.model import render_html
 
         page = render_html(report).encode(errors="replace")
         with destination(args.html) as file:

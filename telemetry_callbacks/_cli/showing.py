@@ -5,9 +5,10 @@ from __future__ import annotations
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from telemetry_callbacks._cli.terminal import console
+from telemetry_callbacks._report.schema import Figures
 from telemetry_callbacks._report.text.details import detail_sections
 from telemetry_callbacks._report.text.summary import WIDTH, Line, summary_lines
 
@@ -19,7 +20,7 @@ def width() -> int:
     return min(WIDTH, shutil.get_terminal_size().columns) if sys.stdout.isatty() else WIDTH
 
 
-def report_lines(figures: dict[str, Any]) -> list[Line]:
+def report_lines(figures: Figures) -> list[Line]:
     return summary_lines(figures, brief=False, width=width(), details=detail_sections(figures, width()))
 
 

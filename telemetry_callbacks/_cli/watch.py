@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from telemetry_callbacks._cli.showing import coloured, report_lines, show, width
 from telemetry_callbacks._cli.terminal import console
+from telemetry_callbacks._report.schema import Figures
 from telemetry_callbacks._report.text.details import detail_sections
 from telemetry_callbacks._report.text.summary import Line, summary_lines
 
@@ -16,11 +16,11 @@ _TERMINAL_SECONDS, _PIPE_SECONDS = 1.0, 10.0
 _REST_PER_READ = 4  # this may be running on the job's own host
 
 
-def watch(read: Callable[[], dict[str, Any]]) -> None:
+def watch(read: Callable[[], Figures]) -> None:
     """Ctrl-C is the ordinary way out, and leaves the latest report on the screen."""
     figures = read()
     try:
-        if figures["status"] == "running" and sys.stdout.isatty():
+        if figures.status == "running" and sys.stdout.isatty():
             with console().screen() as screen:
                 for latest in _refreshes(read, figures):
                     figures = latest
@@ -29,7 +29,7 @@ def watch(read: Callable[[], dict[str, Any]]) -> None:
             due = 0.0
             for latest in _refreshes(read, figures):
                 figures = latest
-                if figures["status"] == "running" and time.monotonic() >= due:
+                if figures.status == "running" and time.monotonic() >= due:
                     show([*summary_lines(figures, brief=True), Line("")])
                     sys.stdout.flush()
                     due = time.monotonic() + _PIPE_SECONDS
@@ -38,10 +38,10 @@ def watch(read: Callable[[], dict[str, Any]]) -> None:
     show(report_lines(figures))
 
 
-def _refreshes(read: Callable[[], dict[str, Any]], figures: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _refreshes(read: Callable[[], Figures], figures: Figures) -> Iterator[Figures]:
     yield figures
     took = 0.0
-    while figures["status"] == "running":
+    while figures.status == "running":
         time.sleep(max(_TERMINAL_SECONDS, _REST_PER_READ * took))
         began = time.monotonic()
         figures = read()
@@ -49,7 +49,7 @@ def _refreshes(read: Callable[[], dict[str, Any]], figures: dict[str, Any]) -> I
         yield figures
 
 
-def _frame(figures: dict[str, Any], height: int) -> list[Line]:
+def _frame(figures: Figures, height: int) -> list[Line]:
     lines = summary_lines(figures, brief=True, width=width())
     for section in detail_sections(figures, width()):
         if section and len(lines) + len(section) + 1 < height:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from .._core.records import Ending, Exit, ExitKind
 
@@ -15,7 +17,9 @@ _MEMORY_ERRORS = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
 CauseKind = Literal["exception", "out_of_memory", "killed", "preempted", "hang"]
 
 
-class FirstCause(NamedTuple):
+class FirstCause(Struct, frozen=True):
+    """The rank that ended an attempt, and how. `error` is the exception's type."""
+
     rank: int | None  # None where several went at once, or none can be singled out
     host: str | None
     error: str | None

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
+
+from msgspec import structs
 
 from .._core import categories, clock, metrics, text
 from .._core.alert_names import SLOWDOWN, STARVED_INPUT
@@ -23,9 +25,28 @@ from .endings import cause_of
 from .findings import findings
 from .model import Report
 from .progress import current_step, progress
+from .schema import (
+    AttemptFigures,
+    CostFigures,
+    DisruptionFigures,
+    EventFigures,
+    Figures,
+    Interval,
+    ModelFigures,
+    RollingWindow,
+    without_non_finite,
+)
 from .slow_ranks import slow_ranks
 
 _TOLD_BY_FINDINGS = (SLOWDOWN, STARVED_INPUT)
+
+
+class _WallTime(NamedTuple):
+    """The figures that a narrower interval changes."""
+
+    wall_seconds: float
+    goodput: float | None
+    seconds: dict[str, float]
 
 
 def load_report(
@@ -64,64 +85,72 @@ def report_on(run: Run) -> Report:
 
 
 def build_report(run: Run, account: Account) -> Report:
+    """Work out every section, and then the findings, which read the sections."""
     last = account.breakdowns[-1]
     notes = [*run.notes, *account.notes, *_attempt_notes(account)]
+    throughput = rates.throughput(account, notes)
+    if skipped_lines := sum(breakdown.attempt.skipped_lines for breakdown in account.breakdowns):
+        notes.append(f"Skipped {skipped_lines} torn or damaged line(s) in the journal.")
     disruptions, slow = _disruptions(account), slow_ranks(account)
-    figures: dict[str, Any] = {
-        "run_name": run.name,
-        "run_dir": run.folder and text.without_password(run.folder),
-        "run": run.number,
-        "runs_in_folder": run.runs_in_folder,
-        "labels": {k: v for b in account.breakdowns for k, v in b.attempt.start.labels.items()},
-        "status": last.status,
-        "framework": last.attempt.start.framework or None,
-        "world_size": last.attempt.start.world_size,
-        "steps": current_step(account),
-        **_wall_time(account.totals),
-        **_other_denominators(account),
-        "progress": progress(account),
-        "compiler_ran": any(map(_compiler_ran, account.breakdowns)),
-        "interval": None,
-        "device_seconds": rates.total_device_seconds(account),
-        "attempts": _attempts(account),
-        "disruptions": disruptions,
-        "disruption_cost_seconds": sum((disruption["cost_seconds"] for disruption in disruptions), 0.0),
-        "step_time": rates.step_time(account),
-        "throughput": rates.throughput(account, notes),
-        "checkpoints": checkpoints(account),
-        "cost": _cost(account),
-        "model": _model(account),
-        "timers": sections.timers(account),
-        "stragglers": sections.stragglers(slow),
-        "input": sections.input_pipeline(account),
-        "hardware": sections.hardware(account),
-        "events": _events(account),
-        "findings": [],
-        "settings": account.latest.settings,
-        "dropped_records": sum(
-            breakdown.attempt.measurements.dropped.total() for breakdown in account.breakdowns
-        ),
-        "skipped_lines": sum(breakdown.attempt.skipped_lines for breakdown in account.breakdowns),
-    }
-    figures["findings"] = findings(account, figures, slow)
-    if account.carried is not None:
-        figures["disruption_cost_seconds"] = None
-    if figures["skipped_lines"]:
-        notes.append(f"Skipped {figures['skipped_lines']} torn or damaged line(s) in the journal.")
-    figures["notes"] = list(dict.fromkeys(notes))
-    return Report(_without_non_finite(figures), run, account)
+    disruption_cost = sum((disruption.cost_seconds for disruption in disruptions), 0.0)
+    whole, allocated, elapsed = _wall_time(account.totals), _allocated_time(account), _elapsed_time(account)
+    productive = account.totals[categories.PRODUCTIVE]
+    figures = Figures(
+        run_name=run.name,
+        run_dir=run.folder and text.without_password(run.folder),
+        run=run.number,
+        runs_in_folder=run.runs_in_folder,
+        labels={k: v for b in account.breakdowns for k, v in b.attempt.start.labels.items()},
+        status=last.status,
+        framework=last.attempt.start.framework or None,
+        world_size=last.attempt.start.world_size,
+        steps=current_step(account),
+        wall_seconds=whole.wall_seconds,
+        goodput=whole.goodput,
+        seconds=whole.seconds,
+        allocated_seconds=allocated / 1e6,
+        allocated_goodput=productive / allocated if allocated else None,
+        elapsed_seconds=elapsed / 1e6,
+        elapsed_goodput=productive / elapsed if elapsed else None,
+        progress=progress(account),
+        compiler_ran=any(map(_compiler_ran, account.breakdowns)),
+        device_seconds=rates.total_device_seconds(account),
+        attempts=_attempts(account),
+        disruptions=disruptions,
+        disruption_cost_seconds=disruption_cost if account.carried is None else None,
+        step_time=rates.step_time(account),
+        throughput=throughput,
+        checkpoints=checkpoints(account),
+        cost=_cost(account),
+        model=_model(account),
+        timers=sections.timers(account),
+        stragglers=sections.stragglers(slow),
+        input=sections.input_pipeline(account),
+        hardware=sections.hardware(account),
+        events=_events(account),
+        settings=account.latest.settings,
+        dropped_records=dropped_records(account),
+        skipped_lines=skipped_lines,
+        notes=list(dict.fromkeys(notes)),
+    )
+    figures = structs.replace(figures, findings=findings(account, figures, slow))
+    return Report(without_non_finite(figures), run, account)
 
 
-def rolling_windows(report: Report) -> list[dict[str, Any]]:
-    """The run's last hour, day and week. A window that is longer than the run holds all of it."""
+def dropped_records(account: Account) -> int:
+    return sum(breakdown.attempt.measurements.dropped.total() for breakdown in account.breakdowns)
+
+
+def with_rolling_windows(report: Report) -> Report:
+    """Add the run's last hour, day and week. A window that is longer than the run holds all of it."""
     run, account = report._run, report._account
     (first, end), windows = _span(account), []
     for length in ROLLING_SECONDS:
         since = end - length * 10**6
         whole = since <= first and account.carried is None
         totals = account.totals if whole else totals_between(run, account, since, end)
-        windows.append({"window_seconds": length, **_wall_time(totals)})
-    return windows
+        windows.append(RollingWindow(length, *_wall_time(totals)))
+    return Report(structs.replace(report._figures, rolling=windows), run, account)
 
 
 def span_seconds(report: Report) -> tuple[float, float]:
@@ -134,19 +163,21 @@ def narrowed(report: Report, since: float | None, until: float | None, last_seco
     run, account = report._run, report._account
     lower, upper = _interval(account, since, until, last_seconds)
     note = "Wall time, goodput and seconds cover the interval; the other figures, the whole run."
-    figures = {
-        **report._figures,
-        **_wall_time(totals_between(run, account, lower, upper)),
-        "interval": {"since": lower / 1e6, "until": upper / 1e6},
-        "notes": [note, *report._figures["notes"]],
-    }
+    part = _wall_time(totals_between(run, account, lower, upper))
+    figures = structs.replace(
+        report._figures,
+        wall_seconds=part.wall_seconds,
+        goodput=part.goodput,
+        seconds=part.seconds,
+        interval=Interval(lower / 1e6, upper / 1e6),
+        notes=[note, *report._figures.notes],
+    )
     return Report(figures, run, account)
 
 
-def _wall_time(totals: Mapping[str, int]) -> dict[str, Any]:
+def _wall_time(totals: Mapping[str, int]) -> _WallTime:
     wall, seconds = sum(totals.values()) / 1e6, _seconds(totals)
-    goodput = seconds[categories.PRODUCTIVE] / wall if wall else None
-    return {"wall_seconds": wall, "goodput": goodput, "seconds": seconds}
+    return _WallTime(wall, seconds[categories.PRODUCTIVE] / wall if wall else None, seconds)
 
 
 def _span(account: Account) -> tuple[int, int]:
@@ -154,17 +185,17 @@ def _span(account: Account) -> tuple[int, int]:
     return placed[0][1] - placed[0][0].downtime_before, placed[-1][1] + placed[-1][0].length
 
 
-def _other_denominators(account: Account) -> dict[str, float | None]:
-    """Neither depends on how the attempts ended, which decides whether a gap is `downtime` or a pause."""
-    allocated = account.wall - account.totals[categories.DOWNTIME]
+def _allocated_time(account: Account) -> int:
+    """The time in which an attempt was alive."""
+    return account.wall - account.totals[categories.DOWNTIME]
+
+
+def _elapsed_time(account: Account) -> int:
+    """The time from the first start to the last end, whether a gap in it is `downtime` or a pause."""
     first, end = _span(account)
     if account.carried is not None:
         first = min(first, round(account.carried.saved * 1e6)) - sum(account.carried.totals.values())
-    productive = account.totals[categories.PRODUCTIVE]
-    figures: dict[str, float | None] = {}
-    for name, time in (("allocated", allocated), ("elapsed", max(account.wall, end - first))):
-        figures |= {f"{name}_seconds": time / 1e6, f"{name}_goodput": productive / time if time else None}
-    return figures
+    return max(account.wall, end - first)
 
 
 def _compiler_ran(breakdown: Breakdown) -> bool:
@@ -197,82 +228,77 @@ def _seconds(totals: Mapping[str, int]) -> dict[str, float]:
     return {category: time / 1e6 for category, time in sorted(shown.items(), key=lambda item: -item[1])}
 
 
-def _attempts(account: Account) -> list[dict[str, Any]]:
-    unknown = dict.fromkeys(("start_time", "wall_seconds", "seconds", "world_size", "host", "error", "cause"))
+def _attempts(account: Account) -> list[AttemptFigures]:
     carried = account.carried.attempts if account.carried else []
     return [
-        *(
-            {"status": status, "start_step": first, "end_step": last, **unknown}
-            for status, first, last in carried
-        ),
+        *(AttemptFigures(status, first, last) for status, first, last in carried),
         *(_attempt(each, cause_of(account, index)) for index, each in enumerate(account.breakdowns)),
     ]
 
 
-def _attempt(breakdown: Breakdown, cause: FirstCause | None) -> dict[str, Any]:
+def _attempt(breakdown: Breakdown, cause: FirstCause | None) -> AttemptFigures:
     attempt = breakdown.attempt
-    return {
-        "status": breakdown.status,
-        "start_step": attempt.start_step,
-        "end_step": breakdown.end_step,
-        "start_time": attempt.start_time,
-        "wall_seconds": breakdown.length / 1e6,
-        "seconds": _seconds(breakdown.totals),
-        "world_size": attempt.start.world_size,
-        "host": attempt.start.host or None,
-        "error": attempt.error or None,
-        "cause": cause and cause._asdict(),
-    }
+    return AttemptFigures(
+        status=breakdown.status,
+        start_step=attempt.start_step,
+        end_step=breakdown.end_step,
+        start_time=attempt.start_time,
+        wall_seconds=breakdown.length / 1e6,
+        seconds=_seconds(breakdown.totals),
+        world_size=attempt.start.world_size,
+        host=attempt.start.host or None,
+        error=attempt.error or None,
+        cause=cause,
+    )
 
 
-def _disruptions(account: Account) -> list[dict[str, Any]]:
+def _disruptions(account: Account) -> list[DisruptionFigures]:
     return [
-        {
-            "attempt": account.first_number + disruption.attempt,
-            "status": disruption.status,
-            "cost_seconds": sum(disruption.parts.values()) / 1e6,
-            "seconds": {part: time / 1e6 for part, time in disruption.parts.items() if time},
-        }
+        DisruptionFigures(
+            attempt=account.first_number + disruption.attempt,
+            status=disruption.status,
+            cost_seconds=sum(disruption.parts.values()) / 1e6,
+            seconds={part: time / 1e6 for part, time in disruption.parts.items() if time},
+        )
         for disruption in account.disruptions
     ]
 
 
-def _events(account: Account) -> list[dict[str, Any]]:
+def _events(account: Account) -> list[EventFigures]:
     return [
-        {
-            "name": event.name,
-            "attempt": account.first_number + index,
-            "step": event.step,
-            "rank": event.rank,
-            "time": breakdown.attempt.start.origin + event.at / 1e6,
-            "message": event.message,
-        }
+        EventFigures(
+            name=event.name,
+            attempt=account.first_number + index,
+            step=event.step,
+            rank=event.rank,
+            time=breakdown.attempt.start.origin + event.at / 1e6,
+            message=event.message,
+        )
         for index, breakdown in enumerate(account.breakdowns)
         for event in breakdown.attempt.measurements.events
     ]
 
 
-def _cost(account: Account) -> dict[str, Any] | None:
+def _cost(account: Account) -> CostFigures | None:
     price = account.latest.number("cost_per_device_hour")
     if price is None:
         return None
     costs = {name: time * price / 3600 for name, time in rates.device_seconds_by_category(account).items()}
     total = sum(costs.values())
-    return {
-        "per_device_hour": price,
-        "total": total,
-        "allocated": total - costs.get(categories.DOWNTIME, 0.0),
-        "badput": total - costs.get(categories.PRODUCTIVE, 0.0),
-        "by_category": costs,
-    }
+    return CostFigures(
+        per_device_hour=price,
+        total=total,
+        allocated=total - costs.get(categories.DOWNTIME, 0.0),
+        badput=total - costs.get(categories.PRODUCTIVE, 0.0),
+        by_category=costs,
+    )
 
 
-def _model(account: Account) -> dict[str, float | None]:
+def _model(account: Account) -> ModelFigures:
     values: dict[str, float] = {}
     for breakdown in account.breakdowns:
         values.update(breakdown.attempt.measurements.values)
-    count = account.latest.number("parameter_count")
-    return {"parameter_count": count, "last_loss": values.get(metrics.LOSS)}
+    return ModelFigures(account.latest.number("parameter_count"), values.get(metrics.LOSS))
 
 
 def _attempt_notes(account: Account) -> list[str]:
@@ -291,12 +317,3 @@ def _attempt_notes(account: Account) -> list[str]:
             lost = text.duration(attempt.unrecorded / 1e6)
             notes.append(f"The journal of attempt {number} lacks {lost}, which is counted as `other`.")
     return notes
-
-
-def _without_non_finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
-    return [_without_non_finite(item) for item in value] if isinstance(value, list) else value

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from .._core import categories
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from . import stop_history
 from .restart_history import crash_loops, setbacks
+from .schema import CheckpointFigures, SavingAdvice
 from .spending import usual_interval
 
 MIN_FAILURES = 2
@@ -23,21 +23,21 @@ def best_interval(save_seconds: float, seconds_between_failures: float) -> float
     return young * (1 + math.sqrt(ratio) / 3 + ratio / 9) - save_seconds
 
 
-def checkpoints(account: Account) -> dict[str, Any]:
+def checkpoints(account: Account) -> CheckpointFigures:
     """Over the attempts that have journals. `advice` is None without a save and two failures to go by."""
     breakdowns = account.breakdowns
     saves = sum(map(stop_history.saves, breakdowns))
-    return {
-        "saves": saves,
-        "failed_saves": sum(map(stop_history.failed_saves, breakdowns)),
-        "save_seconds": _save_seconds(account) if saves else None,
-        "interval_steps": usual_interval(account, categories.CHECKPOINT_SAVE),
-        "failures": sum(breakdown.status in DISRUPTED for breakdown in breakdowns),
-        "advice": best_saving(account, MIN_FAILURES) if saves else None,
-    }
+    return CheckpointFigures(
+        saves=saves,
+        failed_saves=sum(map(stop_history.failed_saves, breakdowns)),
+        save_seconds=_save_seconds(account) if saves else None,
+        interval_steps=usual_interval(account, categories.CHECKPOINT_SAVE),
+        failures=sum(breakdown.status in DISRUPTED for breakdown in breakdowns),
+        advice=best_saving(account, MIN_FAILURES) if saves else None,
+    )
 
 
-def best_saving(account: Account, min_failures: int) -> dict[str, Any] | None:
+def best_saving(account: Account, min_failures: int) -> SavingAdvice | None:
     """The interval that loses least to saves and failures together. None with too little to go by."""
     breakdowns, failed, save = account.breakdowns, _chance_failures(account), _save_seconds(account)
     training = sum(breakdown.ledger.step_time for breakdown in breakdowns) / 1e6
@@ -52,12 +52,12 @@ def best_saving(account: Account, min_failures: int) -> dict[str, Any] | None:
     lost = sum(breakdowns[index].totals[categories.LOST_PROGRESS] for index in failed - unused) / 1e6
     # A failure loses half an interval on average.
     expected = training / interval * save + len(failed) * interval / 2
-    return {
-        "seconds_between_failures": between_failures,
-        "interval_seconds": interval,
-        "interval_steps": max(1, min(longest, round(float(f"{interval / step:.2g}")))),
-        "seconds_saved": max(0.0, saving + lost - expected),
-    }
+    return SavingAdvice(
+        seconds_between_failures=between_failures,
+        interval_seconds=interval,
+        interval_steps=max(1, min(longest, round(float(f"{interval / step:.2g}")))),
+        seconds_saved=max(0.0, saving + lost - expected),
+    )
 
 
 def longest_interval(account: Account) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec import structs
+
 from .._core import alert_names
 from .._core.records import Exit
 from .._ledger.account import DISRUPTED, Account, Breakdown
@@ -23,7 +25,7 @@ def cause_of(account: Account, index: int) -> FirstCause | None:
     # The kernel's killer leaves no record in the process.
     host = start.host if _kernel_has_killed(account, index) else attempt.measurements.memory.fullest_host()
     if host is not None and cause.host in (host, None):
-        return cause._replace(host=host or None, kind="out_of_memory")
+        return structs.replace(cause, host=host or None, kind="out_of_memory")
     return cause
 
 

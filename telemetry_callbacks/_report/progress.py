@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from statistics import fmean
-from typing import Any
 
 from .._core import categories
 from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
 from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
+from .schema import ProgressFigures
 from .stop_history import open_stop
 
 _ATTEMPTS_TO_LEARN_FROM = 8
 _OVERDUE = 2  # a stop that is this many intervals late is not expected again
 
 
-def progress(account: Account) -> dict[str, Any]:
+def progress(account: Account) -> ProgressFigures:
     """For a run that is not running, what finishing it would take."""
     seconds = cost = None
     if (remaining := remaining_time(account)) is not None:
@@ -24,7 +24,7 @@ def progress(account: Account) -> dict[str, Any]:
         figures = _pacesetter(account).attempt.measurements
         if (price := account.latest.number("cost_per_device_hour")) is not None:
             cost = allocated * figures.devices * price / 3600
-    return {"total_steps": total_steps(account), "remaining_seconds": seconds, "remaining_cost": cost}
+    return ProgressFigures(total_steps(account), seconds, cost)
 
 
 def total_steps(account: Account) -> int | None:

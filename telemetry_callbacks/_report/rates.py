@@ -5,48 +5,56 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from .._ledger.account import Account, Breakdown
 from .._ledger.histogram import quantiles
+from .schema import StepTimeFigures, ThroughputFigures
 
 _NO_RATE, _NO_FLOPS = "No rate of ", "No MFU: set "
 
 
-def step_time(account: Account) -> dict[str, float | None]:
+def step_time(account: Account) -> StepTimeFigures:
     """Steps with their waits for input and ranks, after warm-up."""
     counts: Counter[int] = Counter()
     for breakdown in account.breakdowns:
         counts.update(breakdown.ledger.step_time_counts(breakdown.rules))
-    names = ["median", "p90", "p95", "p99", "min", "max", "mean", "deviation", "typical_compute"]
     if not counts:
-        return {f"{name}_seconds": None for name in names}
-    median, *others = quantiles(counts, 0.5, 0.9, 0.95, 0.99, 0.0, 1.0)
+        return StepTimeFigures()
+    median, p90, p95, p99, shortest, longest = quantiles(counts, 0.5, 0.9, 0.95, 0.99, 0.0, 1.0)
     steps = counts.total()
     mean = sum(time * count for time, count in counts.items()) / steps
     deviation = sum(abs(time - median) * count for time, count in counts.items()) / steps
     typical = max(account.breakdowns, key=lambda breakdown: breakdown.ledger.steps).rules.typical or 0
-    times = [median, *others, mean, deviation, typical]
-    return {f"{name}_seconds": time / 1e6 for name, time in zip(names, times, strict=True)}
+    return StepTimeFigures(
+        median_seconds=median / 1e6,
+        p90_seconds=p90 / 1e6,
+        p95_seconds=p95 / 1e6,
+        p99_seconds=p99 / 1e6,
+        min_seconds=shortest / 1e6,
+        max_seconds=longest / 1e6,
+        mean_seconds=mean / 1e6,
+        deviation_seconds=deviation / 1e6,
+        typical_compute_seconds=typical / 1e6,
+    )
 
 
-def throughput(account: Account, notes: list[str]) -> dict[str, Any]:
+def throughput(account: Account, notes: list[str]) -> ThroughputFigures:
     samples, tokens, flops = (_Amount(account, name) for name in ("samples", "tokens", "flops"))
     measured = [breakdown.attempt.measurements for breakdown in account.breakdowns]
-    figures: dict[str, Any] = {
-        "samples_per_second": samples.steady,
-        "tokens_per_second": tokens.steady,
-        "tokens_per_second_per_device": tokens.steady_per_device,
-        "tflops_per_second_per_device": _tera(flops.steady_per_device),
-        "mfu": flops.steady_of_peak,
-        "end_to_end_samples_per_second": samples.end_to_end,
-        "end_to_end_tokens_per_second": tokens.end_to_end,
-        "end_to_end_tflops_per_second_per_device": _tera(flops.end_to_end_per_device),
-        "end_to_end_mfu": flops.end_to_end_of_peak,
-        "samples": samples.kept,
-        "tokens": tokens.kept,
-        "padding_fraction": _ratio(sum(m.padding for m in measured), sum(m.positions for m in measured)),
-    }
+    figures = ThroughputFigures(
+        samples_per_second=samples.steady,
+        tokens_per_second=tokens.steady,
+        tokens_per_second_per_device=tokens.steady_per_device,
+        tflops_per_second_per_device=_tera(flops.steady_per_device),
+        mfu=flops.steady_of_peak,
+        end_to_end_samples_per_second=samples.end_to_end,
+        end_to_end_tokens_per_second=tokens.end_to_end,
+        end_to_end_tflops_per_second_per_device=_tera(flops.end_to_end_per_device),
+        end_to_end_mfu=flops.end_to_end_of_peak,
+        samples=samples.kept,
+        tokens=tokens.kept,
+        padding_fraction=_ratio(sum(m.padding for m in measured), sum(m.positions for m in measured)),
+    )
     if any(breakdown.ledger.steps for breakdown in account.breakdowns):
         notes += _why_absent(account, samples, tokens, flops)
     return figures

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
 
 from .._core.records import Spread
 from .._core.spreads import merge_spreads
 from .._ledger.account import Account
 from .._ledger.measurements import Gauge, combine_pipelines
 from .._ledger.reduction.reduction import timer_range
+from .schema import HardwareFigures, ReadingFigures, StragglerFigures, TimerFigures
 from .slow_ranks import SlowRank
 
 _RAY_PREFIX = "data/ray/"
 
 
-def timers(account: Account) -> dict[str, dict[str, float]]:
+def timers(account: Account) -> dict[str, TimerFigures]:
     """Ranks are compared only within one world size: a rank that took part for longer is not slower."""
     attempts: dict[str, dict[int, list[dict[int, int]]]] = {}  # by name and world size
     for breakdown in account.breakdowns:
@@ -29,13 +29,13 @@ def timers(account: Account) -> dict[str, dict[str, float]]:
     for name, by_size in attempts.items():
         ranges = [timer_range(_summed_by_rank(times)) for times in by_size.values()]
         widest = max(ranges, key=lambda each: each.longest - each.shortest)
-        figures[name] = {
-            "min_seconds": sum(each.shortest for each in ranges) / 1e6,
-            "max_seconds": sum(each.longest for each in ranges) / 1e6,
-            "min_rank": widest.shortest_rank,
-            "max_rank": widest.longest_rank,
-            "ranks": max(each.ranks for each in ranges),
-        }
+        figures[name] = TimerFigures(
+            min_seconds=sum(each.shortest for each in ranges) / 1e6,
+            max_seconds=sum(each.longest for each in ranges) / 1e6,
+            min_rank=widest.shortest_rank,
+            max_rank=widest.longest_rank,
+            ranks=max(each.ranks for each in ranges),
+        )
     return figures
 
 
@@ -48,11 +48,8 @@ def _summed_by_rank(attempts: list[dict[int, int]]) -> dict[int, int]:
     return dict(sorted(totals.items()))
 
 
-def stragglers(slow_ranks: list[SlowRank]) -> list[dict[str, Any]]:
-    return [
-        {"rank": slow.rank, "host": slow.host, "cause": slow.cause, "seconds_lost": slow.lost}
-        for slow in slow_ranks
-    ]
+def stragglers(slow_ranks: list[SlowRank]) -> list[StragglerFigures]:
+    return [StragglerFigures(slow.rank, slow.host, slow.cause, slow.lost) for slow in slow_ranks]
 
 
 def input_figures(spreads: Mapping[str, Spread], step_time: int) -> dict[str, dict[str, float]]:
@@ -92,7 +89,7 @@ def input_pipeline(account: Account) -> dict[str, dict[str, float]]:
     return figures
 
 
-def hardware(account: Account) -> dict[str, Any]:
+def hardware(account: Account) -> HardwareFigures:
     gauges: dict[str, list[Gauge]] = {}
     hosts: set[str] = set()
     energy: list[float] = []
@@ -104,11 +101,11 @@ def hardware(account: Account) -> dict[str, Any]:
             if gauge.count:
                 gauges.setdefault(key, []).append(gauge)
     readings = {
-        key: {
-            "mean": sum(gauge.total for gauge in parts) / sum(gauge.count for gauge in parts),
-            "min": min(gauge.least for gauge in parts),
-            "max": max(gauge.most for gauge in parts),
-        }
+        key: ReadingFigures(
+            mean=sum(gauge.total for gauge in parts) / sum(gauge.count for gauge in parts),
+            min=min(gauge.least for gauge in parts),
+            max=max(gauge.most for gauge in parts),
+        )
         for key, parts in sorted(gauges.items())
     }
-    return {"hosts": sorted(hosts), "energy_joules": sum(energy) if energy else None, "readings": readings}
+    return HardwareFigures(sorted(hosts), sum(energy) if energy else None, readings)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from .._core import alert_names, clock, metrics
 from .._core.guard import DEVICE_ERROR_NOTE, Guard, log
 from .._core.records import Begin, Carried, JournalRecord
@@ -19,7 +21,7 @@ from .._journal import storage
 from .._journal.loading import Run, fold_all
 from .._ledger.account import Account, build_account, carry, judge_all
 from .._ledger.attempt import Attempt
-from .._report.build import build_report
+from .._report.build import build_report, dropped_records
 from .._report.fleet.stored import keep_row
 from .._report.model import Report
 from .._report.publishing.publisher import Publisher, run_info
@@ -151,10 +153,9 @@ class LiveRun:
             return _NOTICE if self._repeats.is_first_without and self._options.print_summary else ""
         if (report := self._report) is None:
             return ""
-        figures, notes = report._figures, self._attempt.measurements.notes
-        figures["notes"] += notes[self._notes_in_report :]
-        figures["dropped_records"] = sum(
-            breakdown.attempt.measurements.dropped.total() for breakdown in report._account.breakdowns
+        notes = [*report._figures.notes, *self._attempt.measurements.notes[self._notes_in_report :]]
+        report._figures = structs.replace(
+            report._figures, notes=notes, dropped_records=dropped_records(report._account)
         )
         self._journal.submit(lambda: self._leave_folder(report, closing.page))
         return f"\n{report}" if self._options.print_summary else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from .._journal import storage
-from .._report.model import Report
+from .._report.model import Report, render_html
 
 HTML_NAME = "report.html"
 _BODY = b"<body>"
@@ -17,8 +17,6 @@ _OUT_OF_DATE = (
 
 
 def write_page(report: Report) -> None:
-    from .._report.html import render_html
-
     assert report._run.folder is not None
     page = render_html(report).encode(errors="replace")
     storage.write_whole(storage.join(report._run.folder, HTML_NAME), page)

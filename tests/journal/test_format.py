@@ -13,7 +13,7 @@ from telemetry_callbacks import load_report
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.records import JournalRecord, Scalars
 from telemetry_callbacks._journal import codec
-from telemetry_callbacks._report.html import render_html
+from telemetry_callbacks._report.model import render_html
 from telemetry_callbacks._session.state import from_state
 from tests.support.accounting import journals, report
 from tests.support.loops import train

@@ -1,11 +1,14 @@
 """Runs of several attempts as bare records, with exact times, for any framework."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from telemetry_callbacks._core import records as r
+from telemetry_callbacks._ledger.first_cause import FirstCause
 from telemetry_callbacks._report.build import report_from_records
-from telemetry_callbacks._report.findings.finding import Cause
+from telemetry_callbacks._report.schema import Cause
 
 SAVE, EVALUATION = "checkpoint_save", "evaluation"
 
@@ -77,7 +80,8 @@ def found(*attempts, **options):
 def with_causes(report):
     """Gives the first finding and the first attempt causes."""
     causes = [Cause("line", "__getitem__", "/src/data.py", 41, 2.6), Cause("callback", "<b>\x1b[2J")]
-    report._figures["findings"][0]["causes"] = [asdict(cause) for cause in causes]
-    ending = {"rank": 1, "host": "node-3", "error": "OutOfMemoryError", "kind": "out_of_memory"}
-    report._figures["attempts"][0]["cause"] = ending
+    findings, attempts = report._figures.findings, report._figures.attempts
+    findings[0] = structs.replace(findings[0], causes=causes)
+    ending = FirstCause(1, "node-3", "OutOfMemoryError", "out_of_memory")
+    attempts[0] = structs.replace(attempts[0], cause=ending)
     return report

@@ -4,6 +4,7 @@ import math
 import re
 
 import pytest
+from msgspec import structs
 
 from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._report import rates
@@ -195,7 +196,9 @@ def test_divergence_in_a_real_loop(clock):
 @pytest.mark.parametrize(("fraction", "seconds"), [(0.2, None), (0.6, 6.0)])
 def test_padding_is_an_upper_bound(monkeypatch, fraction, seconds):
     real = rates.throughput
-    monkeypatch.setattr(rates, "throughput", lambda *args: real(*args) | {"padding_fraction": fraction})
+    monkeypatch.setattr(
+        rates, "throughput", lambda *args: structs.replace(real(*args), padding_fraction=fraction)
+    )
     finding = found(Attempt(0, 100), framework="transformers").get("padding")
     assert (finding and finding["seconds"]) == pytest.approx(seconds)
     assert not finding or ("upper bound" in finding["evidence"] and "model learns" in finding["advice"])

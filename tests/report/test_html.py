@@ -10,7 +10,8 @@ import pytest
 from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._core import records as r
 from telemetry_callbacks._report.build import report_from_records
-from telemetry_callbacks._report.html import render_html
+from telemetry_callbacks._report.model import render_html
+from telemetry_callbacks._report.schema import Finding
 from tests.report.histories import Attempt, history, with_causes
 from tests.support.browser import chromium, find_chromium
 from tests.support.step_series import records_of
@@ -197,7 +198,7 @@ def test_names_stay_text(visit):
     names = {key: f"{key}{HOSTILE}" for key in ("run_name", "host", "timer", "phase", "metric")}
     report = load_report(write_run("logs", steps=400, world_size=4, straggler=2, checkpoints=100, **names))
     texts = {key: f"{key}{HOSTILE}<!--`<i>`" for key in ("title", "evidence", "advice")}
-    report._figures["findings"].append({"category": f'"{HOSTILE}', "seconds": None, **texts})
+    report._figures.findings.append(Finding(f'"{HOSTILE}', None, **texts))
     page = visit(render_html(report))
     shown = page.inner_text("main")
     assert all(f"{key}{HOSTILE}" in shown for key in [*names, *texts])
@@ -206,7 +207,7 @@ def test_names_stay_text(visit):
     assert any(names["phase"] in point_at(page, "#timeline-chart", at / 100) for at in range(50, 80))
     harmless = {key: value.replace("<", "[") for key, value in names.items()}
     twin = load_report(write_run("twin", steps=400, world_size=4, straggler=2, checkpoints=100, **harmless))
-    twin._figures["findings"].append({"category": "", "seconds": None, **dict.fromkeys(texts, "`x`")})
+    twin._figures.findings.append(Finding("", None, **dict.fromkeys(texts, "`x`")))
     assert page.locator("main *").count() == visit(render_html(twin)).locator("main *").count()
 
 

@@ -11,9 +11,13 @@ from telemetry_callbacks._core import records as r
 from telemetry_callbacks._ledger.series.lines import Envelope
 from telemetry_callbacks._ledger.series.ranks import COLUMNS, HeatMap
 from telemetry_callbacks._report.build import report_from_records
-from telemetry_callbacks._report.html import render_html
 from telemetry_callbacks._report.html.series import read_series
+from telemetry_callbacks._report.model import render_html
 from tests.support.synthetic import write_run
+
+
+def series_of(report):
+    return read_series(report._figures, report._run, report._account)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -48,14 +52,14 @@ def test_a_nan_is_marked_and_spoils_no_neighbour():
 )
 def test_the_timeline_adds_up_to_the_ledger(plan):
     report = load_report(write_run("logs", world_size=2, straggler=1, stalls={20: 30}, phase="x", **plan))
-    shares = read_series(report).shares
+    shares = series_of(report).shares
     slice_seconds = shares.width / 1e6
     drawn = {name: sum(layer) / 10_000 * slice_seconds for name, layer in shares.layers().items()}
     assert drawn == pytest.approx(report.to_dict()["seconds"], abs=0.03 * slice_seconds)
 
 
 def test_replayed_steps_are_in_both_lines():
-    series = read_series(load_report(write_run("logs", steps=300, checkpoints=3, kills=(170,))))
+    series = series_of(load_report(write_run("logs", steps=300, checkpoints=3, kills=(170,))))
     assert series.step_time.lost.columns()["x"] == list(range(101, 171))
     assert series.step_time.kept.columns()["x"] == list(range(1, 301))
     assert series.loss.lost.columns()["x"] == [150, 170]

@@ -7,6 +7,8 @@ import statistics
 from collections import Counter
 from typing import Any
 
+import msgspec
+
 from ..._core import categories as c
 from ..._core.errors import InputError
 from ..model import Report
@@ -26,7 +28,7 @@ class _Side:
         self.figures, self._account = report._figures, report._account
         spent = spending(self._account)
         if not spent.steps or not spent.stepping:
-            raise InputError(f"{self.figures['run_name']} has no finished step, so it cannot be compared.")
+            raise InputError(f"{self.figures.run_name} has no finished step, so it cannot be compared.")
         self.steps, self.stops = spent.steps, spent.stops
         # A step that was lost later says as much about speed as one that was kept.
         self.training = {**spent.recurring, c.PRODUCTIVE: spent.stepping, c.LOST_PROGRESS: 0.0}
@@ -61,7 +63,7 @@ class _Side:
     def outline(self) -> dict[str, Any]:
         names = ("run_name", "run_dir", "run", "runs_in_folder", "status", "world_size", "compiler_ran")
         figures = ("steps", "wall_seconds", "goodput", "step_time", "throughput")
-        return {key: self.figures[key] for key in names + figures}
+        return {key: msgspec.to_builtins(getattr(self.figures, key)) for key in names + figures}
 
 
 def compare(before: Report, after: Report) -> dict[str, Any]:
@@ -148,7 +150,7 @@ def _largest_first(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _changed_settings(a: _Side, b: _Side) -> dict[str, dict[str, Any]]:
     first, second = (
-        {name: side.figures[name] for name in ("framework", "world_size")} | side.figures["settings"]
+        {"framework": side.figures.framework, "world_size": side.figures.world_size} | side.figures.settings
         for side in (a, b)
     )
     return {
@@ -160,7 +162,7 @@ def _changed_settings(a: _Side, b: _Side) -> dict[str, dict[str, Any]]:
 
 def _notes(a: _Side, b: _Side) -> list[str]:
     return [
-        f"{label} is {side.figures['status']}, not completed."
+        f"{label} is {side.figures.status}, not completed."
         for label, side in (("A", a), ("B", b))
-        if side.figures["status"] != "completed"
+        if side.figures.status != "completed"
     ]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import Any
+from msgspec import structs
 
 from ..._core.categories import LOST_PROGRESS
 from ..._ledger.account import Account
+from ..schema import Figures, Finding
 from ..slow_ranks import SlowRank
 from .between_steps import between_steps_findings
 from .case import FindingInputs
-from .causes import callback_findings, explain
+from .causes import callback_findings, with_causes
 from .divergence import divergence_findings
-from .finding import Finding
 from .garbage import garbage_findings
 from .hardware import hardware_findings
 from .input import input_findings
@@ -41,7 +40,7 @@ _RULES = (
 )
 
 
-def findings(account: Account, report: dict[str, Any], slow_ranks: list[SlowRank]) -> list[dict[str, Any]]:
+def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> list[Finding]:
     """A divergence, then the largest first, then those of unknown worth. No second is promised twice."""
     case = FindingInputs(account, report, slow_ranks)
     # These claim their seconds in turn, and the rules then share what is left.
@@ -52,13 +51,8 @@ def findings(account: Account, report: dict[str, Any], slow_ranks: list[SlowRank
     for divergence in diverged:
         found = [f for f in found if not _lies_after(f, divergence.start_step or 0)]
     found += list(padding_findings(case, found))
-    found = [finding for finding in found if _keep_unclaimed_part(case, finding)]
-    for finding in found:
-        explain(case, finding)
-    found = sorted(claiming + found, key=lambda finding: -(finding.seconds or 0))
-    for finding in found:
-        finding.causes.sort(key=lambda cause: -(cause.seconds or 0))
-    return [asdict(finding) for finding in diverged + found]
+    found = [with_causes(case, part) for finding in found if (part := _unclaimed_part(case, finding))]
+    return diverged + sorted(claiming + found, key=lambda finding: -(finding.seconds or 0))
 
 
 def _lies_after(finding: Finding, step: int) -> bool:
@@ -67,11 +61,11 @@ def _lies_after(finding: Finding, step: int) -> bool:
     return about_kept_steps and finding.start_step is not None and finding.start_step >= step
 
 
-def _keep_unclaimed_part(case: FindingInputs, finding: Finding) -> bool:
-    """Lowers the finding's seconds. False if too few are left for it to be worth telling."""
+def _unclaimed_part(case: FindingInputs, finding: Finding) -> Finding | None:
+    """The finding with only the seconds that nothing has claimed. None if too few are left to tell of."""
     if finding.seconds is None or (left := case.claims.left(finding.category)) == 1:
-        return True
-    finding.seconds *= left
+        return finding
+    seconds, evidence = finding.seconds * left, finding.evidence
     if left < 0.99:
-        finding.evidence += f" About {1 - left:.0%} of that is counted under another finding."
-    return case.matters(finding.seconds)
+        evidence += f" About {1 - left:.0%} of that is counted under another finding."
+    return structs.replace(finding, seconds=seconds, evidence=evidence) if case.matters(seconds) else None

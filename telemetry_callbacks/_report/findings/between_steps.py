@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.text import duration
 from ..._ledger.reduction.stragglers import listed
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 from .stragglers import waits_between_steps
 
 

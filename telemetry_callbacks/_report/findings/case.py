@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..._core.categories import is_worth_fixing
 from ..._core.text import duration
 from ..._ledger.account import Account
 from ..restart_history import crash_loops
+from ..schema import Figures
 from ..slow_ranks import SlowRank
 from ..spending import spending
 from .claims import Claims
@@ -15,10 +14,12 @@ from .wording import wording_for
 
 
 class FindingInputs:
-    def __init__(self, account: Account, report: dict[str, Any], slow_ranks: list[SlowRank]) -> None:
+    """What a rule for findings can read: the account, the report's sections, and the framework's wording."""
+
+    def __init__(self, account: Account, report: Figures, slow_ranks: list[SlowRank]) -> None:
         self.account, self.report, self.slow_ranks = account, report, slow_ranks
         self.spent = spending(account)
-        self.settings: dict[str, Any] = report["settings"]
+        self.settings = report.settings
         self.words = wording_for(account.breakdowns[-1].attempt.start.framework)
         self.backend = str(self.settings.get("backend") or self.words.backend)
         self.claims = Claims(account)
@@ -53,7 +54,3 @@ class FindingInputs:
         """A journal may come from anywhere, so a setting is not trusted to be a number."""
         value = self.settings.get(name)
         return value if isinstance(value, int | float) and 0 <= value < 1e15 else None
-
-    def reading(self, key: str, statistic: str = "mean") -> float | None:
-        value: float | None = self.report["hardware"]["readings"].get(key, {}).get(statistic)
-        return value

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from msgspec import structs
+
 from ..._core import categories as c
 from ..._core.records import CAUSE_RANKS, GARBAGE_COLLECTION, Profile
+from ..schema import Cause, Finding
 from .case import FindingInputs
-from .finding import Cause, Finding
 
 CALLBACKS = "callbacks"
 _HOOKS = ("callback", "logger")
@@ -59,35 +61,38 @@ def callback_findings(case: FindingInputs) -> Iterator[Finding]:
         yield Finding(CALLBACKS, seconds, "Callbacks slow the steps", evidence, advice, causes=causes)
 
 
-def explain(case: FindingInputs, finding: Finding) -> None:
+def with_causes(case: FindingInputs, finding: Finding) -> Finding:
+    """Give a finding the causes of its seconds, unless its rule has done so."""
     if finding.causes or not finding.seconds:
-        return
+        return finding
     if finding.category == "slowdown":
-        finding.causes = _what_grew(case, finding)
-    elif finding.category == c.STRAGGLER_WAIT:
-        finding.causes = _on_slow_rank(case, finding.seconds)
-    else:
-        found = seconds_by_culprit(case, finding.category)
-        if case.collector_is_blamed:
-            found = {who: time for who, time in found.items() if who[0] != GARBAGE_COLLECTION}
-        finding.causes = as_causes(found, finding.seconds)
-        is_explained = sum(cause.seconds or 0 for cause in finding.causes) > finding.seconds / 2
-        if is_explained and finding.category == c.OTHER:
-            finding.advice = "Do that work less often, make it cheaper, or move it to a background thread."
-        elif is_explained and finding.category == c.DATA_LOADING and finding.causes[0].kind == "line":
-            finding.advice = f"Make that code cheaper first, if you can. {finding.advice}"
+        causes = _what_grew(case, finding)
+        caveat = " Nothing was sampled before it, so the cause is inferred from its size." if causes else ""
+        return structs.replace(finding, causes=causes, evidence=finding.evidence + caveat)
+    if finding.category == c.STRAGGLER_WAIT:
+        return structs.replace(finding, causes=_on_slow_rank(case, finding.seconds))
+    found = seconds_by_culprit(case, finding.category)
+    if case.collector_is_blamed:
+        found = {who: time for who, time in found.items() if who[0] != GARBAGE_COLLECTION}
+    causes, advice = as_causes(found, finding.seconds), finding.advice
+    is_explained = sum(cause.seconds or 0 for cause in causes) > finding.seconds / 2
+    if is_explained and finding.category == c.OTHER:
+        advice = "Do that work less often, make it cheaper, or move it to a background thread."
+    elif is_explained and finding.category == c.DATA_LOADING and causes[0].kind == "line":
+        advice = f"Make that code cheaper first, if you can. {advice}"
+    return structs.replace(finding, causes=causes, advice=advice)
 
 
 def _on_slow_rank(case: FindingInputs, seconds: float) -> list[Cause]:
     """What the slowest rank spends above the others' mean."""
-    if not case.report["stragglers"]:
+    if not case.report.stragglers:
         return []
-    worst, attempt = case.report["stragglers"][0], case.account.breakdowns[-1].attempt
-    categories = _WHERE.get(worst["cause"], (c.OTHER,))
+    worst, attempt = case.report.stragglers[0], case.account.breakdowns[-1].attempt
+    categories = _WHERE.get(worst.cause, (c.OTHER,))
     if (ranks := heard_ranks(attempt.start.world_size, attempt.reduced_live)) < 2:
         return []
     own, mean = (
-        seconds_by_culprit(case, *categories, rank=worst["rank"]),
+        seconds_by_culprit(case, *categories, rank=worst.rank),
         seconds_by_culprit(case, *categories),
     )
     return as_causes({who: (time - mean[who]) * ranks / (ranks - 1) for who, time in own.items()}, seconds)
@@ -113,6 +118,4 @@ def _what_grew(case: FindingInputs, finding: Finding) -> list[Cause]:
         suspects = [who for who, time in large.items() if time <= (1 + _MATCH) * seconds] or list(large)
         if len(suspects) == 1:
             named[suspects[0]] = min(seconds, large[suspects[0]])
-    if named:
-        finding.evidence += " Nothing was sampled before it, so the cause is inferred from its size."
     return as_causes(named, seconds)

@@ -11,9 +11,9 @@ from ..._core.alert_names import FINITE_LOSS, NON_FINITE_LOSS
 from ..._core.records import Event
 from ..._core.text import counted
 from ..._ledger.account import START_UP, Breakdown
+from ..schema import Finding
 from ..stop_history import open_stop, saved_steps
 from .case import FindingInputs
-from .finding import Finding
 
 _NOT_BY_STEPS = (*START_UP, c.CHECKPOINT_RESTORE, c.COMPILATION, c.STALL)
 
@@ -22,7 +22,7 @@ def divergence_findings(case: FindingInputs) -> Iterator[Finding]:
     if (origin := _origin(case.account.breakdowns)) is None:
         return
     index, event = origin
-    breakdowns, end = case.account.breakdowns, max(case.report["steps"], event.step)
+    breakdowns, end = case.account.breakdowns, max(case.report.steps, event.step)
     seconds = case.claims.take(index, _time_since(breakdowns[index], event))
     for later, breakdown in enumerate(breakdowns[index + 1 :], index + 1):
         seconds += case.claims.take(later, {**breakdown.totals, c.DOWNTIME: breakdown.downtime_before})
@@ -30,7 +30,7 @@ def divergence_findings(case: FindingInputs) -> Iterator[Finding]:
     if end > event.step:
         evidence += f" and stayed so for {counted(end - event.step + 1, 'step')}: {case.share(seconds)}."
     else:
-        evidence += ", the last one so far." if case.report["status"] == "running" else ", the last one."
+        evidence += ", the last one so far." if case.report.status == "running" else ", the last one."
     advice = _advice(case, breakdowns[: index + 1], event.step)
     yield Finding("divergence", seconds, "The loss diverged", evidence, advice, event.step, end)
 
@@ -94,7 +94,7 @@ def _advice(case: FindingInputs, attempts: list[Breakdown], step: int) -> str:
         back = f"the checkpoint of step {good[-1]:,} or an earlier one"
     elif not any(map(saved_steps, attempts)) and not attempts[-1].attempt.start_step:
         back += ", if there is one"
-    stop = "Stop the job, and go" if case.report["status"] == "running" else "Go"
+    stop = "Stop the job, and go" if case.report.status == "running" else "Go"
     fixes = "A lower learning rate or gradient clipping"
     if case.settings.get("precision") == "fp16":
         fixes = "A lower learning rate, gradient clipping or bfloat16 in place of fp16"

@@ -9,9 +9,9 @@ from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import duration
 from ..._ledger.account import Breakdown
+from ..schema import Finding
 from .case import FindingInputs
 from .causes import as_causes, heard_ranks, seconds_by_culprit
-from .finding import Finding
 
 _CATEGORIES = (c.STALL, c.PRODUCTIVE, c.DATA_LOADING, c.OTHER)
 _FREEZE = (

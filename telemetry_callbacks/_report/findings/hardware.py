@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..._core.text import counted
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 
 _THROTTLED_SHARE, _MIN_THROTTLE_SAMPLES = 0.25, 3
 _LOW_MFU, _MIN_STEPS_FOR_MFU = 0.2, 10
@@ -31,8 +31,8 @@ def _throttling(case: FindingInputs) -> Finding | None:
     evidence = f"Heat or a power limit slowed {device} of {host} in {shares[worst]:.0%} of the samples."
     if len(shares) > 1:
         evidence += f" {counted(len(shares), 'device')} were throttled in all."
-    if (hottest := case.reading("system/gpu/temperature_celsius", "max")) is not None:
-        evidence += f" The hottest reading was {hottest:.0f} C."
+    if heat := case.report.hardware.readings.get("system/gpu/temperature_celsius"):
+        evidence += f" The hottest reading was {heat.max:.0f} C."
     return Finding(
         "throttling",
         None,
@@ -44,7 +44,7 @@ def _throttling(case: FindingInputs) -> Finding | None:
 
 
 def _low_mfu(case: FindingInputs) -> Finding | None:
-    mfu, spent = case.report["throughput"]["mfu"], case.spent
+    mfu, spent = case.report.throughput.mfu, case.spent
     if not mfu or spent.steps < _MIN_STEPS_FOR_MFU or not spent.stepping:
         return None
     # Waits have findings of their own.
@@ -55,7 +55,7 @@ def _low_mfu(case: FindingInputs) -> Finding | None:
     safe = "Profile one step"
     if case.backend in ("jax", "tensorflow"):
         safe += f", and try steps_per_execution above {case.setting('steps_per_execution') or 1:g}"
-    elif not case.report["compiler_ran"]:
+    elif not case.report.compiler_ran:
         safe += f", and try {case.words.compile}"
     batch = case.setting("batch_size")
     options = f"A batch larger than {batch:g}" if batch else "A larger batch"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from ..._core import categories as c
 from ..._core.text import duration
+from ..schema import Finding
 from ..spending import FIRST_BATCH
 from .case import FindingInputs
-from .finding import Finding
 from .start_up import beyond_ordinary
 from .stragglers import slow_ranks_excess
 
@@ -48,9 +48,9 @@ def _on_first_batch(case: FindingInputs) -> str:
 
 
 def on_input(case: FindingInputs, waited: float) -> str:
-    figures, workers = case.report["input"].get("train", {}), case.setting("num_workers")
+    figures, workers = case.report.input.get("train", {}), case.setting("num_workers")
     prefix, place = case.words.loader_prefix, case.words.loader_place
-    if ray := case.report["input"].get("ray"):
+    if ray := case.report.input.get("ray"):
         stage = max(_RAY_STAGES, key=lambda stage: ray.get(f"{stage}_total_seconds") or 0)
         if stage == _RAY_STAGES[0]:
             return "Ray Data makes blocks too slowly: give its operators more CPUs, or materialize() them."
@@ -68,8 +68,11 @@ def on_input(case: FindingInputs, waited: float) -> str:
             )
         return "Most of it is at the start of each epoch. Make epochs longer, or their set-up shorter."
     advice = _more_workers(case, waited)
-    if (cpu := case.reading("system/cpu_percent") or 0) >= _BUSY_CPU_PERCENT:
-        advice += f" The CPUs are {cpu:.0f}% busy, so add cores too, or prepare the samples ahead of time."
+    cpu = case.report.hardware.readings.get("system/cpu_percent")
+    if cpu is not None and (cpu.mean or 0) >= _BUSY_CPU_PERCENT:
+        advice += (
+            f" The CPUs are {cpu.mean:.0f}% busy, so add cores too, or prepare the samples ahead of time."
+        )
     return advice
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ..._core.text import byte_size, duration
 from ..._ledger.memory import Leak
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 
 
 def memory_findings(case: FindingInputs) -> Iterator[Finding]:
@@ -21,18 +21,18 @@ def memory_findings(case: FindingInputs) -> Iterator[Finding]:
 def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
     breakdowns = case.account.breakdowns
     ended = [
-        (breakdown, attempt["cause"])
-        for breakdown, attempt in zip(breakdowns, case.report["attempts"][-len(breakdowns) :], strict=True)
-        if attempt["cause"] and attempt["cause"]["kind"] == "out_of_memory"
+        (breakdown, attempt.cause)
+        for breakdown, attempt in zip(breakdowns, case.report.attempts[-len(breakdowns) :], strict=True)
+        if attempt.cause and attempt.cause.kind == "out_of_memory"
     ]
     if not ended:
         return
     breakdown, cause = ended[-1]
-    who = "A rank" if cause["rank"] is None else f"Rank {cause['rank']}"
-    who += f" on {cause['host']}" if cause["host"] else ""
-    how = f"raised {cause['error']}" if cause["error"] else "was killed, most likely by the kernel,"
+    who = "A rank" if cause.rank is None else f"Rank {cause.rank}"
+    who += f" on {cause.host}" if cause.host else ""
+    how = f"raised {cause.error}" if cause.error else "was killed, most likely by the kernel,"
     evidence = f"{who} {how} after step {breakdown.end_step or 0:,}."
-    readings = breakdown.attempt.measurements.memory.last_readings(cause["host"] or "")
+    readings = breakdown.attempt.measurements.memory.last_readings(cause.host or "")
     fullest = sorted(readings.items(), key=lambda item: -item[1].used / item[1].limit)[:2]
     if fullest:
         parts = [
@@ -44,7 +44,7 @@ def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
         evidence += f" Memory ended {len(ended)} attempts in all."
     if leak is not None:
         advice = "Memory grew steadily before that, so mend the growth first."
-    elif cause["error"] in (None, "MemoryError"):
+    elif cause.error in (None, "MemoryError"):
         advice = "Give the job more host memory, or hold fewer batches ahead in the loader."
     else:
         advice = (

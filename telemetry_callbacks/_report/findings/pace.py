@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import counted, duration, fine_duration
@@ -12,9 +14,9 @@ from ..._ledger.account import Account, Breakdown
 from ..._ledger.steps.course import Rise
 from ..._ledger.steps.levels import Slowdown
 from ..._ledger.steps.recurrences import Recurrence
+from ..schema import Finding
 from .case import FindingInputs
 from .causes import CALLBACKS
-from .finding import Finding
 
 SLOWDOWN, PERIODIC_STEPS, STEP_TIME_CREEP = "slowdown", "periodic_steps", "step_time_creep"
 _MAX_SLOWDOWNS = 3
@@ -67,8 +69,8 @@ def pace_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Fi
     )
     for finding in found:
         if finding.seconds is not None:
-            finding.seconds = min(finding.seconds, max(0.0, room))
-            room -= finding.seconds
+            seconds = min(finding.seconds, max(0.0, room))
+            finding, room = structs.replace(finding, seconds=seconds), room - seconds
         yield finding
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..._core import categories as c
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 
 _MUCH_PADDING = 0.2
 
 
 def padding_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
     """Its share is of the productive time that the other findings leave."""
-    fraction = case.report["throughput"].get("padding_fraction")
+    fraction = case.report.throughput.padding_fraction
     if fraction is None or not fraction > _MUCH_PADDING:
         return
     promised = sum(max(0.0, (f.seconds or 0) - case.account.totals[f.category] / 1e6) for f in others)

@@ -9,8 +9,8 @@ from ..._core.alert_names import CRASH_LOOP
 from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED, Breakdown
 from ..restart_history import CrashLoop, Reason, Setback, saves_are_unseen, setbacks
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 from .saving import SavingPlan
 
 _LEAST_UNSAVED_SECONDS = 0.5
@@ -68,8 +68,8 @@ def _on_crash_loop(case: FindingInputs, loop: CrashLoop, end: int | None) -> str
 def restart_findings(case: FindingInputs) -> Iterator[Finding]:
     totals = case.account.totals
     if case.matters(down := totals[c.DOWNTIME] / 1e6):
-        attempts = case.report["attempts"]
-        endings = [attempt["status"] for attempt in attempts[:-1] if attempt["status"] in DISRUPTED]
+        attempts = case.report.attempts
+        endings = [attempt.status for attempt in attempts[:-1] if attempt.status in DISRUPTED]
         evidence = (
             f"Nothing ran for {duration(down)} after {counted(len(endings), 'disruption')} "
             f"({', '.join(sorted(set(endings)))})."
@@ -97,7 +97,7 @@ def _on_downtime(case: FindingInputs) -> str:
             "Restart without waiting for a person or a queue: torchrun --max-restarts, Slurm's --requeue or "
             "a Kubernetes restart policy, with a spare host if you can."
         )
-    errors = sorted({attempt["error"] for attempt in case.report["attempts"] if attempt["error"]})
+    errors = sorted({attempt.error for attempt in case.report.attempts if attempt.error})
     return f"{advice} Also fix the {', '.join(errors[:3])} that ended it." if errors else advice
 
 
@@ -123,7 +123,7 @@ def _lost_work(case: FindingInputs, lost: float) -> Iterator[Finding]:
 
 def _on_setbacks(case: FindingInputs, found: Sequence[Setback]) -> str:
     reasons: list[Reason] = list(dict.fromkeys(setback.reason for setback in found))[:2] or ["failure"]
-    if not case.report["checkpoints"]["saves"] and not saves_are_unseen(case.account):
+    if not case.report.checkpoints.saves and not saves_are_unseen(case.account):
         reasons.append("failure")  # whatever ended it, it needs checkpoints
     return " ".join(_on_setback(case, reason) for reason in dict.fromkeys(reasons))
 
@@ -146,10 +146,10 @@ def _on_setback(case: FindingInputs, reason: Reason) -> str:
 
 
 def _on_failure(case: FindingInputs) -> str:
-    figures = case.report["checkpoints"]
-    if figures["failed_saves"]:
-        return f"{counted(figures['failed_saves'], 'save')} failed: mend that first."
-    if figures["saves"]:
+    figures = case.report.checkpoints
+    if figures.failed_saves:
+        return f"{counted(figures.failed_saves, 'save')} failed: mend that first."
+    if figures.saves:
         return SavingPlan(case).for_lost_work()
     if saves_are_unseen(case.account):
         return (
@@ -162,16 +162,16 @@ def _on_failure(case: FindingInputs) -> str:
 def _unsaved_work(case: FindingInputs) -> Iterator[Finding]:
     """It promises no seconds: the work is lost only if the job did not save in a way that we cannot see."""
     report, last = case.report, case.account.breakdowns[-1]
-    seconds, figures = last.totals[c.PRODUCTIVE] / 1e6, report["checkpoints"]
+    seconds, figures = last.totals[c.PRODUCTIVE] / 1e6, report.checkpoints
     if last.status not in DISRUPTED or not last.ledger.steps or seconds < _LEAST_UNSAVED_SECONDS:
         return
     looping = case.crash_loops and case.crash_loops[-1].attempts.stop == len(case.account.breakdowns)
-    if figures["saves"] or saves_are_unseen(case.account) or looping:
+    if figures.saves or saves_are_unseen(case.account) or looping:
         return
     ending = "failed" if last.status == "failed" else f"was {last.status}"
     evidence = (
         f"The job {ending} after {counted(last.ledger.steps, 'step')}, worth {duration(seconds)}, and no "
-        f"save {'succeeded' if figures['failed_saves'] else 'was seen'}. All of this is lost unless it was "
+        f"save {'succeeded' if figures.failed_saves else 'was seen'}. All of this is lost unless it was "
         "saved some other way."
     )
     advice = _on_failure(case).removeprefix("No save was seen. ")

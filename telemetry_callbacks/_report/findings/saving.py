@@ -15,11 +15,11 @@ class SavingPlan:
     """There must have been a save. `steps` is the interval to use; it equals `present` if that is fine."""
 
     def __init__(self, case: FindingInputs) -> None:
-        self._case, figures = case, case.report["checkpoints"]
-        self.present = max(1, round(figures["interval_steps"]))
-        self._best = figures["advice"] or best_saving(case.account, min_failures=1)
+        self._case, figures = case, case.report.checkpoints
+        self.present = max(1, figures.interval_steps or 0)
+        self._best = figures.advice or best_saving(case.account, min_failures=1)
         if self._best:
-            wanted = self._best["interval_steps"]
+            wanted = self._best.interval_steps
         else:
             in_time = _MOST_SECONDS_UNSAVED * case.spent.steps / max(case.spent.stepping, 1e-9)
             wanted = max(
@@ -43,11 +43,11 @@ class SavingPlan:
         if not self._best:
             won = 1 - self.present / self.steps
             return f"Saving less often wins {won:.0%} of it, though a crash then loses more: {change}."
-        figures = self._case.report["checkpoints"]
-        between = duration(self._best["seconds_between_failures"])
-        rate = f"a failure every {between}" if figures["advice"] else f"one failure in {between}"
-        text = f"With {rate} and {duration(figures['save_seconds'])} a save, the best interval is {change}."
-        return text if figures["advice"] else f"{text} One failure gives only a rough guide."
+        figures = self._case.report.checkpoints
+        between = duration(self._best.seconds_between_failures)
+        rate = f"a failure every {between}" if figures.advice else f"one failure in {between}"
+        text = f"With {rate} and {duration(figures.save_seconds or 0)} a save, the best interval is {change}."
+        return text if figures.advice else f"{text} One failure gives only a rough guide."
 
     def _in_use(self) -> str:
         case, words = self._case, self._case.words

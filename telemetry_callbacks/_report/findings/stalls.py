@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.alert_names import HANG
 from ..._core.text import duration
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 from .stragglers import slow_ranks_excess
 
 
@@ -16,18 +16,18 @@ def stall_findings(case: FindingInputs) -> Iterator[Finding]:
     stalled = case.spent.recurring[c.STALL] - slow_ranks_excess(case).in_stalls
     if case.matters(stalled):
         evidence = f"Steps that took over {c.STALL_RATIO} times the typical one cost {case.share(stalled)}."
-        times = case.report["step_time"]
-        if (times["max_seconds"] or 0) > c.STALL_EXCESS / 1e6:
-            longest, usual = duration(times["max_seconds"]), duration(times["median_seconds"])
+        times = case.report.step_time
+        if times.max_seconds and times.max_seconds > c.STALL_EXCESS / 1e6:
+            longest, usual = duration(times.max_seconds), duration(times.median_seconds or 0)
             evidence += f" The longest took {longest}, against a median of {usual}."
         yield Finding(c.STALL, stalled, "Some steps stall", evidence, on_stalls(case))
 
 
 def on_stalls(case: FindingInputs) -> str:
-    hangs = [event for event in case.report["events"] if event["name"] == HANG]
+    hangs = [event for event in case.report.events if event.name == HANG]
     if hangs:
         return (
-            f"A hang was reported at step {hangs[0]['step']} on rank {hangs[0]['rank']}. Its event in the "
+            f"A hang was reported at step {hangs[0].step} on rank {hangs[0].rank}. Its event in the "
             "journal has every thread's stack."
         )
     return (

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ..._core import categories as c
 from ..._core.text import counted, duration
+from ..schema import Finding
 from ..spending import FIRST_BATCH
 from .case import FindingInputs
-from .finding import Finding
 
 # Seconds for one attempt: the most that is ordinary, and how much of more than that no fix would remove.
 _ORDINARY_START = {
@@ -43,7 +43,7 @@ def compilation_findings(case: FindingInputs) -> Iterator[Finding]:
             f"It compiled in {counted(case.spent.stops[c.COMPILATION], 'step')}. "
             f"Without the first, that is about {case.share(again)}."
         )
-    elif not case.report["compiler_ran"]:
+    elif not case.report.compiler_ran:
         evidence = f"No compiler was seen, yet the first steps took {_by_attempt(case, c.COMPILATION)} extra."
         yield Finding(c.COMPILATION, first, "Warm-up is slow", evidence, _WARM_UP)
         return

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ..._core import categories as c
 from ..._core.text import counted, duration
 from ..checkpoints import longest_interval
+from ..schema import Finding
 from ..spending import usual_interval
 from .case import FindingInputs
-from .finding import Finding
 from .saving import RARER, SavingPlan
 
 CUSTOM = "Do it less often, on a background thread, or in a job of its own."
@@ -49,12 +49,12 @@ def _stop_evidence(case: FindingInputs, category: str, noun: str) -> str:
 
 
 def on_saves(case: FindingInputs) -> str:
-    figures, cheaper = case.report["checkpoints"], case.words.cheaper_saves
+    figures, cheaper = case.report.checkpoints, case.words.cheaper_saves
     if case.settings.get("async_checkpoints"):
         cheaper = "Saves are asynchronous already, so what blocks is copying the state or an earlier save."
-    if figures["failed_saves"]:
-        return f"{counted(figures['failed_saves'], 'save')} failed: mend that first. {cheaper}"
-    if figures["saves"] < 2:
+    if figures.failed_saves:
+        return f"{counted(figures.failed_saves, 'save')} failed: mend that first. {cheaper}"
+    if figures.saves < 2:
         return cheaper
     return f"{cheaper} {SavingPlan(case).for_costly_saves()}".strip()
 
@@ -70,7 +70,7 @@ def on_evaluation(case: FindingInputs) -> str:
         " If early stopping, a schedule or the choice of the best checkpoint goes by validation, this "
         "changes what the model learns. Validating checkpoints in a separate job wins all of it."
     )
-    waited = case.report["input"].get("validation", {}).get("blocked_total_seconds", 0)
+    waited = case.report.input.get("validation", {}).get("blocked_total_seconds", 0)
     if waited > case.spent.recurring[c.EVALUATION] / 2:
         more = "Most of it is waiting for validation batches, so give that loader more workers."
         return f"{more}{case.sharding_warning} {advice}"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..._core import categories as c
 from ..._core.text import duration
 from ..._ledger.reduction.stragglers import listed
+from ..schema import Finding
 from ..slow_ranks import SlowRank
 from .case import FindingInputs
-from .finding import Finding
 from .suspensions import ON_SUSPENSION, suspended_seconds
 
 UNEVEN_RANKS = (

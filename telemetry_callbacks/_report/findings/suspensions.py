@@ -10,8 +10,8 @@ from ..._core.alert_names import SUSPENSION
 from ..._core.records import Event
 from ..._core.text import counted
 from ..._ledger.account import Breakdown
+from ..schema import Finding
 from .case import FindingInputs
-from .finding import Finding
 
 ON_SUSPENSION = (
     "The cause lies outside the job: Ctrl-Z or SIGSTOP, a scheduler that suspends it for another, a paused "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +13,7 @@ from ..._core.text import counted
 from ..._ledger.account import DISRUPTED, Breakdown
 from ..model import Report
 from ..rates import device_seconds_by_category
+from ..schema import Figures, Finding
 from ..slow_ranks import slow_ranks
 
 DAMAGED = "damaged"
@@ -82,66 +82,64 @@ class Row(Struct):
 
 def row_of(report: Report) -> Row:
     figures, account = report._figures, report._account
-    if figures["device_seconds"] is None or figures["device_seconds"] > _MOST_DEVICE_SECONDS:
+    if figures.device_seconds is None or figures.device_seconds > _MOST_DEVICE_SECONDS:
         raise InputError("Its journal claims more device time than any cluster has.")
     first, last = account.breakdowns[0], account.breakdowns[-1]
     by_category = device_seconds_by_category(account)
-    cost, progress = figures["cost"] or {}, figures["progress"]
+    cost, progress = figures.cost, figures.progress
     hosts, failures_without_host = _hosts(report)
-    device = figures["settings"].get("device")
+    device = figures.settings.get("device")
     return Row(
-        figures["run_name"],
-        figures["run_dir"],
-        figures["status"],
+        figures.run_name,
+        figures.run_dir or "",
+        figures.status,
         _damage(figures),
-        figures["run"],
-        never_ended=figures["status"] == "killed",
-        hanging=figures["status"] == "running" and _hangs(figures),
+        figures.run,
+        never_ended=figures.status == "killed",
+        hanging=figures.status == "running" and _hangs(figures),
         start_time=first.attempt.start_time,
         last_seen=last.end_time,
-        steps=figures["steps"],
-        total_steps=progress["total_steps"],
-        progress=min(1.0, figures["steps"] / progress["total_steps"]) if progress["total_steps"] else None,
-        remaining_seconds=progress["remaining_seconds"],
-        goodput=figures["goodput"],
-        wall_seconds=figures["wall_seconds"],
-        device_seconds=float(figures["device_seconds"]),
-        cost=cost.get("total"),
-        allocated_goodput=figures["allocated_goodput"],
-        allocated_seconds=figures["allocated_seconds"],
-        allocated_device_seconds=figures["device_seconds"] - by_category.get(categories.DOWNTIME, 0.0),
-        allocated_cost=cost.get("allocated"),
-        elapsed_goodput=figures["elapsed_goodput"],
-        elapsed_seconds=figures["elapsed_seconds"],
-        framework=figures["framework"],
+        steps=figures.steps,
+        total_steps=progress.total_steps,
+        progress=min(1.0, figures.steps / progress.total_steps) if progress.total_steps else None,
+        remaining_seconds=progress.remaining_seconds,
+        goodput=figures.goodput,
+        wall_seconds=figures.wall_seconds,
+        device_seconds=float(figures.device_seconds),
+        cost=cost.total if cost else None,
+        allocated_goodput=figures.allocated_goodput,
+        allocated_seconds=figures.allocated_seconds,
+        allocated_device_seconds=figures.device_seconds - by_category.get(categories.DOWNTIME, 0.0),
+        allocated_cost=cost.allocated if cost else None,
+        elapsed_goodput=figures.elapsed_goodput,
+        elapsed_seconds=figures.elapsed_seconds,
+        framework=figures.framework,
         device=str(device) if device else None,
         devices=last.attempt.measurements.devices,
-        attempts=len(figures["attempts"]),
+        attempts=len(figures.attempts),
         failures_without_host=failures_without_host,
-        first_finding=next((finding["title"] for finding in figures["findings"]), None),
+        first_finding=next((finding.title for finding in figures.findings), None),
         labels=_labels(report),
-        seconds=dict(figures["seconds"]),
+        seconds=dict(figures.seconds),
         device_seconds_by_category=by_category,
-        findings=[_fix(finding, figures, by_category) for finding in figures["findings"]],
+        findings=[_fix(finding, figures, by_category) for finding in figures.findings],
         hosts=hosts,
     )
 
 
-def _damage(figures: dict[str, Any]) -> str | None:
+def _damage(figures: Figures) -> str | None:
     """A kill may tear an attempt's last line, and so may reading while it is written. Neither is damage."""
-    torn = sum(attempt["status"] in ("killed", "running") for attempt in figures["attempts"])
-    if figures["skipped_lines"] <= torn:
+    torn = sum(attempt.status in ("killed", "running") for attempt in figures.attempts)
+    if figures.skipped_lines <= torn:
         return None
-    return f"Skipped {counted(figures['skipped_lines'], 'damaged line')} in its journal."
+    return f"Skipped {counted(figures.skipped_lines, 'damaged line')} in its journal."
 
 
-def _hangs(figures: dict[str, Any]) -> bool:
+def _hangs(figures: Figures) -> bool:
     """Whether the newest attempt reported a hang, and has finished no step since."""
     return any(
-        event["name"] == HANG
-        and event["attempt"] == len(figures["attempts"])
-        and event["step"] >= figures["steps"]
-        for event in figures["events"]
+        event.name == HANG and event.attempt == len(figures.attempts) and event.step >= figures.steps
+        for event in figures.events
     )
 
 
@@ -150,21 +148,21 @@ def _labels(report: Report) -> dict[str, str]:
     labels: dict[str, str] = {}
     for breakdown in report._account.breakdowns:
         labels |= breakdown.attempt.start.automatic_labels
-    return {**labels, **report._figures["labels"]}
+    return {**labels, **report._figures.labels}
 
 
-def _fix(finding: dict[str, Any], figures: dict[str, Any], by_category: dict[str, float]) -> Fix:
-    category, seconds = finding["category"], finding["seconds"]
+def _fix(finding: Finding, figures: Figures, by_category: dict[str, float]) -> Fix:
+    category, seconds = finding.category, finding.seconds
     device_seconds = cost = None
-    if seconds is not None and figures["wall_seconds"]:
+    if seconds is not None and figures.wall_seconds:
         # Attempts may differ in size, so the category's own time says best how many devices it held.
-        if figures["seconds"].get(category) and category in by_category:
-            device_seconds = seconds * by_category[category] / figures["seconds"][category]
+        if figures.seconds.get(category) and category in by_category:
+            device_seconds = seconds * by_category[category] / figures.seconds[category]
         else:
-            device_seconds = seconds * figures["device_seconds"] / figures["wall_seconds"]
-        if figures["cost"]:
-            cost = device_seconds / 3600 * figures["cost"]["per_device_hour"]
-    return Fix(category, finding["title"], finding["advice"], seconds, device_seconds, cost)
+            device_seconds = seconds * sum(by_category.values()) / figures.wall_seconds
+        if figures.cost:
+            cost = device_seconds / 3600 * figures.cost.per_device_hour
+    return Fix(category, finding.title, finding.advice, seconds, device_seconds, cost)
 
 
 def _hosts(report: Report) -> tuple[list[HostUse], int]:
@@ -177,18 +175,18 @@ def _hosts(report: Report) -> tuple[list[HostUse], int]:
         return uses.setdefault(host, HostUse(host))
 
     # Attempts that are known only from a checkpoint come first, and name no host.
-    for breakdown, attempt in zip(breakdowns, figures["attempts"][-len(breakdowns) :], strict=True):
+    for breakdown, attempt in zip(breakdowns, figures.attempts[-len(breakdowns) :], strict=True):
         hosts, all_are_known = _hosts_of(breakdown)
-        cause = attempt["cause"] or {}
+        cause = attempt.cause
         # Version 1 did not record whether an error was only the answer to another rank's.
-        is_guess = cause.get("kind") == "exception" and breakdown.attempt.start.version == 1
-        origin = None if is_guess else cause.get("host")
+        is_guess = cause and cause.kind == "exception" and breakdown.attempt.start.version == 1
+        origin = cause.host if cause and not is_guess else None
         origin = origin or (hosts[0] if all_are_known and len(hosts) == 1 else None)
         for host in dict.fromkeys([*hosts, origin] if origin else hosts):
-            use(host).seconds += attempt["wall_seconds"]
-        if attempt["status"] not in DISRUPTED:
+            use(host).seconds += breakdown.length / 1e6
+        if attempt.status not in DISRUPTED:
             continue
-        kind = cause.get("kind") or ("exception" if attempt["status"] == "failed" else attempt["status"])
+        kind = cause.kind if cause else "exception" if attempt.status == "failed" else attempt.status
         if origin is None:
             without_host += kind != "preempted"
         elif kind == "preempted":

@@ -1,5 +1,5 @@
 """The report as one page that needs no network."""
 
-from .render import notebook_frame, render_html
+from .render import fill_page, notebook_frame
 
-__all__ = ["notebook_frame", "render_html"]
+__all__ = ["fill_page", "notebook_frame"]

@@ -6,7 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from ..._core import categories
+from ..schema import Figures
 from ..text import phrases
 from . import words
 
@@ -35,56 +38,52 @@ class Pipeline(NamedTuple):
     facts: list[tuple[str, str]]
 
 
-def headline_tiles(figures: Mapping[str, Any]) -> list[Tile]:
-    step_time, rates, tiles = figures["step_time"], figures["throughput"], []
-    if step_time["median_seconds"] is not None:
-        slow = f"95th percentile {words.duration(step_time['p95_seconds'])}"
-        tiles.append(Tile("Median step", words.duration(step_time["median_seconds"]), slow))
-    amount = "tokens" if rates["tokens_per_second"] is not None else "samples"
-    for key, label, spell, meaning in (
-        (f"{amount}_per_second", f"{amount.capitalize()} per second", words.number, "while stepping"),
-        ("mfu", "MFU", words.percent, "of the devices' peak FLOP/s"),
+def headline_tiles(figures: Figures) -> list[Tile]:
+    step_time, rates, tiles = figures.step_time, figures.throughput, []
+    if step_time.median_seconds is not None:
+        slow = f"95th percentile {words.duration(step_time.p95_seconds)}"
+        tiles.append(Tile("Median step", words.duration(step_time.median_seconds), slow))
+    amount = ("Tokens per second", rates.tokens_per_second, rates.end_to_end_tokens_per_second)
+    if rates.tokens_per_second is None:
+        amount = ("Samples per second", rates.samples_per_second, rates.end_to_end_samples_per_second)
+    for label, steady, overall, spell, meaning in (
+        (*amount, words.number, "while stepping"),
+        ("MFU", rates.mfu, rates.end_to_end_mfu, words.percent, "of the devices' peak FLOP/s"),
     ):
-        if rates[key] is not None:
-            overall = rates[f"end_to_end_{key}"]
+        if steady is not None:
             detail = meaning if overall is None else f"{meaning}; {spell(overall)} over the whole run"
-            tiles.append(Tile(label, spell(rates[key]), detail))
-    if disruptions := len(figures["disruptions"]):
-        cost = figures["disruption_cost_seconds"]
+            tiles.append(Tile(label, spell(steady), detail))
+    if disruptions := len(figures.disruptions):
+        cost = figures.disruption_cost_seconds
         tiles.append(
             Tile("Disruptions", words.count(disruptions), f"took {words.duration(cost)}" if cost else "")
         )
-    if (price := figures["cost"]) is not None:
-        tiles.append(
-            Tile("Cost", words.money(price["total"]), f"{words.money(price['badput'])} not productive")
-        )
-    left = figures["progress"]
-    if left["remaining_seconds"] and (steps := phrases.steps_of_plan(figures)):
-        cost = "" if left["remaining_cost"] is None else f", {words.money(left['remaining_cost'])} to pay"
-        tiles.append(Tile("To finish, about", words.duration(left["remaining_seconds"]), steps + cost))
+    if (price := figures.cost) is not None:
+        tiles.append(Tile("Cost", words.money(price.total), f"{words.money(price.badput)} not productive"))
+    left = figures.progress
+    if left.remaining_seconds and (steps := phrases.steps_of_plan(figures)):
+        to_pay = "" if left.remaining_cost is None else f", {words.money(left.remaining_cost)} to pay"
+        tiles.append(Tile("To finish, about", words.duration(left.remaining_seconds), steps + to_pay))
     return tiles
 
 
-def findings(
-    figures: Mapping[str, Any], whole_run_seconds: float, traces: Mapping[int, str]
-) -> list[dict[str, Any]]:
+def findings(figures: Figures, whole_run_seconds: float, traces: Mapping[int, str]) -> list[dict[str, Any]]:
     """Findings and cost are the whole run's, also in a report on an interval."""
-    total_cost = figures["cost"] and figures["cost"]["total"]
+    total_cost = figures.cost.total if figures.cost else None
     cards = []
-    for finding in figures["findings"]:
-        seconds, evidence = finding["seconds"], finding["evidence"] or []
+    for finding in figures.findings:
+        seconds = finding.seconds
         share = seconds / whole_run_seconds if seconds is not None and whole_run_seconds else None
         cards.append(
             {
-                **finding,
-                "tone": words.category(finding["category"]).tone,
-                "evidence": [evidence] if isinstance(evidence, str) else evidence,
-                "causes": [*map(phrases.cause_in_words, finding.get("causes", [])[: phrases.MAX_CAUSES])],
+                **structs.asdict(finding),
+                "tone": words.category(finding.category).tone,
+                "causes": [*map(phrases.cause_in_words, finding.causes[: phrases.MAX_CAUSES])],
                 "traces": [
                     file
                     for step, file in traces.items()
-                    if finding["category"] == "slowdown"
-                    and finding["start_step"] <= step <= finding["end_step"] + 50
+                    if finding.category == "slowdown"
+                    and (finding.start_step or 0) <= step <= (finding.end_step or 0) + 50
                 ],
                 "share": share,
                 "cost": share * total_cost if share and total_cost else None,
@@ -93,14 +92,14 @@ def findings(
     return cards
 
 
-def breakdown(figures: Mapping[str, Any]) -> list[dict[str, Any]]:
+def breakdown(figures: Figures) -> list[dict[str, Any]]:
     """Productive time first, then the rest by size."""
-    wall = figures["wall_seconds"]
-    costs = figures["cost"]["by_category"] if figures["cost"] and not figures["interval"] else None
-    ranked = sorted(figures["seconds"].items(), key=lambda item: (item[0] != categories.PRODUCTIVE, -item[1]))
+    wall = figures.wall_seconds
+    costs = figures.cost.by_category if figures.cost and not figures.interval else None
+    ranked = sorted(figures.seconds.items(), key=lambda item: (item[0] != categories.PRODUCTIVE, -item[1]))
     return [
         {
-            **words.category(name, figures["compiler_ran"])._asdict(),
+            **words.category(name, figures.compiler_ran)._asdict(),
             "seconds": seconds,
             "share": seconds / wall if wall else 0.0,
             "cost": None if costs is None else costs.get(name, 0.0),
@@ -109,22 +108,22 @@ def breakdown(figures: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def attempts(figures: Mapping[str, Any]) -> list[dict[str, Any]]:
-    costs = {disruption["attempt"]: disruption["cost_seconds"] for disruption in figures["disruptions"]}
+def attempts(figures: Figures) -> list[dict[str, Any]]:
+    costs = {disruption.attempt: disruption.cost_seconds for disruption in figures.disruptions}
     return [
         {
-            **attempt,
+            **structs.asdict(attempt),
             "number": number,
             "disruption_seconds": costs.get(number),
-            "ending": attempt["cause"] and phrases.ending_in_words(attempt["cause"]),
+            "ending": attempt.cause and phrases.ending_in_words(attempt.cause),
         }
-        for number, attempt in enumerate(figures["attempts"], 1)
+        for number, attempt in enumerate(figures.attempts, 1)
     ]
 
 
-def pipelines(figures: Mapping[str, Any]) -> list[Pipeline]:
+def pipelines(figures: Figures) -> list[Pipeline]:
     found = []
-    for split, values in figures["input"].items():
+    for split, values in figures.input.items():
         pipeline = Pipeline("Ray Data" if split == "ray" else words.label(split.capitalize()), {}, [])
         for key, value in values.items():
             if match := _STATISTIC.fullmatch(key):
@@ -137,13 +136,13 @@ def pipelines(figures: Mapping[str, Any]) -> list[Pipeline]:
     return found
 
 
-def readings(figures: Mapping[str, Any], charts: Mapping[str, Any]) -> list[dict[str, Any]]:
+def readings(figures: Figures, charts: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Devices before hosts. Each has its chart's name, if it has one."""
     chart_names = {chart.get("key"): name for name, chart in charts.items()}
     rows = []
-    for key, gauge in sorted(figures["hardware"]["readings"].items(), key=_reading_order):
+    for key, gauge in sorted(figures.hardware.readings.items(), key=_reading_order):
         title, unit = words.title_and_unit(key)
-        spelt = {name: words.quantity(value, unit) for name, value in gauge.items()}
+        spelt = {name: words.quantity(value, unit) for name, value in structs.asdict(gauge).items()}
         rows.append({"title": title, "chart": chart_names.get(key), **spelt})
     return rows
 

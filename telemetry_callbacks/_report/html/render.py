@@ -8,8 +8,10 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from ..._core.alert_names import TRACE
+from ..._journal.loading import Run
+from ..._ledger.account import Account
 from ..._ledger.series.overview import MAX_METRICS
-from ..contents import Contents
+from ..schema import Figures
 from . import figures as arranged
 from .charts import chart_data
 from .series import Unreadable, read_series
@@ -19,26 +21,25 @@ if TYPE_CHECKING:
     import jinja2
 
 
-def render_html(report: Contents) -> str:
-    """The charts need a second reading of the journal. If that fails, the rest still comes."""
-    figures = report._figures
-    said = {event["message"] for event in figures["events"][:MAX_ROWS]}
-    notes = [note for note in figures["notes"] if note not in said]
+def fill_page(figures: Figures, run: Run, account: Account) -> str:
+    """Make the page. Its charts need a second reading of the journal; if that fails, the rest still comes."""
+    said = {event.message for event in figures.events[:MAX_ROWS]}
+    notes = [note for note in figures.notes if note not in said]
     charts: dict[str, Any] = {}
     try:
-        series = read_series(report)
+        series = read_series(figures, run, account)
     except Unreadable as reason:
         notes.insert(
             0, f"This page has no charts: {reason}. `telemetry-callbacks report --html` makes it anew."
         )
     else:
-        charts = chart_data(series, report._account, figures["compiler_ran"]) if series.length else {}
+        charts = chart_data(series, account, figures.compiler_ran) if series.length else {}
         if series.metrics_left_out:
             notes.insert(0, f"Only the first {MAX_METRICS} metrics have charts.")
     return _template().render(
         report=figures,
         tiles=arranged.headline_tiles(figures),
-        findings=arranged.findings(figures, report._account.wall / 1e6, _traces(report)),
+        findings=arranged.findings(figures, account.wall / 1e6, _traces(account)),
         breakdown=arranged.breakdown(figures),
         attempts=arranged.attempts(figures),
         pipelines=arranged.pipelines(figures),
@@ -48,17 +49,16 @@ def render_html(report: Contents) -> str:
     )
 
 
-def _traces(report: Contents) -> dict[int, str]:
+def _traces(account: Account) -> dict[int, str]:
     """By step, the files that `trace_on_slowdown` kept. A journal may come from anywhere."""
-    events = [event for each in report._account.breakdowns for event in each.attempt.measurements.events]
+    events = [event for each in account.breakdowns for event in each.attempt.measurements.events]
     return {e.step: e.detail for e in events if e.name == TRACE and re.fullmatch(r"traces/[\w.-]+", e.detail)}
 
 
-def notebook_frame(report: Contents) -> str:
-    """In a frame with no origin, the page's styles and script cannot reach the notebook, nor its the page."""
-    page = html.escape(render_html(report))
+def notebook_frame(page: str) -> str:
+    """Put a page in a frame with no origin, so that its styles and script and the notebook's stay apart."""
     return (
-        f'<iframe title="Telemetry report" sandbox="allow-scripts" srcdoc="{page}" '
+        f'<iframe title="Telemetry report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
         'style="width:100%;height:820px;border:1px solid #8884;border-radius:10px"></iframe>'
     )
 

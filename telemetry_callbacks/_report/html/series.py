@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ..._core import categories, row_math
 from ..._core.errors import InputError
+from ..._journal.loading import Run
 from ..._ledger.account import Account, Breakdown
 from ..._ledger.series.lines import Envelope
 from ..._ledger.series.overview import (
@@ -25,7 +26,7 @@ from ..._ledger.series.overview import (
 from ..._ledger.series.ranks import COLUMNS, MAX_TIMERS, HeatMap
 from ..._ledger.series.time_shares import REST, TimeShares
 from ..._ledger.state import load_state
-from ..contents import Contents
+from ..schema import Figures
 
 MAX_LAYERS = 20
 _SLICES = 540
@@ -58,12 +59,11 @@ def job_starts(account: Account) -> Iterator[tuple[Breakdown, int]]:
         position += breakdown.length
 
 
-def read_series(report: Contents) -> Series:
-    sources = {source.start.token: source for source in report._run.sources}
-    account = report._account
+def read_series(figures: Figures, run: Run, account: Account) -> Series:
+    sources = {source.start.token: source for source in run.sources}
     if any(breakdown.attempt.start.token not in sources for breakdown in account.breakdowns):
         raise Unreadable("the journal was not at hand")
-    series = _empty_series(report)
+    series = _empty_series(figures, account)
     for breakdown, start in job_starts(account):
         series.shares.add_stretch(categories.DOWNTIME, start - breakdown.downtime_before, start)
         attempt = breakdown.attempt
@@ -78,19 +78,19 @@ def read_series(report: Contents) -> Series:
     return series
 
 
-def _empty_series(report: Contents) -> Series:
-    breakdowns = report._account.breakdowns
+def _empty_series(figures: Figures, account: Account) -> Series:
+    breakdowns = account.breakdowns
     totals: Counter[str] = Counter()
     for breakdown in breakdowns:
         totals.update({**breakdown.totals, categories.DOWNTIME: breakdown.downtime_before})
     length = sum(breakdown.length + breakdown.downtime_before for breakdown in breakdowns)
     ends = [end for s in breakdowns for end in (s.attempt.start_step, s.end_step) if end is not None]
     steps = (min(ends, default=0), max(ends, default=0))
-    timers = report._figures["timers"]
+    timers = figures.timers
     # The user's and the step's parts tell more than the whole step, which is the map's first view anyway.
     widest = sorted(
         (name for name in timers if name != "train/step"),
-        key=lambda name: timers[name]["min_seconds"] - timers[name]["max_seconds"],
+        key=lambda name: timers[name].min_seconds - timers[name].max_seconds,
     )
     return Series(
         TimeShares(_SLICES, max(1, -(-length // _SLICES))),

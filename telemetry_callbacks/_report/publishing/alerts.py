@@ -42,7 +42,7 @@ def on_end(account: Account) -> Alert | None:
 
 def _cause_in_words(account: Account, index: int) -> str:
     cause = cause_of(account, index)
-    return ending_in_words(cause._asdict()) if cause else "an unknown cause"
+    return ending_in_words(cause) if cause else "an unknown cause"
 
 
 def _loop_length(account: Account, index: int) -> int:

@@ -7,26 +7,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._core.records import TimerRange, Window
-from ..._journal.loading import read_into
-from ..._ledger.account import Breakdown
+from ..._journal.loading import Run, read_into
+from ..._ledger.account import Account, Breakdown
 from ..._ledger.attempt import Attempt
 from ...sinks import Record
-from ..contents import Contents
+from ..schema import Interval
 from .publisher import Publisher
 
 COLUMNS = ("step", "time", "attempt")
 
 
-def history(report: Contents) -> list[dict[str, Any]]:
-    account, rows = report._account, []
-    for index, source in enumerate(report._run.sources):
+def history(run: Run, account: Account, interval: Interval | None) -> list[dict[str, Any]]:
+    rows = []
+    for index, source in enumerate(run.sources):
         attempt = Attempt(source.start)
         windows = _Windows(attempt, account.breakdowns[:index], account.first_number + index)
         read_into(attempt, source)
         windows.finish(windows.account(status=account.breakdowns[index].status), None)
         rows += windows.found
-    if interval := report._figures["interval"]:
-        return [row for row in rows if interval["since"] < round(row["time"], 6) <= interval["until"]]
+    if interval:
+        return [row for row in rows if interval.since < round(row["time"], 6) <= interval.until]
     return rows
 
 

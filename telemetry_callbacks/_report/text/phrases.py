@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Any
 
 from ..._core import categories
 from ..._core.text import counted, duration
+from ..._ledger.first_cause import FirstCause
+from ..schema import AttemptFigures, Cause, Figures
 
 MAX_CAUSES = 5
 _ENDINGS = {
@@ -24,39 +25,42 @@ def category_name(category: str, compiler_ran: bool) -> str:
     return "warm-up" if category == categories.COMPILATION and not compiler_ran else category
 
 
-def cause_in_words(cause: Mapping[str, Any]) -> str:
+def cause_in_words(cause: Cause) -> str:
     """Such as "data.py:41 in __getitem__, 2.6 s". The JSON has the file's whole path."""
-    text: str = cause["name"]
-    if cause["file"]:
-        place = PurePath(cause["file"]).name + (f":{cause['line']}" if cause["line"] else "")
+    text = cause.name
+    if cause.file:
+        place = PurePath(cause.file).name + (f":{cause.line}" if cause.line else "")
         text = f"{place} in {text}" if text else place
-    if cause["kind"] != "line":
-        text = f"{cause['kind'].replace('_', ' ')}: {text}"
-    return text if cause["seconds"] is None else f"{text}, {duration(cause['seconds'])}"
+    if cause.kind != "line":
+        text = f"{cause.kind.replace('_', ' ')}: {text}"
+    return text if cause.seconds is None else f"{text}, {duration(cause.seconds)}"
 
 
-def ending_in_words(cause: Mapping[str, Any]) -> str:
+def ending_in_words(cause: FirstCause) -> str:
     """Such as "rank 1 on node-3 ran out of memory (OutOfMemoryError)"."""
-    who = "a rank" if cause["rank"] is None else f"rank {cause['rank']}"
-    who += f" on {cause['host']}" if cause["host"] else ""
-    if cause["kind"] == "exception" and cause["error"]:
-        return f"{who} raised {cause['error']}"
-    error = f" ({cause['error']})" if cause["error"] else ""
-    return f"{who} {_ENDINGS.get(cause['kind'], 'ended first')}{error}"
+    who = "a rank" if cause.rank is None else f"rank {cause.rank}"
+    who += f" on {cause.host}" if cause.host else ""
+    if cause.kind == "exception" and cause.error:
+        return f"{who} raised {cause.error}"
+    error = f" ({cause.error})" if cause.error else ""
+    return f"{who} {_ENDINGS.get(cause.kind, 'ended first')}{error}"
 
 
-def steps_of_plan(report: Mapping[str, Any]) -> str | None:
+def steps_of_plan(report: Figures) -> str | None:
     """Such as "50 of 1,000 steps". None unless the run is short of a known plan."""
-    total = report["progress"]["total_steps"]
-    return f"{report['steps']:,} of {counted(total, 'step')}" if total and report["steps"] < total else None
+    total = report.progress.total_steps
+    return f"{report.steps:,} of {counted(total, 'step')}" if total and report.steps < total else None
 
 
-def rank_changes(attempts: Sequence[Mapping[str, Any]]) -> list[str]:
+def rank_changes(attempts: Sequence[AttemptFigures]) -> list[str]:
     """Such as "resumed on 1 rank after 2, at step 40"."""
-    known = [each for each in attempts if each["world_size"] and each["start_step"] is not None]
+    known = [
+        (each.world_size, each.start_step)
+        for each in attempts
+        if each.world_size and each.start_step is not None
+    ]
     return [
-        f"resumed on {counted(after['world_size'], 'rank')} after {before['world_size']:,}, "
-        f"at step {after['start_step']:,}"
-        for before, after in pairwise(known)
-        if before["world_size"] != after["world_size"]
+        f"resumed on {counted(after, 'rank')} after {before:,}, at step {step:,}"
+        for (before, _), (after, step) in pairwise(known)
+        if before != after
     ]

@@ -49,7 +49,9 @@ def bytes_read(monkeypatch):
 
 def answers(folder):
     report = load_report(folder)
-    return report.to_dict() | {"run_dir": None}, chart_data(read_series(report), report._account, False)
+    return report.to_dict() | {"run_dir": None}, chart_data(
+        read_series(report._figures, report._run, report._account), report._account, False
+    )
 
 
 def answers_from_journals_alone(folder):
