@@ -4,13 +4,30 @@ BIN := $(VENV)/bin
 PINS := pyproject.toml requirements/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt
 
-.PHONY: demo test lint bench soak
+KERAS_TESTS := $(addprefix test-keras-,jax torch tensorflow)
+OLD_KERAS_TESTS := $(addprefix test-old-keras-,jax torch tensorflow)
+KERAS_CHECKS = KERAS_BACKEND=$* KERAS_HOME=$(abspath $(VENV))/keras-$* \
+	$(BIN)/python -m pytest --quiet --no-header tests/keras/check_*.py $(ARGS)
+
+.PHONY: demo test test-main test-keras $(KERAS_TESTS) $(OLD_KERAS_TESTS) lint bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: test-main test-keras
+
+test-main: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# A process has one Keras, with one backend, for life.
+test-keras: $(VENV)/.dev
+	$(MAKE) --jobs 2 --output-sync --no-print-directory $(KERAS_TESTS) $(OLD_KERAS_TESTS)
+
+$(KERAS_TESTS): test-keras-%: $(VENV)/.dev
+	$(KERAS_CHECKS)
+
+$(OLD_KERAS_TESTS): test-old-keras-%: $(VENV)/.dev
+	OLD_KERAS=1 PYTHONPATH=$(abspath $(VENV))/old-keras $(KERAS_CHECKS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -130,9 +130,12 @@ def test_the_frameworks_on_torch_pass_on_simulated_gpus_and_then_on_the_cpu(doct
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name, suite in SUITES.items() if suite.on_accelerator])
 def test_on_a_real_gpu(doctor, name):
+    if not all(map(suites.installed, SUITES[name].packages)):
+        pytest.skip(f"needs {', '.join(SUITES[name].packages)}")
+    if name == "two-ranks" and pytest.importorskip("torch").cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     checks = doctor("--only", name)
-    if not any("/gpu/" in check for check in having("passed", checks)):
-        pytest.skip(checks[next(iter(SUITES[name].checks("gpu")))]["reason"])
+    assert any("/gpu/" in check for check in having("passed", checks)), checks
 
 
 def test_the_manual_names_every_suite_and_check():
