@@ -6,31 +6,39 @@ from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
 from .._platform.probes.scalars import to_floats
 from .._platform.ranks.world import World
-from .._session.recording.timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, PEERS, Frame
+from .._session.recording.timeline import BACKWARD, FORWARD, OPTIMIZER, PEERS, TRANSFER, Frame
 from .._session.session import FitStart
 from ..sinks._registry import FrameworkLoggers
 from .amounts import BatchCounts
 from .calls import FitCall, find_frame
+from .instrumentation import Instrumentation
 from .job import Job, loader_settings
 from .norms import TorchNorms
 from .preemption import LastSave
+from .progress import Progress
+from .results import BatchResult, StepCorrection
 from .tensors import detached, snapshot
-from .training import Training
+from .training import FETCH, Training
 
 __all__ = [
     "BACKWARD",
-    "DATA",
+    "FETCH",
     "FORWARD",
     "OPTIMIZER",
     "PEERS",
+    "TRANSFER",
     "BatchCounts",
+    "BatchResult",
     "FitCall",
     "FitStart",
     "Frame",
     "FrameworkLoggers",
+    "Instrumentation",
     "Job",
     "LastSave",
     "Patches",
+    "Progress",
+    "StepCorrection",
     "TorchNorms",
     "Training",
     "World",
@@ -44,4 +52,4 @@ __all__ = [
     "torch_float32_precision",
     "wrap_for_good",
     "xla_flops",
-]  # fmt: skip
+]

@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import astuple
+
 from .._core.guard import Guard
 from .._platform.probes.flops import TorchFlopCount
 from .._platform.probes.scalars import to_floats
@@ -14,10 +17,17 @@ from .batch_reading import BatchReader, shapes_of
 from .flop_model import BatchShape, FlopModel, batch_shape
 from .tensors import detached
 
-# Samples, tokens, FLOPs and the positions in `input_ids`: numbers, tensors that are read later, or None.
-# Under flops_per_batch="auto" the FLOPs are a `BatchShape` until `total` has them.
-BatchCounts = tuple[Any, Any, Any, Any]
-_UNKNOWN: BatchCounts = (None, None, None, None)
+
+class BatchCounts(Struct, frozen=True, gc=False):
+    """What a batch holds. Each is a number, a tensor or function that is read later, or None if unknown."""
+
+    samples: Any = None
+    tokens: Any = None
+    flops: Any = None  # under flops_per_batch="auto", a `BatchShape` until `total` has them
+    positions: Any = None  # in `input_ids`, where a mask gave the tokens
+
+
+_UNKNOWN = BatchCounts()
 
 
 class AmountCounter:
@@ -31,6 +41,8 @@ class AmountCounter:
         self._readers = [self.reader]
         self._flops = FlopModel(guard.note) if self.wants_flop_count else None
         self._flop_count: TorchFlopCount | None = None
+        self._has_counted = False  # the last batch's FLOPs, which are then in `_counted`
+        self._counted: float | None = None
 
     def of(self, batch: Any) -> BatchCounts:
         """`batch` is None where it cannot be seen."""
@@ -41,14 +53,14 @@ class AmountCounter:
             inferred = _read(self.reader, batch) if self.split is None else self._read_each(self.split(batch))
         if not self._has_rules:
             return inferred
-        samples, tokens, _, positions = inferred
+        samples, tokens, positions = inferred.samples, inferred.tokens, inferred.positions
         if samples_rule is not None:
             samples = self._apply("samples", samples_rule, batch)
         if tokens_rule is not None:
             tokens, positions = self._apply("tokens", tokens_rule, batch), None
         is_auto = flops_rule == "auto"
         flops = self._shape(batch, samples) if is_auto else self._apply("flops", flops_rule, batch)
-        return samples, tokens, flops, positions
+        return BatchCounts(samples, tokens, flops, positions)
 
     def total(self, measured: Sequence[BatchCounts | None]) -> BatchCounts:
         """Of the batches that have just been trained on together. None is one that could not be measured."""
@@ -63,15 +75,17 @@ class AmountCounter:
             self._flop_count = TorchFlopCount(self._guard)
             self._flop_count.start()
 
-    def stop_counting_flops(self) -> float | None:
-        count, self._flop_count = self._flop_count, None
-        return None if count is None else count.stop()
+    def stop_counting_flops(self) -> None:
+        """When the batch's work is over. `total` takes the count."""
+        if (count := self._flop_count) is not None:
+            self._flop_count = None
+            self._counted, self._has_counted = count.stop(), True
 
     def learn_flops(self, flops: float | None, *measured: BatchCounts | None) -> None:
         """Take the count of these batches together, from which later batches' follow."""
         self.wants_flop_count = False
         if self._flops is not None:
-            self._flops.learn(flops, [each[2] for each in measured if each and each[2] is not None])
+            self._flops.learn(flops, [each.flops for each in measured if each and each.flops is not None])
 
     def cannot_count_flops(self, why: str) -> None:
         if self._flops is not None:
@@ -93,13 +107,14 @@ class AmountCounter:
         return shape
 
     def _total_with_flops(self, measured: list[BatchCounts]) -> BatchCounts:
-        samples, tokens, _, positions = _added([(each[0], each[1], None, each[3]) for each in measured])
+        total = _added([BatchCounts(each.samples, each.tokens, None, each.positions) for each in measured])
         flops, model = None, self._flops
-        if self._flop_count is not None:
-            self.learn_flops(flops := self.stop_counting_flops(), *measured)
+        if self._has_counted:
+            flops, self._has_counted = self._counted, False
+            self.learn_flops(flops, *measured)
         elif model is not None:
-            flops = _total(tuple(each[2] and model.of(each[2]) for each in measured))
-        return samples, tokens, flops, positions
+            flops = _total([each.flops and model.of(each.flops) for each in measured])
+        return BatchCounts(total.samples, total.tokens, flops, total.positions)
 
     def _apply(self, name: str, rule: Any, batch: Any) -> Any:
         if not callable(rule):
@@ -113,17 +128,16 @@ class AmountCounter:
 def _read(reader: BatchReader, batch: Any) -> BatchCounts:
     samples = reader.samples(batch)
     tokens, positions = reader.tokens(batch)
-    return samples, tokens, None, positions
+    return BatchCounts(samples, tokens, None, positions)
 
 
 def _added(batches: Sequence[BatchCounts]) -> BatchCounts:
     if not batches:
-        return 0, 0, 0, 0
-    samples, tokens, flops, positions = (_total(column) for column in zip(*batches, strict=True))
-    return samples, tokens, flops, positions
+        return BatchCounts(0, 0, 0, 0)
+    return BatchCounts(*(_total(column) for column in zip(*map(astuple, batches), strict=True)))
 
 
-def _total(amounts: tuple[Any, ...]) -> Any:
+def _total(amounts: Sequence[Any]) -> Any:
     if any(amount is None for amount in amounts):
         return None
     if len(amounts) == 1:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.records import Setting
+from .._core.records import Ending, Setting
 from .._platform.probes.identity import DeviceIdentity
 from .._platform.probes.peaks import peak_flops
 from .._session.naming import restarter
@@ -18,12 +18,15 @@ from .preemption import LastSave
 
 @dataclass(frozen=True)
 class Job:
+    """Describes a fit to `Training.begin`, with the functions that it calls back later."""
+
     step: int  # optimizer steps finished before this fit
     settings: Mapping[str, Any] = field(default_factory=dict)  # `docs/journal.md` lists the keys
     precision: str | None = None  # of the matrix products, which decides the device's peak
     device: Any = None  # a `torch.device`, where the framework names one
     model: Any = None  # a torch model in its wrapper, such as DDP, if `mark` will be given each loss
     counts_torch_flops: bool = True  # whether flops_per_batch="auto" can watch a batch's torch operations
+    why_no_flop_count: str = ""  # ends the note on flops_per_batch="auto", if nothing can count here
     hidden_waits: str = ""  # a note, if waits for other ranks cannot be seen
     # Values come after the batch's end, so a window stays open until the next thing happens.
     logs_after_step: bool = False
@@ -33,6 +36,7 @@ class Job:
     split_batch: Callable[[Any], list[Any]] | None = None
     count_parameters: Callable[[], int | None] = lambda: None
     last_save: LastSave | None = None  # for save_on_preemption
+    before_close: Callable[[Ending], object] = lambda status: None  # may still record, or leave notes
     surroundings: FrameworkLoggers = field(default_factory=FrameworkLoggers)
 
 

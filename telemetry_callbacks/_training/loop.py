@@ -10,37 +10,38 @@ from typing import Any, TypeVar
 from .._core.guard import guarded
 from .._platform.probes.identity import started_jax_devices
 from .._platform.ranks.world import torch_distributed
-from . import BatchCounts, Frame, Job, Training, loader_settings, snapshot
+from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
 
 
 class Loop:
-    """A step's number says how many steps were finished before it, so only the next number says whether
+    """Turns the calls that a user's loop makes on `Telemetry` into those of `Training`.
+
+    A step's number says how many steps were finished before it, so only the next number says whether
     it finished one. The first step waits for that; if the numbers then rise by one, no later step does.
     """
 
-    def __init__(self, training: Training) -> None:
-        self._training, self._guard = training, training.guard
+    def __init__(self, training: Training, tools: Instrumentation) -> None:
+        self._training, self._tools, self._guard = training, tools, tools.guard
         self._number: int | None = None  # the user's latest
         self._counts_by_one: bool | None = None
         self._undecided = False  # a batch has ended, and may have finished its step
         self._counted_ahead = False
         self._aborted = False  # the last batch raised
-        self._in_step = self._has_described_loader = False
+        self._in_step = self._has_seen_arrays = False
+        self._batch: Frame | None = None
         self._fetched: list[BatchCounts | None] = []
         self._loss: Any = None
-        self._has_asked = False
-        training.before_close.append(self._finish)
 
     @guarded
     def start_step(self, step: int) -> bool:
-        """Whether `end_step` should follow."""
+        """Start the batch of `with telemetry.step(step)`. It gives whether `end_step` should follow."""
         if self._in_step:
             self._guard.warn("nested step", "step() was entered inside a step; the inner one is ignored.")
             return False
-        if self._training.evaluating:
+        if self._training.progress.evaluating:
             self._guard.warn("step in evaluation", 'step() inside phase("evaluation") counts as evaluation.')
             return False
         if (
@@ -53,12 +54,8 @@ class Loop:
             self._follow(step)
         else:
             self._number = step
-        if self._training.preemption.is_due and not self._has_asked:
-            self._training.preemption.give_up(
-                "The loop never reads `should_stop`, so SIGTERM ends it unsaved."
-            )
         self._in_step = True
-        self._training.start_batch()
+        self._batch = self._training.start_batch()
         return True
 
     @guarded
@@ -67,44 +64,32 @@ class Loop:
         self._in_step, self._fetched, self._loss, self._aborted = False, [], None, not finished
         if finished:
             self._undecided = not self._counts_by_one
-            step = None if self._undecided else training.step + 1
-            training.end_batch(fetched or [training.measure(None)], step, loss)
-            if training.preemption.agreement is not None:
-                training.preemption.reach((self._number or 0) + 1)
+            step = None if self._undecided else training.progress.step + 1
+            training.end_batch(BatchResult(fetched or [self._tools.count(None)], step, loss))
         else:
-            training.leave_batch()
-            training.amounts.stop_counting_flops()
-
-    @guarded
-    def ask_whether_to_stop(self) -> bool:
-        training = self._training
-        if not self._has_asked and training.on_training_thread():
-            self._has_asked = True
-            if training.begun:
-                training.preemption.listen(None)
-        return training.preemption.is_due
+            training.leave(self._batch)
 
     @guarded
     def record(self, values: Mapping[str, Any]) -> None:
         training = self._training
-        if training.on_training_thread():
+        if self._tools.on_training_thread():
             self._find_device(values)
-        if self._in_step and "loss" in values and not training.evaluating:
+        if self._in_step and "loss" in values and not training.progress.evaluating:
             self._loss = snapshot(values["loss"])
         training.record(values)
 
     def track(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
-        """One pass."""
+        """Make one pass over `batches`, timing each fetch and counting each batch."""
         training = self._training
         self._start_pass(batches)
-        fetch = training.start_fetch()
+        fetch = training.enter(FETCH)
         try:
             iterator = iter(batches)
             batch = next(iterator)
         except StopIteration:
             return
         finally:
-            training.end_fetch(fetch)
+            training.leave(fetch)
         number, earlier = self._number, len(self._fetched)
         while True:
             newest = self._hand_over(batch, fetch)
@@ -116,43 +101,38 @@ class Loop:
                     self._fetched.pop()
                 raise
             del batch  # so that it can be freed while the next one loads
-            if training.evaluating and fetch is not None:
+            if training.progress.evaluating and fetch is not None:
                 training.end_batch()
-            fetch = training.start_fetch()
+            fetch = training.enter(FETCH)
             try:
                 batch = next(iterator)
             except StopIteration:
-                if self._number == number and training.in_custom_phase:
+                if self._number == number and training.progress.in_custom_phase:
                     del self._fetched[earlier:]  # a whole pass that fed no step
                 return
             finally:
-                training.end_fetch(fetch)
+                training.leave(fetch)
 
     @guarded
     def _hand_over(self, batch: Any, fetch: Frame | None) -> BatchCounts | None:
         if fetch is None:
             return None
-        if self._training.evaluating:
+        if self._training.progress.evaluating:
             self._training.start_batch()
             return None
         if batch is None:  # what a collate function gives for a batch to skip
             return None
         del self._fetched[_MAX_PENDING_FETCHES:]
-        self._fetched.append(self._training.measure(batch))
+        self._fetched.append(self._tools.count(batch))
         return self._fetched[-1]
 
     @guarded
     def _start_pass(self, batches: Any) -> None:
-        if not self._training.on_training_thread():
-            return
-        self._training.start_pass()
-        if not self._has_described_loader and not self._training.evaluating:
-            for name, value in loader_settings(batches).items():
-                self._has_described_loader = True
-                self._training.describe(name, value)
+        if self._tools.on_training_thread():
+            self._training.start_pass(batches)
 
     def _follow(self, given: Any) -> None:
-        """Any number but the one expected."""
+        """Correct the count of steps, after any number but the one expected."""
         training, previous = self._training, self._number
         try:
             step = self._number = operator.index(given)
@@ -170,10 +150,12 @@ class Loop:
             self._guard.warn("step order", message)
             rise = 1
         if self._undecided and rise:
-            training.correct_step(training.step + rise - self._counted_ahead, by_last_batch=True)
+            training.end_batch(
+                StepCorrection(training.progress.step + rise - self._counted_ahead, by_last_batch=True)
+            )
             self._counted_ahead = False
         elif (skipped := rise - (not self._aborted)) > 0:
-            training.correct_step(training.step + skipped, by_last_batch=False)
+            training.end_batch(StepCorrection(training.progress.step + skipped, by_last_batch=False))
         elif self._counts_by_one and rise == 0 and not self._aborted:
             # That step was counted too early. This batch finishes nothing, which sets the count right.
             self._counted_ahead, self._counts_by_one = True, False
@@ -184,34 +166,33 @@ class Loop:
     def _begin(self, step: int) -> None:
         if step:
             del self._fetched[:-1]  # skipped on the way to the resumed step
-        if "torch" not in sys.modules:
-            self._training.amounts.cannot_count_flops(
-                "counts only torch in a hand-written loop: give a number."
-            )
+        why = "" if "torch" in sys.modules else "counts only torch in a hand-written loop: give a number."
         # On JAX a batch is global already.
         settings = {"data_parallel_size": 1} if started_jax_devices() and torch_distributed() is None else {}
-        self._training.begin(Job(step, settings, logs_after_step=True))
-        if self._has_asked:
-            self._training.preemption.listen(None)
+        self._training.begin(
+            Job(step, settings, why_no_flop_count=why, logs_after_step=True, before_close=self._finish)
+        )
 
     def _find_device(self, values: Mapping[str, Any]) -> None:
-        """Only what is recorded shows where the steps run."""
-        devices = self._training.devices
+        """Follow the device of the recorded values: nothing else shows where the steps run."""
         if "jax" in sys.modules and (
             arrays := [v for v in values.values() if hasattr(v, "block_until_ready")]
         ):
-            devices.watch(arrays)
-        elif not devices.has_clock:
+            self._has_seen_arrays = True
+            self._tools.follow_arrays(arrays)
+        else:
             for value in values.values():
                 if not getattr(value, "is_cpu", True):
-                    devices.follow(value.device)
+                    self._tools.follow_device(value.device)
 
     def _finish(self, status: str) -> None:
         training = self._training
         if self._undecided and not self._in_step and (status == "completed" or self._counts_by_one is None):
-            training.correct_step(training.step + 1 - self._counted_ahead, by_last_batch=True)
+            training.end_batch(
+                StepCorrection(training.progress.step + 1 - self._counted_ahead, by_last_batch=True)
+            )
         on_jax = started_jax_devices() and "torch" not in sys.modules
-        if training.begun and on_jax and not training.devices.has_clock:
+        if on_jax and not self._has_seen_arrays:
             self._guard.note(
                 "No JAX array was passed to record() inside a step, so step times may be dispatch times."
             )

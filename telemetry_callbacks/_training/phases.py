@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from .._core import categories
 from .._core.guard import Guard
 from .._core.text import well_formed
@@ -19,6 +21,13 @@ BUILTIN_PHASES = frozenset(
 )
 MAX_CUSTOM_PHASES = 100
 _MAX_NAME = 200
+
+
+@dataclass(frozen=True)
+class UserPhase:
+    """An activity for `Training.enter` that the user has named. The name is not checked yet."""
+
+    name: str
 
 
 class PhaseNames:

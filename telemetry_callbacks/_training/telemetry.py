@@ -9,7 +9,6 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
-from .._core import clock
 from .._core.categories import EVALUATION
 from .._core.guard import Guard, guarded
 from .._journal import storage
@@ -18,9 +17,11 @@ from .._session.options import Options
 from .._session.session import Session
 from .._session.state import Restored, from_state
 from ..sinks import Sink
-from . import FitStart, Training
+from . import FitStart, Instrumentation, Training
 from .loop import Loop
+from .phases import UserPhase
 from .tracked import Tracked
+from .training import training_for
 
 _Batch = TypeVar("_Batch")
 _Self = TypeVar("_Self", bound="Telemetry")
@@ -66,6 +67,8 @@ class Telemetry:
 
     # A callback's attempts start with its framework's fit.
     _starts_itself = True
+    # A callback's own object for the fit in progress. It is dropped at the close, and left out of copies.
+    _fit: Any = None
 
     def __init__(
         self,
@@ -134,7 +137,10 @@ class Telemetry:
 
         Once a loop has read it, or has `save_on_preemption`, that signal no longer ends the process.
         """
-        return self._has_stopped if self._loop is None else bool(self._loop.ask_whether_to_stop())
+        if self._loop is None or (training := self._training) is None:
+            return self._has_stopped
+        training.stop_if_preempted()
+        return training.progress.is_stopping
 
     def __enter__(self: _Self) -> _Self:
         self._ended = False
@@ -168,7 +174,7 @@ class Telemetry:
         """
         self._live_loop()
         training = self._training
-        return _NOTHING if training is None or training.closed else _Phase(training, name)
+        return _NOTHING if training is None or training.progress.closed else _Phase(training, name)
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Log scalars: numbers, or tensors, which are read later with no sync. A window has their mean."""
@@ -196,13 +202,14 @@ class Telemetry:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and none of a running attempt."""
-        return {**vars(self), "_session": None, "_training": None, "_loop": None, "_guard": Guard()}
+        running = dict.fromkeys(("_session", "_training", "_loop", "_fit"))
+        return {**vars(self), **running, "_guard": Guard()}
 
     def _live_loop(self) -> Loop | None:
         if self._loop is None and self._starts_itself and not self._ended:
             with self._guard("Starting"):
-                if (training := self._start(FitStart("loop", status_at_exit="completed"))) is not None:
-                    self._loop = Loop(training)
+                if opened := open_training(self, FitStart("loop", status_at_exit="completed")):
+                    self._loop = Loop(*opened)
             self._ended = self._loop is None
         return self._loop
 
@@ -210,56 +217,47 @@ class Telemetry:
         loop = self._live_loop()
         return (batch for batch in batches) if loop is None else loop.track(batches)
 
-    def _start(self, opening: FitStart) -> Training | None:
-        """An adapter calls this in its first hook."""
-        if self._options.enabled:
-            with self._guard("Starting"), ExitStack() as on_fault:
-                restored, self._restored = self._restored, None
-                opening = replace(opening, is_repeat=bool(self._last_state))
-                session = Session(self._options, self._timers, opening, restored)
-                on_fault.callback(session.discard)  # with no steps to see, it would report a hang
-                self._training, self._session, self._guard = Training(session), session, session.guard
-                session.after_close.append(self._forget)
-                on_fault.pop_all()
-        return self._training
-
     def _forget(self) -> None:
-        """The attempt is over, whoever closed it."""
+        """Drop the attempt that has closed, and keep its state for checkpoints and for the next fit."""
         if (session := self._session) is not None and not session.is_discarded:
             self._last_state, self._last_run_dir = session.state(), session.run_dir
-        self._has_stopped = self._training is not None and self._training.preemption.is_due
-        self._session = self._training = self._loop = None
+        self._has_stopped = self._training is not None and self._training.progress.is_stopping
+        self._session = self._training = self._loop = self._fit = None
         self._guard, self._ended = Guard(), True
-
-    @staticmethod
-    def _now_ns() -> int:
-        return clock.current.now_ns()
-
-    def _discard(self) -> None:
-        """This was no fit after all."""
-        if self._session is not None:
-            self._session.discard()
-
-    def _continue_last_fit(self, step: int) -> None:
-        """A later fit that goes on from the last one's steps belongs to its run."""
-        if step and self._session is not None and not self._session.is_restored and self._last_state:
-            last = from_state(self._last_state)
-            carried = last.carried
-            if carried is None or carried.step == step or carried.attempts[-1][0] != "completed":
-                self._session.restore(last)
-
-    def _yields_to_another(self, callbacks: Sequence[object]) -> bool:
-        """Two on one fit would each hide the framework's methods from the other."""
-        first = next((c for c in callbacks if isinstance(c, Telemetry) and c._options.enabled), self)
-        if first is not self and self._options.enabled:
-            self._guard.warn("second", "This fit already has a TelemetryCallback, so another does nothing.")
-        return first is not self
 
     def _end(self, error: BaseException | None) -> None:
         self._ended = True
-        if (session := self._session) is not None:
-            with self._guard("Closing"):
-                session.close(error)
+        if (training := self._training) is not None:
+            training.close(error)
+
+
+def open_training(
+    telemetry: Telemetry, start: FitStart, callbacks: Sequence[object] = ()
+) -> tuple[Training, Instrumentation] | None:
+    """Start recording a fit. An adapter calls this in its first hook, with all of the fit's `callbacks`.
+
+    It gives None if `telemetry` is disabled, has failed to start, or comes after another of its kind.
+    """
+    options = telemetry._options
+    if not options.enabled:
+        return None
+    # Two on one fit would each hide the framework's methods from the other.
+    first = next((c for c in callbacks if isinstance(c, Telemetry) and c._options.enabled), telemetry)
+    if first is not telemetry:
+        telemetry._guard.warn("second", "This fit already has a TelemetryCallback, so another does nothing.")
+        return None
+    with telemetry._guard("Starting"), ExitStack() as on_fault:
+        restored, telemetry._restored = telemetry._restored, None
+        last_fit = from_state(telemetry._last_state) if telemetry._last_state else None
+        session = Session(options, telemetry.timers, replace(start, is_repeat=last_fit is not None), restored)
+        on_fault.callback(session.discard)  # with no steps to see, it would report a hang
+        # A hand-written loop joins an earlier run only through `load_state_dict` or its name.
+        training, tools = training_for(session, None if telemetry._starts_itself else last_fit)
+        telemetry._training, telemetry._session, telemetry._guard = training, session, session.guard
+        session.after_close.append(telemetry._forget)
+        on_fault.pop_all()
+        return training, tools
+    return None
 
 
 class _Step:
@@ -281,9 +279,9 @@ class _Phase:
         self._training, self._name = training, name
 
     def __enter__(self) -> None:
-        self._frame = self._training.enter_phase(self._name)
+        self._frame = self._training.enter(UserPhase(self._name))
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         self._training.leave(self._frame)
         if self._frame is not None and self._name == EVALUATION:
-            self._training.log({})
+            self._training.record({}, averaged=False)

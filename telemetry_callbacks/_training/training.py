@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from .._core import alert_names
-from .._core.categories import CHECKPOINT_SAVE, COMPILATION, CUSTOM_PREFIX, DATA_LOADING, EVALUATION
+from .._core.categories import CHECKPOINT_SAVE, COMPILATION, DATA_LOADING, EVALUATION
 from .._core.guard import guarded
-from .._core.patches import Patches
-from .._core.records import Ending, Setting, Settings
+from .._core.records import Ending
 from .._platform.probes.cuda import is_capturing
 from .._platform.probes.identity import DeviceIdentity, device_identity
 from .._platform.ranks.world import torch_distributed
@@ -24,276 +22,335 @@ from .._session.recording.events import State
 from .._session.recording.losses import is_loss
 from .._session.recording.timeline import Frame
 from .._session.session import Session
-from .amounts import AmountCounter, BatchCounts
+from .._session.state import Restored
+from .amounts import AmountCounter
 from .blocking import Blocking, in_backward_pass
 from .collectives import CollectiveWatch
 from .compiling import CompileWatch
 from .devices import Devices
-from .hooks import Hooks
 from .inputs import InputTimes
-from .job import Job, settings_of
-from .phases import PhaseNames
+from .instrumentation import Instrumentation
+from .job import Job, loader_settings, settings_of
+from .phases import PhaseNames, UserPhase
 from .preemption import Preemption
+from .progress import Progress
+from .results import BatchResult, StepCorrection
 from .tensors import snapshot
 from .tracing import SlowdownTrace
+from .windows import WindowChores
 
-_Result = TypeVar("_Result")
-_CROWDED_EVENTS = 8_000
+FETCH = tl.DATA  # the activity of waiting for the next batch
+_NO_RESULT = BatchResult()
 
 
 class Training:
-    """A fit, as a framework's hooks tell it. For the training thread, unless a method says otherwise.
+    """One fit, as an adapter tells it. Call it on the training thread, unless a method says otherwise.
 
-    The usual order is `begin`, then for each epoch `start_pass`, then for each batch `start_fetch`,
-    `end_fetch`, `measure`, `start_batch`, `mark` and `end_batch`, then `end_epoch`. `enter` and `leave`
-    bracket anything else. No method but `stop_if_preempted` raises: a fault goes to `guard`.
+    No method but `stop_if_preempted` raises: a fault of ours goes to the guard. This is a whole adapter,
+    for a framework that calls three hooks, and has none around its loader or its checkpoints:
+
+        class TelemetryCallback(Telemetry):
+            _starts_itself = False
+
+            def on_fit_start(self, trainer):
+                self._fit = open_training(self, FitStart("toy"), trainer.callbacks)
+                if self._fit is not None:
+                    training, tools = self._fit
+                    tools.patches.wrap(trainer, "next_batch", tools.timed(FETCH), "Input is not timed.")
+                    tools.patches.wrap(trainer, "save", tools.timed(CHECKPOINT_SAVE), "Saves are not timed.")
+                    training.begin(Job(trainer.step))
+                    training.start_pass()
+
+            def around_step(self, trainer, step, batch):
+                if self._fit is None:
+                    return step(batch)
+                training, tools = self._fit
+                counts = tools.count(batch)
+                training.start_batch()
+                loss = step(batch)
+                training.end_batch(BatchResult([counts], trainer.step, loss))
+                return loss
+
+            def on_fit_end(self, trainer, error):
+                if self._fit is not None:
+                    training, _ = self._fit
+                    training.close(error)
     """
 
-    def __init__(self, session: Session) -> None:
-        self.options = session.options
-        self.guard = self._guard = session.guard
-        self.patches = Patches(session.guard)
-        self.now_ns = session.timeline.now_ns
-        self.step = 0  # optimizer steps finished
-        self.window_end = 0  # the window ends once so many are
-        self._session, self._timeline = session, session.timeline
-        self._job = Job(0)
-        self.amounts = AmountCounter(self.options, self.guard)
-        self.devices = Devices(session)
+    def __init__(self, session: Session, last_fit: Restored | None) -> None:
+        """`last_fit` is how the callback's previous fit ended, if it has seen one."""
+        self._session, self._timeline, self._guard = session, session.timeline, session.guard
+        self._options, self._last_fit = session.options, last_fit
+        self._amounts = AmountCounter(self._options, self._guard)
+        self._devices = Devices(session)
         self._inputs = InputTimes(self._timeline)
-        self._phase_names = PhaseNames(self.guard)
-        self._compiles = CompileWatch(
-            self._enter_compilation, self.leave, self._timeline, self.patches, self.guard
+        self._tools = Instrumentation(
+            session, self.enter, self.leave, self._amounts, self._inputs, self._devices
         )
-        self.hooks = Hooks(self._timeline, self.patches, self.guard)
-        self.preemption = Preemption(session, self.patches)
+        self._patches = self._tools.patches
+        self._preemption = Preemption(session, self._patches)
+        self.progress = Progress(session, self._preemption)
+        self._phase_names = PhaseNames(self._guard)
+        self._compiles = CompileWatch(
+            self._enter_compilation, self.leave, self._timeline, self._patches, self._guard
+        )
+        self._chores = WindowChores(session, self.progress, self._devices, self._compiles, self._amounts)
+        self._job = Job(0)
+        self._device = DeviceIdentity()
         self._trace: SlowdownTrace | None = None
         self._collectives: CollectiveWatch | None = None
-        self._settings: dict[str, Setting] = {}
         self._batch: Frame | None = None
-        self.in_batch = False
         self._evaluation: Frame | None = None  # the outermost
         self._save: tuple[Frame, BaseException | None] | None = None  # with the error then being handled
-        self._window_start = self._checked_step = 0
-        self._has_batched = self._has_ended_a_window = False
-        self.before_close: list[Callable[[Ending], object]] = []  # an adapter's last words
+        self._checked_step = 0
+        self._has_batched = self._has_described_loader = self._loop_asks_to_stop = False
         if may_be_reused_ray_worker():
-            self.guard.note("Ray may have started this worker long before, so `startup` is not measured.")
+            self._guard.note("Ray may have started this worker long before, so `startup` is not measured.")
         session.before_close.append(self._finish)
-        session.after_close.append(self._write_to_loggers)
+        session.after_close.append(self._chores.write_to_loggers)
         self._compiles.watch_what_is_loaded()
-
-    @property
-    def begun(self) -> bool:
-        return self._session.begun
-
-    @property
-    def closed(self) -> bool:
-        return self._session.closed
-
-    @property
-    def ranks(self) -> int:
-        return self._session.find_world().size
-
-    @property
-    def rank(self) -> int:
-        return self._session.world.rank
-
-    @property
-    def in_custom_phase(self) -> bool:
-        return any(str(state).startswith(CUSTOM_PREFIX) for (state,) in self._timeline.stack)
-
-    @property
-    def evaluating(self) -> bool:
-        return self._evaluation is not None
-
-    def on_training_thread(self) -> bool:
-        return threading.get_ident() == self._timeline.thread
-
-    # The fit
 
     @guarded
     def begin(self, job: Job) -> None:
-        session = self._session
-        self._job = job
+        """Just before the first step, once any checkpoint is restored. A second call updates the settings."""
+        session, chores = self._session, self._chores
+        if session.begun:
+            for name, value in settings_of(job, self._device, self._options).items():
+                chores.describe(name, value)
+            return
+        self._job = chores.job = job
+        self._continue_last_fit(job.step)
         self._timeline.follow_this_thread(lines_on_stack())
-        self._count_from(job.step)
-        device = DeviceIdentity()
+        chores.start_window(job.step)
         with self._guard("Finding the device"):
-            self.devices.follow(job.device)
-            device = device_identity(job.device)
-        settings = settings_of(job, device, self.options)
-        self._settings |= settings
-        self.amounts.split = job.split_batch
-        self._expect_batch_size()
-        session.begin(job.step, settings, device, job.surroundings)
-        self._count_parameters()
+            self._devices.follow(job.device)
+            self._device = device_identity(job.device)
+        settings = settings_of(job, self._device, self._options)
+        chores.settings |= settings
+        chores.expect_batch_size()
+        self._amounts.split = job.split_batch
+        session.begin(job.step, settings, self._device, job.surroundings)
+        if job.why_no_flop_count:
+            self._amounts.cannot_count_flops(job.why_no_flop_count)
+        chores.count_parameters()
         self._compiles.watch_what_is_loaded()
         self._checked_step = job.step
-        if self.options.save_on_preemption is not None:
-            self.preemption.listen(job.last_save)
-        if self.options.trace_on_slowdown and session.world.rank == 0:
+        if self._options.save_on_preemption is not None or self._loop_asks_to_stop:
+            self._preemption.listen(job.last_save)
+        if self._options.trace_on_slowdown and session.world.rank == 0:
             with self._guard.outside("Preparing trace_on_slowdown"):
-                self._trace = SlowdownTrace(session, settings.get("backend"), self.patches)
-        if self.ranks > 1:
-            blocking = Blocking(self._timeline, self.on_training_thread)
-            session.timers.book_waits(blocking)
-            if job.hidden_waits:
-                self.guard.note(job.hidden_waits)
-            elif torch_distributed() is not None:
-                self._collectives = CollectiveWatch(blocking, job.model, self.patches, self.guard)
+                self._trace = SlowdownTrace(session, settings.get("backend"), self._patches)
+        if self.progress.ranks > 1:
+            self._watch_other_ranks(job)
 
     @guarded
-    def describe(self, name: str, value: Setting) -> None:
-        """A setting that is learnt late, or has changed."""
-        if value is not None and self._settings.get(name) != value:
-            self._settings[name] = value
-            self._timeline.append(events.Entry(Settings({name: value})))
-            self._expect_batch_size()
-
-    @guarded
-    def start_pass(self) -> None:
-        """Over the training data, or inside an evaluation over its data. Its first batch is timed."""
-        self._inputs.start_pass(self.evaluating)
+    def start_pass(self, loader: Any = None) -> None:
+        """Before the first fetch of each epoch, or of an evaluation. Give the `loader` if `Job` could not."""
+        evaluating = self.progress.evaluating
+        self._inputs.start_pass(evaluating)
         self._compiles.watch_what_is_loaded()
+        if loader is not None and not self._has_described_loader and not evaluating:
+            for name, value in loader_settings(loader).items():
+                self._has_described_loader = True
+                self._chores.describe(name, value)
 
     @guarded
     def end_epoch(self, epoch: int) -> None:
-        self._end_window_if_due()
+        """After an epoch's last batch, and after any evaluation that belongs to it."""
+        self._chores.end_window_if_due()
         self._timeline.append(events.EpochEnd({"perf/epoch": epoch}, None))
-        self._count_parameters()
-        self._write_to_loggers()
-
-    # Input
+        self._chores.count_parameters()
+        self._chores.write_to_loggers()
 
     @guarded
-    def start_fetch(self) -> Frame | None:
-        """A fetch on another thread keeps nobody waiting, and is not booked."""
+    def enter(self, activity: State | UserPhase, since_ns: int | None = None) -> Frame | None:
+        """When anything but a batch starts: `FETCH`, `PEERS`, a category or a `UserPhase`.
+
+        It gives a token for `leave`. Other threads keep nobody waiting, so their calls book nothing.
+        What is over by the time it is known needs no `leave`: an activity that began at `since_ns`,
+        or a `TRANSFER` to the device, which began as the last fetch ended.
+        """
         if threading.get_ident() != self._timeline.thread:
             return None
-        if self._job.logs_after_step:
-            self._end_window_if_due()
-        return self._inputs.start_fetch(self._evaluation is not None)
+        progress = self.progress
+        if activity == tl.TRANSFER:
+            self._inputs.end_transfer(progress.evaluating)
+            return None
+        if self._job.logs_after_step and progress.step >= progress.window_end:
+            self._chores.end_window_if_due()
+        if activity == FETCH:
+            return self._inputs.start_fetch(progress.evaluating)
+        state = self._phase_names.category(activity.name) if isinstance(activity, UserPhase) else activity
+        if state is None:
+            return None
+        if since_ns is not None:
+            self._timeline.backdate(state, since_ns)
+            return None
+        return self._enter_state(state)
 
     @guarded
-    def end_fetch(self, fetch: Frame | None) -> None:
-        if fetch is not None:
-            self._inputs.end_fetch(fetch)
+    def leave(self, token: Frame | None) -> None:
+        """When what `enter` or `start_batch` began is over, also by an error. Tokens may come in any order.
 
-    def fetch(self, advance: Callable[[], _Result]) -> _Result:
-        fetch = self.start_fetch()
-        try:
-            return advance()
-        finally:
-            self.end_fetch(fetch)
-
-    @guarded
-    def end_transfer(self) -> None:
-        """The batch has been on its way to the device since its fetch ended."""
-        self._inputs.end_transfer(self._evaluation is not None)
+        A batch that is left with no `end_batch` to follow counts for nothing.
+        """
+        if token is None:
+            return
+        if token is self._batch:
+            self._leave_batch(token)
+        elif token[0] == FETCH:
+            self._inputs.end_fetch(token)
+        else:
+            self._leave_state(token)
 
     @guarded
-    def measure(self, batch: Any) -> BatchCounts | None:
-        """For `end_batch`. Call it before the step, which may take the batch apart; None if it is unseen."""
-        if self._inputs.awaits_first_batch:
-            self._inputs.has_first_batch(batch)
-        return self.amounts.of(batch)
+    def start_batch(self, part: int = tl.COMPUTE) -> Frame | None:
+        """When work on a batch starts. Pass `FORWARD` if `mark` will tell its parts apart.
 
-    # Batches. Inside an evaluation, they give its input statistics alone.
-
-    @guarded
-    def start_batch(self, part: int = tl.COMPUTE) -> None:
+        It gives a token for `leave`. Inside an evaluation, batches only give its input statistics.
+        """
         if self._evaluation is not None:
             self._inputs.start_evaluation_batch()
-            return
+            return None
+        progress, job = self.progress, self._job
         if not self._has_batched:
             self._has_batched = True
             self._timeline.change(self._timeline.base, tl.OTHER)
-        if self._job.logs_after_step:
-            self._end_window_if_due()
-        if self.amounts.wants_flop_count and self._job.counts_torch_flops:
-            self.amounts.start_counting_flops()
-        if self.options.timer_barriers:
+        if job.logs_after_step and progress.step >= progress.window_end:
+            self._chores.end_window_if_due()
+        if self._preemption.is_due and job.last_save is None and not self._loop_asks_to_stop:
+            self._preemption.give_up("The loop never reads `should_stop`, so SIGTERM ends it unsaved.")
+        if self._amounts.wants_flop_count and job.counts_torch_flops:
+            self._amounts.start_counting_flops()
+        if self._options.timer_barriers:
             self._barrier("train/step start")
-        self._batch, self.in_batch = self._timeline.enter(part), True
+        batch = self._batch = self._timeline.enter(part)
+        progress.in_batch = True
+        return batch
 
     @guarded
     def mark(self, part: int, loss: Any = None) -> None:
-        """The batch goes on with `FORWARD`, `OPTIMIZER`, or `BACKWARD` from `loss`."""
+        """Inside a batch, when it goes on with `FORWARD`, `OPTIMIZER`, or `BACKWARD` from `loss`."""
         if (batch := self._batch) is not None and batch[0] != part:
             # Only the timers of level 2 tell a batch's parts apart.
-            self._timeline.change(batch, part, marked=self.options.timer_log_level >= 2)
+            self._timeline.change(batch, part, marked=self._options.timer_log_level >= 2)
             if loss is not None and self._collectives is not None:
                 self._collectives.before_backward(loss)
 
     @guarded
-    def leave_batch(self) -> None:
-        """Its work is over. If `end_batch` does not follow, as after an error, it counts for nothing."""
-        if (batch := self._batch) is not None:
-            self._batch, self.in_batch = None, False
-            self._timeline.leave(batch)
-
-    @guarded
-    def end_batch(
-        self,
-        measured: Sequence[BatchCounts | None] = (),
-        step: int | None = None,
-        loss: Any = None,
-        loss_factor: float = 1.0,
-        loss_is_mean: bool = False,
-        *,
-        loss_may_change: bool = False,
-    ) -> None:
-        """`measured` is what fed it, and `step` the steps finished now. `BatchEnd` explains the loss."""
+    def end_batch(self, result: BatchResult | StepCorrection = _NO_RESULT) -> None:
+        """When a batch's result is known. It leaves the batch, unless `leave` has done so already."""
+        if isinstance(result, StepCorrection):
+            kind = events.StepEnd if result.by_last_batch else events.Renumber
+            self._timeline.append(kind(result.step))
+            self.progress.step = self._timeline.step = result.step
+            return
         if self._evaluation is not None:
-            self._inputs.end_evaluation_batch(counted=self.begun)
+            self._inputs.end_evaluation_batch(counted=self._session.begun)
             return
         if self._batch is not None:
-            self.leave_batch()
-        if self.options.timer_barriers:
+            self._leave_batch(self._batch)
+        if self._options.timer_barriers:
             self._barrier("train/step stop")
-        if step is not None and step <= self.step:
-            step = None
-        timeline = self._timeline
-        amounts, marker = self.amounts.total(measured), None
-        if loss_may_change:
+        progress, timeline, devices = self.progress, self._timeline, self._devices
+        step = result.step if result.step is not None and result.step > progress.step else None
+        counts, loss, marker = self._amounts.total(result.counts), result.loss, None
+        if result.loss_may_change:
             loss = snapshot(loss)
-            marker = self.devices.mark_after((loss, amounts[1]))
-        elif getattr(loss, "is_cuda", False) or getattr(amounts[1], "is_cuda", False):
-            marker = self.devices.mark_other_gpus((loss, amounts[1]))
-        timeline.append(events.BatchEnd(loss, *amounts, step, loss_factor, loss_is_mean, marker))
+            marker = devices.mark_after((loss, counts.tokens))
+        elif getattr(loss, "is_cuda", False) or getattr(counts.tokens, "is_cuda", False):
+            marker = devices.mark_other_gpus((loss, counts.tokens))
+        timeline.append(
+            events.BatchEnd(
+                loss,
+                counts.samples,
+                counts.tokens,
+                counts.flops,
+                counts.positions,
+                step,
+                result.loss_factor,
+                result.loss_is_mean,
+                marker,
+            )
+        )
         if step is not None:
-            self.step = timeline.step = step
-            if step >= self.window_end and not self._job.logs_after_step:
-                self._end_window()
+            progress.step = timeline.step = step
+            if step >= progress.window_end and not self._job.logs_after_step:
+                self._chores.end_window()
             if self._trace is not None:
                 self._trace.after_step(step)
+        if result.logged:
+            self._check_losses(result.logged)
+        if self._preemption.agreement is not None and self._job.last_save is None:
+            self._preemption.reach(step or progress.step + 1)
 
     @guarded
-    def correct_step(self, step: int, *, by_last_batch: bool) -> None:
-        """The finished steps turn out to be more: the last batch made them, or the count has jumped."""
-        self._timeline.append(events.StepEnd(step) if by_last_batch else events.Renumber(step))
-        self.step = self._timeline.step = step
+    def record(self, values: Mapping[str, Any], averaged: bool = True) -> None:
+        """When the job logs scalars, on any thread. They are averaged over the window or the evaluation.
+
+        Values that are not `averaged`, such as an evaluation's results, belong to the present step.
+        They are not copied, so nothing may change them any more.
+        """
+        mark_after = self._devices.mark_after
+        if not averaged:
+            self._timeline.append(events.StepValues(dict(values), mark_after(values.values())))
+        elif self._timeline.device is not None and is_capturing():
+            self._guard.note("Values recorded while a CUDA graph is captured are left out.")
+        else:
+            kept = {name: snapshot(value) for name, value in values.items()}
+            self._timeline.append(events.Recorded(kept, mark_after(kept.values()), self.progress.evaluating))
 
     def stop_if_preempted(self) -> None:
-        """Call it after a batch, where a checkpoint would be whole. After a notice it saves, and exits."""
-        if self.step > self._checked_step and self._job.last_save is not None and not self.closed:
-            self._checked_step = self.step
-            with self._guard("Agreeing on a step to stop at"):
-                self.preemption.reach(self.step)
-            if self.preemption.is_due:
-                save = self.timed(CHECKPOINT_SAVE)(self.preemption.save_and_exit)
-                save(self._job.last_save, self.step)
+        """After a batch, where a checkpoint would be whole. If a notice has come, it saves and exits.
 
-    # Phases
+        A job with no `last_save` saves for itself. There the first call makes SIGTERM a notice, and the
+        caller reads `progress.is_stopping`.
+        """
+        step, last_save = self.progress.step, self._job.last_save
+        if self._session.closed:
+            return
+        if last_save is None:
+            self._listen_for_the_loop()
+        elif step > self._checked_step:
+            self._checked_step = step
+            with self._guard("Agreeing on a step to stop at"):
+                self._preemption.reach(step)
+            if self._preemption.is_due:
+                self._tools.timed(CHECKPOINT_SAVE)(self._preemption.save_and_exit)(last_save, step)
+
+    def close(self, error: BaseException | None, *, discard: bool = False) -> None:
+        """However the fit ends, on any thread. `discard` leaves no trace of what was no fit after all."""
+        with self._guard("Closing"):
+            if discard:
+                self._session.discard()
+            else:
+                self._session.close(error)
+
+    def _continue_last_fit(self, step: int) -> None:
+        """Join the run of the callback's previous fit, if this one goes on from its steps."""
+        if step and (last := self._last_fit) is not None and not self._session.is_restored:
+            carried = last.carried
+            if carried is None or carried.step == step or carried.attempts[-1][0] != "completed":
+                self._session.restore(last)
+
+    def _watch_other_ranks(self, job: Job) -> None:
+        blocking = Blocking(self._timeline, self._tools.on_training_thread)
+        self._session.timers.book_waits(blocking)
+        if job.hidden_waits:
+            self._guard.note(job.hidden_waits)
+        elif torch_distributed() is not None:
+            self._collectives = CollectiveWatch(blocking, job.model, self._patches, self._guard)
 
     @guarded
-    def enter(self, state: State) -> Frame | None:
-        """Book the time until `leave` under a category. None on another thread, which blocks nothing."""
-        if not self.on_training_thread() or (self.evaluating and state == DATA_LOADING):
+    def _listen_for_the_loop(self) -> None:
+        if not self._loop_asks_to_stop and self._tools.on_training_thread():
+            self._loop_asks_to_stop = True
+            if self._session.begun:
+                self._preemption.listen(None)
+
+    def _enter_state(self, state: State) -> Frame | None:
+        if state == DATA_LOADING and self._evaluation is not None:
             return None
-        if self._job.logs_after_step:
-            self._end_window_if_due()
         if state == CHECKPOINT_SAVE and self._timeline.stack[-1][0] == CHECKPOINT_SAVE:
             return None
         frame = self._timeline.enter(tl.DATA if state == DATA_LOADING else state)
@@ -301,124 +358,33 @@ class Training:
             self._save = frame, sys.exc_info()[1]
             self._timeline.before_save()
         if state == EVALUATION and self._evaluation is None:
-            self._evaluation = frame
+            self._evaluation, self.progress.evaluating = frame, True
             self._inputs.start_pass(evaluating=True)
         return frame
 
-    @guarded
-    def enter_phase(self, name: str) -> Frame | None:
-        """The same for a name that the user gave."""
-        category = self._phase_names.category(name) if self.on_training_thread() else None
-        return None if category is None else self.enter(category)
+    def _leave_state(self, frame: Frame) -> None:
+        if frame is self._evaluation:
+            self._inputs.end_evaluation_batch(counted=self._session.begun)
+            self._evaluation, self.progress.evaluating = None, False
+        self._timeline.leave(frame)
+        if self._save is not None and frame is self._save[0]:
+            error, earlier, self._save = sys.exc_info()[1], self._save[1], None
+            if isinstance(error, Exception) and error is not earlier:
+                message = f"A save raised {type(error).__name__}."
+                self._timeline.append(events.Occurrence(alert_names.FAILED_SAVE, message))
 
-    @guarded
-    def leave(self, frame: Frame | None) -> None:
-        if frame is not None:
-            if frame is self._evaluation:
-                self._inputs.end_evaluation_batch(counted=self.begun)
-                self._evaluation = None
-            self._timeline.leave(frame)
-            if self._save is not None and frame is self._save[0]:
-                error, earlier, self._save = sys.exc_info()[1], self._save[1], None
-                if isinstance(error, Exception) and error is not earlier:
-                    message = f"A save raised {type(error).__name__}."
-                    self._timeline.append(events.Occurrence(alert_names.FAILED_SAVE, message))
+    def _leave_batch(self, batch: Frame) -> None:
+        self._batch, self.progress.in_batch = None, False
+        self._timeline.leave(batch)
+        if self._amounts.wants_flop_count:
+            self._amounts.stop_counting_flops()
 
-    def timed(
-        self, state: State, when: Callable[..., object] | None = None
-    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """A wrapper for `patches.wrap` that books the calls whose arguments `when` accepts."""
-
-        def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
-            def timed_call(*args: Any, **kwargs: Any) -> Any:
-                frame = None
-                with self._guard("Timing a call"):
-                    frame = self.enter(state) if when is None or when(*args, **kwargs) else None
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    self.leave(frame)
-
-            return timed_call
-
-        return wrapper
-
-    @guarded
-    def backdate(self, state: State, since_ns: int) -> None:
-        """The time from `since_ns` until now turns out to have been spent in `state`."""
-        self._timeline.backdate(state, since_ns)
-
-    # Values
-
-    @guarded
-    def record(self, values: Mapping[str, Any]) -> None:
-        """The user's, for the mean over a window or an evaluation. From any thread."""
-        if self._timeline.device is not None and is_capturing():
-            self._guard.note("Values recorded while a CUDA graph is captured are left out.")
-            return
-        kept = {name: snapshot(value) for name, value in values.items()}
-        self._timeline.append(events.Recorded(kept, self.devices.mark_after(kept.values()), self.evaluating))
-
-    @guarded
-    def log(self, values: dict[str, Any]) -> None:
-        """Values of the present step, such as an evaluation's results, which nothing changes any more."""
-        self._timeline.append(events.StepValues(values, self.devices.mark_after(values.values())))
-
-    @guarded
-    def check_losses(self, logged: Mapping[str, Any]) -> None:
-        """Looks for losses among what the last batch logged, where `end_batch` was given none."""
+    def _check_losses(self, logged: Mapping[str, Any]) -> None:
         if losses := {name: snapshot(value) for name, value in logged.items() if is_loss(name)}:
-            self._timeline.append(events.LoggedLosses(losses, self.devices.mark_after(losses.values())))
-
-    def _expect_batch_size(self) -> None:
-        """Only a torch loader's: elsewhere the setting may be that of all ranks together."""
-        if "num_workers" in self._settings and type(size := self._settings.get("batch_size")) is int:
-            self.amounts.reader.batch_size = size
-
-    def _count_from(self, step: int) -> None:
-        length = self.options.log_every_n_steps
-        self.step = self._timeline.step = self._window_start = step
-        self.window_end = (step // length + 1) * length
-
-    def _end_window_if_due(self) -> None:
-        if self.step >= self.window_end and self._batch is None and self.begun:
-            self._end_window()
-
-    def _end_window(self, *, is_last: bool = False) -> None:
-        values: dict[str, Any] = {}
-        if self.step > self._window_start:
-            with self._guard("Reading the framework's figures"):
-                values = self._job.window_values(is_last)
-        if not self._has_ended_a_window:
-            self._has_ended_a_window = True
-            self._count_parameters()
-        timeline = self._timeline
-        marker = self.devices.mark_other_gpus(values.values(), timeline.mark())
-        timeline.append(events.WindowEnd(values, marker, self._session.timers.cut()))
-        self._count_from(self.step)
-        if is_last:
-            return
-        self._session.free_read_values()
-        self._write_to_loggers()
-        self.devices.follow(self._job.device)
-        self._compiles.watch_what_is_loaded()
-        if (backlog := len(timeline.events)) > _CROWDED_EVENTS:
-            self._session.wake()
-            if backlog > 2 * _CROWDED_EVENTS:
-                # Only steps of a few microseconds outrun the worker. They let it have the GIL.
-                time.sleep(0.001)
-
-    def _count_parameters(self) -> None:
-        """Lazy layers get theirs in the first step, and fine-tuning unfreezes some between epochs."""
-        with self._guard("Counting the parameters"):
-            self.describe("parameter_count", self._job.count_parameters())
-
-    def _write_to_loggers(self) -> None:
-        if self._session.dispatcher is not None and self.on_training_thread():
-            self._session.dispatcher.write_inline()
+            self._timeline.append(events.LoggedLosses(losses, self._devices.mark_after(losses.values())))
 
     def _enter_compilation(self) -> Frame | None:
-        is_waited_for = self.on_training_thread() or (self.in_batch and in_backward_pass())
+        is_waited_for = self._tools.on_training_thread() or (self.progress.in_batch and in_backward_pass())
         return self._timeline.enter(COMPILATION) if is_waited_for else None
 
     def _barrier(self, name: str) -> None:
@@ -430,17 +396,23 @@ class Training:
 
     def _finish(self, status: Ending | None) -> None:
         try:
-            self.amounts.stop_counting_flops()
-            if self._trace is not None and self.on_training_thread():
+            self._amounts.stop_counting_flops()
+            if self._trace is not None and self._tools.on_training_thread():
                 self._trace.stop()
             if status is not None:
-                for action in self.before_close:
-                    with self._guard("Closing"):
-                        action(status)
-                if self.begun:
-                    self._end_window(is_last=True)
-                self.devices.note_errors()
+                with self._guard("Closing"):
+                    self._job.before_close(status)
+                if self._session.begun:
+                    self._chores.end_window(is_last=True)
+                self._devices.note_errors()
         finally:
-            self.patches.undo()
+            self._patches.undo()
             # They lead to the model, whose memory must not wait for the garbage collector.
-            self._job, self._collectives, self.before_close = Job(0), None, []
+            self._job = self._chores.job = Job(0)
+            self._collectives = None
+
+
+def training_for(session: Session, last_fit: Restored | None) -> tuple[Training, Instrumentation]:
+    """Make the two objects that an adapter works with. Adapters get them from `open_training`."""
+    training = Training(session, last_fit)
+    return training, training._tools

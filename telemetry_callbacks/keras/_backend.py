@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from .._training import Training
+from .._training import Instrumentation, Training
 from ._learning import Learning
 from ._steps import TrainingSteps
 
@@ -15,11 +15,13 @@ StepFunction = Callable[..., Any]
 
 class Backend:
     counts_torch_flops = False
+    why_no_flop_count = ""
 
-    def __init__(self, training: Training, model: Any) -> None:
-        self.learning = Learning(training, model, self)
+    def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
+        self.learning = Learning(tools, model, self)
         self.steps = TrainingSteps(training, self.learning)
-        self._training, self._model, self._guard = training, model, training.guard
+        self._training, self._model, self._guard = training, model, tools.guard
+        self._tools = tools
         self._per_execution: int = getattr(model, "steps_per_execution", 1)
 
     # The job
@@ -66,29 +68,29 @@ class Backend:
         self._per_execution = getattr(self._model, "steps_per_execution", 1)
         with self._guard("Finding the optimizer's variables"):
             self.learning.find_variables()
-        training = self._training
+        progress = self._training.progress
 
         def train_function(*args: Any, **kwargs: Any) -> Any:
-            if training.closed or training.in_batch or training.evaluating:
+            if progress.closed or progress.in_batch or progress.evaluating:
                 return function(*args, **kwargs)
             try:
                 if kwargs or not self._knows(args):
                     return self._train_unseen(function, args, kwargs)
                 return self._train(function, *args)
             finally:
-                if training.in_batch:  # it raised, as it also does when the data ends
-                    training.leave_batch()
+                if progress.in_batch:  # it raised, as it also does when the data ends
+                    self.steps.leave()
                     self.abandon()
 
         return train_function
 
     def tap_validation(self, function: StepFunction) -> StepFunction:
         def test_function(*args: Any, **kwargs: Any) -> Any:
-            training = self._training
-            if kwargs or not (training.evaluating and training.on_training_thread() and self._knows(args)):
+            is_validating = self._training.progress.evaluating and self._tools.on_training_thread()
+            if kwargs or not (is_validating and self._knows(args)):
                 return function(*args, **kwargs)
             result = self._validate(function, *args)
-            training.end_batch()
+            self._training.end_batch()
             return result
 
         return test_function
@@ -108,11 +110,11 @@ class Backend:
                 "`train_function` has an unknown form, so steps have the host's times, with any input wait "
                 "inside the call, and there is no loss or inferred sample count."
             )
-            self._training.start_batch()
+            self.steps.start()
         result = function(*args, **kwargs)
         with self._guard("Ending a step"):
             count = self._planned_batches()
-            self.steps.end(None, count, [self._training.measure(None)] * count)
+            self.steps.end(None, count, [self._tools.count(None)] * count)
         return result
 
     def _planned_batches(self) -> int:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.guard import guarded
 from .._training import FitCall, FitStart
-from .._training.telemetry import Telemetry
+from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
 from ._settings import backup_folder
@@ -39,7 +39,7 @@ class TelemetryCallback(Telemetry, _Callback):
     _model: Any
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fit": None, "_model": None}
+        return {**super().__getstate__(), "_model": None}
 
     def _implements_train_batch_hooks(self) -> bool:
         """Keras 2 asks every callback these, and would fail before `set_model` could say what is wrong."""
@@ -65,7 +65,7 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._fit is not None:
-            self._begin(self._fit, epoch)
+            self._fit.begin(epoch, self.params or {})
             self._fit.start_epoch(epoch, self.params or {})
 
     @guarded
@@ -88,29 +88,20 @@ class TelemetryCallback(Telemetry, _Callback):
         fit = self._fit
         if fit is not None:
             with self._guard("Starting the count"):
-                self._begin(fit, 0)
+                fit.begin(0, self.params or {})
             if not fit.follows_callbacks:
-                self._end(None)
+                fit.training.close(None)
 
     def _open(self, call: _internals.Call) -> None:
-        if self._yields_to_another(call.callbacks):
-            return
         if self._fit is not None:
             if self._fit.call.is_running:
                 return
-            self._end(self._fit.call.find_abandonment() or RuntimeError("the last fit never ended"))
+            self._fit.training.close(
+                self._fit.call.find_abandonment() or RuntimeError("the last fit never ended")
+            )
         model, fit_call = _internals.unwrapped(self._model), FitCall(call.frame)
         opening = FitStart(
             "keras", job_folder=backup_folder(call.callbacks), find_abandonment=fit_call.find_abandonment
         )
-        if model is not None and (training := self._start(opening)):
-            self._fit = Fit(training, model, call, fit_call, self._end)
-
-    def _begin(self, fit: Fit, epoch: int) -> None:
-        if not fit.training.begun:
-            self._continue_last_fit(fit.find_first_step(epoch, self.params or {}))
-            fit.begin(epoch, self.params or {})
-
-    def _forget(self) -> None:
-        self._fit = None
-        super()._forget()
+        if model is not None and (opened := open_training(self, opening, call.callbacks)):
+            self._fit = Fit(*opened, model, call, fit_call)

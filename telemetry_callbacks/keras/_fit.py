@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._core.categories import EVALUATION
 from .._core.guard import guarded
-from .._training import FitCall, Frame, Job, LastSave, Training, around
+from .._training import FitCall, Frame, Instrumentation, Job, LastSave, Training, around
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend
@@ -44,33 +44,32 @@ _last_counts: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionar
 
 
 class Fit:
-    """Keras calls no hook after an exception, so what `fit` calls is wrapped, and `end` is told of it."""
+    """One call of `fit`. Keras calls no hook after an exception, so what `fit` calls is wrapped."""
 
     def __init__(
         self,
         training: Training,
+        tools: Instrumentation,
         model: Any,
         call: _internals.Call,
         fit_call: FitCall,
-        end: Callable[[BaseException | None], None],
     ) -> None:
         self.training, self.call = training, fit_call
         self.follows_callbacks = False
-        self._model, self._arguments, self._end, self._guard = model, call, end, training.guard
-        self._backend = _BACKENDS.get(sys.modules["keras"].config.backend(), Backend)(training, model)
+        self._model, self._arguments, self._tools, self._guard = model, call, tools, tools.guard
+        self._backend = _BACKENDS.get(sys.modules["keras"].config.backend(), Backend)(training, tools, model)
         self._steps = self._backend.steps
-        self._ending_on_error = fit_call.ending_on_error(end)
-        self._ending_unless_data_ended = fit_call.ending_on_error(end, _internals.is_end_of_data)
+        self._ending_on_error = fit_call.ending_on_error(training.close)
+        self._ending_unless_data_ended = fit_call.ending_on_error(training.close, _internals.is_end_of_data)
         self._first_batch = self._uncounted = 0  # the latter by the optimizer
         self._evaluation: Frame | None = None
         self._validation_iterator: Any = None
-        training.before_close.append(self._before_close)
         with self._guard("Tapping Keras"):
-            wrap = training.patches.wrap
+            wrap = tools.patches.wrap
             self.follows_callbacks = wrap(
                 call.callback_list, "on_train_end", self._ending_after, _LATE_ENDING
             )
-            if training.options.save_on_preemption is not None:
+            if tools.options.save_on_preemption is not None:
                 stopping = around(after=training.stop_if_preempted)
                 wrap(
                     call.callback_list,
@@ -80,18 +79,18 @@ class Fit:
                 )
             for hook in _internals.HOOKS:
                 wrap(call.callback_list, hook, self._ending_on_error, _LATE_ENDING)
-            _internals.time_callbacks(training, call.callbacks)
+            _internals.time_callbacks(tools, call.callbacks)
             _internals.warn_if_old(self._guard)
-            _internals.time_checkpoints(training, model, call.callbacks)
+            _internals.time_checkpoints(tools, model, call.callbacks)
             # Another callback's own `evaluate` calls none of our hooks.
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
-            wrap(model, "evaluate", lambda f: self._ending_on_error(training.timed(EVALUATION)(f)), untimed)
+            wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
             wrap(
                 model, "reset_metrics", self._setting_aside, _internals.changed("a window's loss may be off")
             )
 
-    def find_first_step(self, epoch: int, params: Mapping[str, Any]) -> int:
-        """Right only after all `on_train_begin` hooks, one of which may restore the optimizer."""
+    def _find_first_batch(self, epoch: int, params: Mapping[str, Any]) -> None:
+        """Read the count. It is right only after all `on_train_begin` hooks, which may restore one."""
         with self._guard("Reading the optimizer's step"):
             self._first_batch = self._backend.learning.count_batches()
         counted, last = self._first_batch, _last_counts.get(self._model)
@@ -106,9 +105,11 @@ class Fit:
                 "The model's optimizer has counted no steps, so the step restored is taken from the epoch."
             )
         self._uncounted = self._first_batch - counted
-        return self._first_batch // self._backend.learning.accumulation
 
     def begin(self, epoch: int, params: Mapping[str, Any]) -> None:
+        if self.training.progress.begun:
+            return
+        self._find_first_batch(epoch, params)
         backend, accumulation = self._backend, self._backend.learning.accumulation
         settings: dict[str, Any] = {}
         precision = None
@@ -126,6 +127,8 @@ class Fit:
                 device=backend.torch_device(),
                 counts_torch_flops=backend.counts_torch_flops,
                 hidden_waits=backend.hidden_waits,
+                why_no_flop_count=backend.why_no_flop_count,
+                before_close=self._before_close,
                 window_values=lambda is_last: backend.learning.take() or {},
                 last_save=LastSave("step-{step:09d}.keras", self._save),
                 count_parameters=lambda: parameter_count(self._model),
@@ -145,7 +148,7 @@ class Fit:
     def start_validation(self) -> None:
         self.end_validation()
         self._evaluation = self.training.enter(EVALUATION)
-        if self._evaluation is not None and self.training.begun:
+        if self._evaluation is not None and self.training.progress.begun:
             iterator = _internals.validation_iterator(self._model)
             if iterator is not self._validation_iterator:
                 self._validation_iterator = iterator
@@ -156,7 +159,7 @@ class Fit:
         self.training.leave(evaluation)
 
     def end_epoch(self, epoch: int, logs: Mapping[str, Any]) -> None:
-        self.training.log(self._backend.learning.not_from_steps(logs))
+        self.training.record(self._backend.learning.not_from_steps(logs), averaged=False)
         self.training.end_epoch(epoch)
         batches, counter = self._steps.batches, self._backend.learning.counter
         may_skip = counter is not None and _internals.scales_loss(self._model)
@@ -169,23 +172,23 @@ class Fit:
             self._model.jax_state_sync()
         path = os.path.join(folder, "model.keras")
         with tempfile.TemporaryDirectory() as scratch:
-            self._model.save(os.path.join(scratch, "model.keras") if self.training.rank else path)
+            self._model.save(os.path.join(scratch, "model.keras") if self.training.progress.rank else path)
         return path
 
     def _time_fetches(self, iterator: Any) -> None:
         def wrapper(advance: Callable[[], Any]) -> Callable[..., Any]:
-            timed = functools.partial(self.training.fetch, advance) if self._backend.sees_input else advance
+            timed = functools.partial(self._tools.fetch, advance) if self._backend.sees_input else advance
             return self._ending_unless_data_ended(timed)
 
         otherwise = "The loop over the data could not be seen, so some input wait is inside `other`."
-        self.training.patches.wrap(iterator, "__next__", wrapper, otherwise)
+        self._tools.patches.wrap(iterator, "__next__", wrapper, otherwise)
 
     def _ending_after(self, tell_all: Callable[..., Any]) -> Callable[..., Any]:
         """The attempt ends after the last callback, which may still wait for a checkpoint."""
 
         def on_train_end(*args: Any, **kwargs: Any) -> None:
             self._ending_on_error(tell_all)(*args, **kwargs)
-            self._end(None)
+            self.training.close(None)
 
         return on_train_end
 
@@ -212,16 +215,16 @@ class Fit:
 
         self._tap(name, tap)
         otherwise = _internals.changed("steps are not seen after the model is compiled anew")
-        self.training.patches.wrap(self._model, f"make_{name}", wrapper, otherwise)
+        self._tools.patches.wrap(self._model, f"make_{name}", wrapper, otherwise)
 
     @guarded
     def _tap(self, name: str, tap: Callable[[Any], Any]) -> None:
         # There is none until Keras first needs it.
         if (function := getattr(self._model, name, None)) is not None:
-            self.training.patches.shadow(self._model, name, self._ending_unless_data_ended(tap(function)))
+            self._tools.patches.shadow(self._model, name, self._ending_unless_data_ended(tap(function)))
 
     def _is_counting(self) -> bool:
-        return not self.training.closed and self.training.on_training_thread()
+        return not self.training.progress.closed and self._tools.on_training_thread()
 
     def _before_close(self, status: str) -> None:
         self._backend.abandon()

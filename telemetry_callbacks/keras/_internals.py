@@ -12,7 +12,7 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from .._core.guard import Guard
-from .._training import Patches, Training
+from .._training import Instrumentation, Patches
 
 # With `evaluate`, the step and the loader, these are the calls that an error nearly always leaves `fit` by.
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end")
@@ -111,7 +111,7 @@ def data_adapter(call: Call) -> Any:
     return getattr(call.epoch_iterator, "data_adapter", None)
 
 
-def time_checkpoints(training: Training, model: Any, callbacks: list[Any]) -> None:
+def time_checkpoints(tools: Instrumentation, model: Any, callbacks: list[Any]) -> None:
     saves: list[tuple[Any, str]] = [(model, "save"), (model, "save_weights")]
     for callback in callbacks:
         if is_a(callback, "BackupAndRestore"):
@@ -120,16 +120,16 @@ def time_checkpoints(training: Training, model: Any, callbacks: list[Any]) -> No
             saves += [(callback, "wait_until_finished"), (callback, "_save_checkpoint")]
     for owner, name in saves:
         otherwise = changed(f"some of {type(owner).__name__}'s saving counts as `other`")
-        training.patches.wrap(owner, name, training.timed(CHECKPOINT_SAVE), otherwise)
-    restoring = training.timed(CHECKPOINT_RESTORE)
-    training.patches.wrap(model, "load_weights", restoring, changed("restores are not timed"))
+        tools.patches.wrap(owner, name, tools.timed(CHECKPOINT_SAVE), otherwise)
+    restoring = tools.timed(CHECKPOINT_RESTORE)
+    tools.patches.wrap(model, "load_weights", restoring, changed("restores are not timed"))
 
 
-def time_callbacks(training: Training, callbacks: list[Any]) -> None:
+def time_callbacks(tools: Instrumentation, callbacks: list[Any]) -> None:
     """Not the hooks that only pass a call on to their alias, nor those of Keras's own history."""
     for callback in callbacks:
         if not is_a(callback, "History"):
-            training.hooks.wrap(callback, (*HOOKS, "on_batch_begin", "on_batch_end"), "Callback")
+            tools.hooks.wrap(callback, (*HOOKS, "on_batch_begin", "on_batch_end"), "Callback")
 
 
 def is_a(thing: Any, class_name: str) -> bool:

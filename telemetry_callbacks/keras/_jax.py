@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core import metrics
 from .._core.guard import guarded
-from .._training import BatchCounts, Patches, Training, xla_flops
+from .._training import BatchCounts, Instrumentation, Patches, Training, xla_flops
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -17,13 +17,13 @@ _TRAINABLE, _OPTIMIZER, _METRICS = 0, 2, 3  # parts of the state
 
 
 class JaxBackend(Backend):
-    def __init__(self, training: Training, model: Any) -> None:
-        super().__init__(training, model)
+    def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
+        super().__init__(training, tools, model)
         self._jax, self._keras = sys.modules["jax"], sys.modules["keras"]
         self._state: Any = None  # its arrays are deleted when the next step takes them
         self._places: dict[int, tuple[int, int]] = {}
         self._measured: list[BatchCounts | None] = []
-        options = training.options
+        options = tools.options
         self._wants_norms = options.log_norms is True
         rules = (options.samples_per_batch, options.tokens_per_batch, options.flops_per_batch)
         self._shows_values = any(map(callable, rules))
@@ -51,7 +51,7 @@ class JaxBackend(Backend):
         )
 
     def begin(self) -> None:
-        if self._training.options.log_norms is None:
+        if self._tools.options.log_norms is None:
             self._guard.note(
                 "On JAX the norms cost a compilation and an extra pass: set log_norms=True for them."
             )
@@ -104,7 +104,7 @@ class JaxBackend(Backend):
 
     def _train(self, function: StepFunction, *args: Any) -> Any:
         state, iterator = args
-        data = self._training.fetch(iterator.__next__)
+        data = self._tools.fetch(iterator.__next__)
         self._before_step(state, data)
         result = function(state, self._batches(data, iterator))
         self._after_step(result)
@@ -112,7 +112,7 @@ class JaxBackend(Backend):
 
     def _validate(self, function: StepFunction, *args: Any) -> Any:
         state, iterator = args
-        data = self._training.fetch(iterator.__next__)
+        data = self._tools.fetch(iterator.__next__)
         self._training.start_batch()
         result = function(state, self._batches(data, iterator))
         self._watch(result)
@@ -120,31 +120,29 @@ class JaxBackend(Backend):
 
     def _batches(self, first: Any, rest: Iterator[Any]) -> Iterator[Any]:
         yield first
-        training = self._training
         while True:
             with self._guard("Following an execution"):
                 # Without this, a fetch that the device's work hides would look like a wait.
                 self._watch((_internals.logs_so_far(sys._getframe(1)),))
             try:
-                data = training.fetch(rest.__next__)
+                data = self._tools.fetch(rest.__next__)
             except StopIteration:
                 return
-            if not training.evaluating:
-                self._measured.append(training.measure(data))
+            if not self._training.progress.evaluating:
+                self._measured.append(self._tools.count(data))
             yield data
 
     @guarded
     def _before_step(self, state: Any, data: Any) -> None:
-        training = self._training
         # Keras hands back the state that it was given, unless a callback has had the model in between.
         is_new, self._state = state is not self._state, state
         self.learning.before_step(is_new)
         batches = (data,) if self._per_execution == 1 or not self._stacks else self._unstacked(data)
-        self._measured = [training.measure(batch) for batch in batches]
-        if training.amounts.wants_flop_count:
-            flops = xla_flops(self._model.train_step, state, batches[0], guard=self._guard)
-            training.amounts.learn_flops(flops, self._measured[0])
-        training.start_batch()
+        first = self._tools.count(
+            batches[0], lambda: xla_flops(self._model.train_step, state, batches[0], guard=self._guard)
+        )
+        self._measured = [first, *map(self._tools.count, batches[1:])]
+        self.steps.start()
         if self._measure_gradients is not None and self.steps.is_reported(1):
             with self._guard.outside("The gradient norm") as shield:
                 self._gradient_norm = self._measure_gradients(state, data)
@@ -160,7 +158,7 @@ class JaxBackend(Backend):
     @guarded
     def _watch(self, result: Any) -> None:
         if result[0]:
-            self._training.devices.watch(result[0])
+            self._tools.follow_arrays(result[0])
         else:
             self._guard.note("A step returned no logs to wait for, so its time may be that of its dispatch.")
 

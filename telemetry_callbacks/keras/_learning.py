@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from .._core import metrics
 from .._core.guard import guarded
-from .._training import Training, detached, snapshot, to_floats
+from .._training import Instrumentation, detached, snapshot, to_floats
 from . import _internals
 
 _Copies = list[Any]
@@ -31,9 +31,9 @@ class Variables(Protocol):
 class Learning:
     """Keras logs the loss as a mean over the epoch so far. A window's is the growth of that mean's sums."""
 
-    def __init__(self, training: Training, model: Any, variables: Variables) -> None:
-        self._model, self._variables, self._guard = model, variables, training.guard
-        self._wants_norms = training.options.log_norms is not False
+    def __init__(self, tools: Instrumentation, model: Any, variables: Variables) -> None:
+        self._model, self._variables, self._guard = model, variables, tools.guard
+        self._wants_norms = tools.options.log_norms is not False
         self.accumulation = 1
         self.counter: Any = None
         self.sample_counter: Any = None  # the samples so far in this epoch, if the step is Keras's own

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._training import BatchCounts, Training
+from .._training import BatchCounts, BatchResult, Frame, Training
 from ._learning import Learning
 
 
@@ -18,6 +18,7 @@ class TrainingSteps:
         self.passes = 0
         self.has_run = False
         self._training, self._learning = training, learning
+        self._batch: Frame | None = None
         self._pass_end: int | None = None
         self._is_last_pass = False
 
@@ -34,19 +35,26 @@ class TrainingSteps:
         """Whether so many more batches make the last step of a window, or of the fit."""
         size = self._learning.accumulation
         step = (self.batches + batches) // size
-        if step <= self._training.step:
+        if step <= self._training.progress.step:
             return False
-        return step >= self._training.window_end or (
+        return step >= self._training.progress.window_end or (
             self._is_last_pass and self._pass_end is not None and step >= self._pass_end // size
         )
 
+    def start(self) -> None:
+        self._batch = self._training.start_batch()
+
+    def leave(self) -> None:
+        """The execution's work is over. Without `end`, as after an error, it counts for nothing."""
+        self._training.leave(self._batch)
+
     def end(self, logs: Any, batches: int, measured: Sequence[BatchCounts | None]) -> None:
         training, learning = self._training, self._learning
-        training.leave_batch()
+        training.leave(self._batch)
         self.has_run, reported = True, self.is_reported(batches)
         self.batches += batches
         step = self.batches // learning.accumulation
-        loss = learning.after_step(logs, step > training.step)
+        loss = learning.after_step(logs, step > training.progress.step)
         if reported:
             learning.measure_norms()
-        training.end_batch(measured, step, loss, loss_is_mean=learning.logs_a_mean)
+        training.end_batch(BatchResult(measured, step, loss, loss_is_mean=learning.logs_a_mean))

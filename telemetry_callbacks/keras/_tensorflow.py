@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from msgspec.structs import replace
+
 from .._core import metrics
 from .._core.categories import COMPILATION
 from .._core.guard import guarded
-from .._training import BatchCounts, Patches, Training
+from .._training import BatchCounts, Instrumentation, Patches, Training
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -21,13 +23,15 @@ _UNSEEN = "A batch could not be seen, so its input wait counts as part of its st
 
 
 class TensorFlowBackend(Backend):
-    def __init__(self, training: Training, model: Any) -> None:
-        super().__init__(training, model)
+    why_no_flop_count = "cannot count TensorFlow: give a number or a function."
+
+    def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
+        super().__init__(training, tools, model)
         self._tf = sys.modules["tensorflow"]
         self._strategy = model.distribute_strategy
         self._replicas: int = self._strategy.num_replicas_in_sync
         self._iterator_types = (self._tf.data.Iterator, self._tf.distribute.DistributedIterator)
-        self._training_traces = self._validation_traces = _Retraces(training, None, False)
+        self._training_traces = self._validation_traces = _Retraces(training, tools, None, False)
         self._batch: Any = None
         self._iterator: Any = None
         self._counts_before: list[float] = []
@@ -39,7 +43,7 @@ class TensorFlowBackend(Backend):
 
     def layout(self) -> dict[str, int]:
         # The batches of a process's replicas are added up.
-        ranks = self._training.ranks
+        ranks = self._training.progress.ranks
         return {"devices": max(self._replicas, ranks), "data_parallel_size": ranks}
 
     def float32_precision(self) -> str | None:
@@ -48,16 +52,15 @@ class TensorFlowBackend(Backend):
         return "tf32" if in_use else "fp32"
 
     def begin(self) -> None:
-        training = self._training
+        tools = self._tools
         if not self.sees_input:
             self._guard.note(
                 "With steps_per_execution, TensorFlow fetches inside its graph: input wait is unknown and "
                 "counts as part of the steps, and functions of the batch cannot be called."
             )
-        training.amounts.cannot_count_flops("cannot count TensorFlow: give a number or a function.")
-        if training.options.log_norms is None:
+        if tools.options.log_norms is None:
             self._guard.note("On TensorFlow the norms cost extra operations: set log_norms=True for them.")
-        elif training.options.log_norms:
+        elif tools.options.log_norms:
             self._store_gradient_norms()
 
     def abandon(self) -> None:
@@ -75,7 +78,7 @@ class TensorFlowBackend(Backend):
         return [variable.value.read_value() for variable in variables]
 
     def norms(self) -> dict[str, Any]:
-        if not self._training.options.log_norms:
+        if not self._tools.options.log_norms:
             return {}
         norms = {metrics.PARAM_NORM: self._norm([weight.value for weight in self._model.trainable_weights])}
         if self._gradient_norm is not None and (norm := float(self._gradient_norm)) != _NO_NORM:
@@ -93,7 +96,7 @@ class TensorFlowBackend(Backend):
     def _train(self, function: StepFunction, *args: Any) -> Any:
         if self.sees_input and args[0] is not self._iterator:
             # The last epoch's iterator waits for its prefetch as it is freed, so that happens here.
-            self._training.fetch(lambda: setattr(self, "_iterator", args[0]))
+            self._tools.fetch(lambda: setattr(self, "_iterator", args[0]))
         self._before_step()
         logs = self._call(function, args[0], self._training_traces)
         self._after_step(logs)
@@ -109,7 +112,7 @@ class TensorFlowBackend(Backend):
         """Keras picks its path by the iterator's type, so the iterator is tapped and not replaced."""
 
         def get_next(advance: Callable[[], Any]) -> Any:
-            optional = self._training.fetch(advance)
+            optional = self._tools.fetch(advance)
             traces.start()
             patches.wrap(optional, "get_value", lambda get: functools.partial(self._keep_batch, get), _UNSEEN)
             return optional
@@ -131,7 +134,7 @@ class TensorFlowBackend(Backend):
         traced: list[Any] = []
 
         def step(iterator: Any) -> Any:
-            if not (self._training.on_training_thread() and isinstance(iterator, self._iterator_types)):
+            if not (self._tools.on_training_thread() and isinstance(iterator, self._iterator_types)):
                 return function(iterator)
             if hasattr(graph, "get_concrete_function") and (spec := iterator.element_spec) not in traced:
                 # The step is traced for the dataset's shapes, not one batch's, so it is Keras's own graph.
@@ -159,7 +162,7 @@ class TensorFlowBackend(Backend):
     @guarded
     def _before_step(self) -> None:
         self._batch = None
-        self._training.start_batch()
+        self.steps.start()
         self.learning.before_step()
         if not self.sees_input:
             self._counts_before = self._counts()
@@ -177,7 +180,7 @@ class TensorFlowBackend(Backend):
             if self._replicas == 1 or batch is None
             else self._strategy.experimental_local_results(batch)
         )
-        self.steps.end(logs, 1, [self._training.measure(part) for part in parts])
+        self.steps.end(logs, 1, [self._tools.count(part) for part in parts])
 
     def _counts(self) -> list[float]:
         """The batches that the optimizer has counted, and the samples in Keras's mean of the loss."""
@@ -190,9 +193,9 @@ class TensorFlowBackend(Backend):
         skips = _internals.scales_loss(self._model)
         is_exact = self.learning.sample_counter is not None and not skips and counted > 0
         batches = int(counted) if is_exact else self._planned_batches()
-        parts, amounts = batches * self._replicas, self._training.measure(None)
-        if amounts is not None and samples > 0 and self._training.options.samples_per_batch is None:
-            amounts = (samples / parts, *amounts[1:])
+        parts, amounts = batches * self._replicas, self._tools.count(None)
+        if amounts is not None and samples > 0 and self._tools.options.samples_per_batch is None:
+            amounts = replace(amounts, samples=samples / parts)
         return batches, [amounts] * parts
 
     def _watch_traces(self, function: StepFunction) -> _Retraces:
@@ -200,12 +203,12 @@ class TensorFlowBackend(Backend):
         graph = _internals.graph_function(function, model.steps_per_execution)
         if not model.run_eagerly:
             otherwise = "TensorFlow's tracing could not be seen, so retracing is not told from stalls."
-            self._training.patches.wrap(graph, "_initialize", self._training.timed(COMPILATION), otherwise)
-        return _Retraces(self._training, graph, bool(model.jit_compile))
+            self._tools.patches.wrap(graph, "_initialize", self._tools.timed(COMPILATION), otherwise)
+        return _Retraces(self._training, self._tools, graph, bool(model.jit_compile))
 
     def _store_gradient_norms(self) -> None:
         """Train with a graph of our own that also keeps the norm. The model gets its own back at the end."""
-        model, patches = self._model, self._training.patches
+        model, patches = self._model, self._tools.patches
         if model.jit_compile or self._replicas > 1:
             # Under XLA one more operation can change how the others are fused, and so their rounding.
             self._guard.note("On TensorFlow there is no gradient norm with jit_compile or several replicas.")
@@ -235,25 +238,28 @@ class TensorFlowBackend(Backend):
 class _Retraces:
     """Where a call traced, or gave XLA a new shape, its excess over the last plain call is compilation."""
 
-    def __init__(self, training: Training, graph: Any, compiles_each_shape: bool) -> None:
+    def __init__(
+        self, training: Training, tools: Instrumentation, graph: Any, compiles_each_shape: bool
+    ) -> None:
         self._training, self._graph, self._compiles_each_shape = training, graph, compiles_each_shape
+        self._now_ns = tools.now_ns
         self._traces = graph.experimental_get_tracing_count() if graph is not None else 0
         self._shapes: set[tuple[str, ...]] = set()
         self._began_ns = 0
         self._usual_ns: int | None = None
 
     def start(self) -> None:
-        self._began_ns = self._training.now_ns()
+        self._began_ns = self._now_ns()
 
     def end(self, batch: Any) -> None:
         if self._graph is None:
             return
-        took = self._training.now_ns() - self._began_ns
+        took = self._now_ns() - self._began_ns
         before, self._traces = self._traces, self._graph.experimental_get_tracing_count()
         if not (self._is_new_shape(batch) or self._traces > before):
             self._usual_ns = took
         elif self._usual_ns is not None and took > self._usual_ns:
-            self._training.backdate(COMPILATION, self._began_ns + self._usual_ns)
+            self._training.enter(COMPILATION, since_ns=self._began_ns + self._usual_ns)
 
     def _is_new_shape(self, batch: Any) -> bool:
         if not self._compiles_each_shape or len(self._shapes) >= _MAX_SHAPES:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._core.guard import guarded
-from .._training import BatchCounts, TorchNorms, Training, torch_float32_precision
+from .._training import BatchCounts, Instrumentation, TorchNorms, Training, torch_float32_precision
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -17,10 +17,10 @@ from ._backend import Backend, StepFunction
 class TorchBackend(Backend):
     counts_torch_flops = True
 
-    def __init__(self, training: Training, model: Any) -> None:
-        super().__init__(training, model)
+    def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
+        super().__init__(training, tools, model)
         self._keras = sys.modules["keras"]
-        self._norms = TorchNorms(training.options.log_norms, self._guard)
+        self._norms = TorchNorms(tools.options.log_norms, self._guard)
         self._measured: list[BatchCounts | None] = []
         self._watched_optimizer: Any = None
         self._wants_gradients = False
@@ -37,7 +37,7 @@ class TorchBackend(Backend):
     def layout(self) -> dict[str, int]:
         # With ModelParallel a batch is a DTensor, which has the global shape.
         is_global = _internals.is_a(self._keras.distribution.distribution(), "ModelParallel")
-        size = self._training.ranks
+        size = self._training.progress.ranks
         return {"devices": size, "data_parallel_size": 1 if is_global else size}
 
     def float32_precision(self) -> str | None:
@@ -61,7 +61,7 @@ class TorchBackend(Backend):
             self._watched_optimizer = optimizer
             if self._norms.wanted:
                 inner = _internals.updating_optimizer(self._model)
-                _internals.watch_gradients(self._training.patches, inner, self._see_gradients)
+                _internals.watch_gradients(self._tools.patches, inner, self._see_gradients)
         return super().tap_training(function)
 
     def copy(self, variables: Sequence[Any]) -> list[Any]:
@@ -96,10 +96,10 @@ class TorchBackend(Backend):
 
     @guarded
     def _before_step(self, batches: list[Any]) -> None:
-        self._measured = [self._training.measure(batch) for batch in batches]
+        self._measured = [self._tools.count(batch) for batch in batches]
         self._wants_gradients = self.steps.is_reported(len(batches))
         self.learning.before_step()
-        self._training.start_batch()
+        self.steps.start()
 
     @guarded
     def _after_step(self, logs: Any, batches: int) -> None:

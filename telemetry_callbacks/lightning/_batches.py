@@ -7,22 +7,28 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_SAVE
 from .._core.guard import guarded
-from .._training import FORWARD, OPTIMIZER, BatchCounts, Frame, Training
+from .._training import FETCH, FORWARD, OPTIMIZER, BatchCounts, BatchResult, Frame, Instrumentation, Training
 from . import _internals
 
 
 class Batches:
-    """Profiler actions bracket the work itself, whatever the callbacks' order. Hooks are the fallback."""
+    """Times each batch by the profiler's actions, which no callback's order affects, or else by hooks."""
 
     def __init__(
-        self, training: Training, trainer: Any, module: Any, logged: _internals.LoggedScalars
+        self,
+        training: Training,
+        tools: Instrumentation,
+        trainer: Any,
+        module: Any,
+        logged: _internals.LoggedScalars,
     ) -> None:
         self.has_ended_one = False
-        self._training, self._trainer, self._module, self._guard = training, trainer, module, training.guard
-        self._logged = logged
+        self._training, self._trainer, self._module, self._guard = training, trainer, module, tools.guard
+        self._tools, self._progress, self._logged = tools, training.progress, logged
         self._active = False  # the Tuner runs batches before the fit begins
         self._automatic, self.after_backward = True, OPTIMIZER
         self._fetch: Frame | None = None
+        self._work: Frame | None = None
         self._save: Frame | None = None
         self._measured: list[BatchCounts | None] = []
         self._fetched_inside: list[Any] | None = None  # by a step that takes `dataloader_iter`
@@ -41,31 +47,35 @@ class Batches:
             if self._fetched_inside:  # by a step that found the last epoch's end
                 self._fetched_inside.clear()
             self._training.start_pass()
-            self._fetch = self._training.start_fetch()
+            self._fetch = self._training.enter(FETCH)
 
     @guarded
     def start_fetch(self) -> None:
         if self._active and self._fetch is None:
-            if self._training.in_batch and not self._training.evaluating:
+            if self._progress.in_batch and not self._progress.evaluating:
                 self._note_fetch_inside()
-            self._fetch = self._training.start_fetch()
+            self._fetch = self._training.enter(FETCH)
 
     @guarded
     def end_fetch(self) -> None:
         if (fetch := self._fetch) is not None:
             self._fetch, self._saw_fetch = None, True
-            self._training.end_fetch(fetch)
+            self._training.leave(fetch)
 
     @guarded
     def stop_waiting(self) -> None:
         fetch, self._fetch = self._fetch, None
-        self._training.end_fetch(fetch)
+        self._training.leave(fetch)
 
     @guarded
     def start_work(self) -> None:
-        if self._active and not self._training.in_batch:
+        if self._active and not self._progress.in_batch:
             self._ran, self._has_run_forward = True, False
-            self._training.start_batch(FORWARD)
+            self._work = self._training.start_batch(FORWARD)
+
+    def end_work(self) -> None:
+        work, self._work = self._work, None
+        self._training.leave(work)
 
     @guarded
     def start_forward(self) -> None:
@@ -95,7 +105,7 @@ class Batches:
         if self._fetch is not None:
             self.stop_waiting()
         if self._active and self._fetched_inside is None:
-            self._measured = [self._training.measure(batch)]
+            self._measured = [self._tools.count(batch)]
         if self._by_hooks:
             self.start_work()
 
@@ -110,12 +120,16 @@ class Batches:
         measured = self._measured if self._fetched_inside is None else self._measure_inside(batch)
         loss = outputs.get("loss") if type(outputs) is dict else outputs
         self._ran, self.has_ended_one = False, True
-        if self._automatic:
-            self._training.end_batch(measured, trainer.global_step, loss, trainer.accumulate_grad_batches)
-        else:
-            self._training.end_batch(measured, trainer.global_step, loss, loss_may_change=True)
-        if loss is None:
-            self._training.check_losses(self._logged.latest())
+        self._training.end_batch(
+            BatchResult(
+                measured,
+                trainer.global_step,
+                loss,
+                loss_factor=trainer.accumulate_grad_batches if self._automatic else 1.0,
+                loss_may_change=not self._automatic,
+                logged=self._logged.latest() if loss is None else None,
+            )
+        )
 
     def _note_fetch_inside(self) -> None:
         if self._fetched_inside is None:
@@ -127,7 +141,7 @@ class Batches:
         assert self._fetched_inside is not None
         seen, self._fetched_inside = [*self._fetched_inside, last], []
         fresh = [batch for before, batch in pairwise(seen) if batch is not before]
-        return [self._training.measure(batch) for batch in fresh or seen[1:]]
+        return [self._tools.count(batch) for batch in fresh or seen[1:]]
 
     def _fall_back(self) -> None:
         if not self._ran and not self._by_hooks:

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._core import clock
 from .._core.guard import guarded
-from .._training import BACKWARD, OPTIMIZER, FitStart, World
-from .._training.telemetry import Telemetry
+from .._training import BACKWARD, OPTIMIZER, TRANSFER, FitStart, World
+from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
 
@@ -50,12 +51,12 @@ class TelemetryCallback(Telemetry, _Callback):
         return "TelemetryCallback" if self._options.enabled else "TelemetryCallback (disabled)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fit": None, "_called_ns": None}
+        return {**super().__getstate__(), "_called_ns": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning gives its callbacks `log` at the start of each call, well before `setup`.
         if name == "log":
-            self._called_ns = self._now_ns()
+            self._called_ns = clock.current.now_ns()
         super().__setattr__(name, value)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -65,10 +66,10 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit" or self._yields_to_another(trainer.callbacks):
+        if stage != "fit":
             return
         if self._fit is not None:
-            self._end(self._fit.error or RuntimeError("the last fit never ended"))
+            self._fit.training.close(self._fit.error or RuntimeError("the last fit never ended"))
         opening = FitStart(
             "lightning",
             World(trainer.global_rank, trainer.world_size, trainer.local_rank),
@@ -76,9 +77,10 @@ class TelemetryCallback(Telemetry, _Callback):
             began_ns=self._called_ns,
             error_at_exit=lambda: self._fit.error if self._fit else None,
         )
-        if (training := self._start(opening)) is not None:
-            self._fit = Fit(training, trainer, pl_module)
-            _internals.on_error_in_child(training, trainer, self._end)
+        if opened := open_training(self, opening, trainer.callbacks):
+            training, tools = opened
+            self._fit = Fit(training, tools, trainer, pl_module)
+            _internals.on_error_in_child(tools, trainer, training.close)
 
     @guarded
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -88,7 +90,6 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._continue_last_fit(trainer.global_step)
             self._fit.begin()
 
     @guarded
@@ -130,13 +131,13 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None and self._fit.training.evaluating:
-            self._fit.training.end_transfer()
+        if self._fit is not None and self._fit.training.progress.evaluating:
+            self._fit.training.enter(TRANSFER)
             self._fit.training.start_batch()
 
     @guarded
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None and self._fit.training.evaluating:
+        if self._fit is not None and self._fit.training.progress.evaluating:
             self._fit.training.end_batch()
 
     @guarded
@@ -161,7 +162,7 @@ class TelemetryCallback(Telemetry, _Callback):
             return
         fit.error = exception
         # Later callbacks may still save an emergency checkpoint, which must not wait for our sinks.
-        _internals.after_exception_hooks(fit.training, trainer, lambda: self._end(exception))
+        _internals.after_exception_hooks(fit.tools, trainer, lambda: fit.training.close(exception))
 
     @guarded
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -170,12 +171,8 @@ class TelemetryCallback(Telemetry, _Callback):
             return
         if not fit.started:
             # The Tuner's searches set up and tear down, but never start a fit.
-            self._discard()
+            fit.training.close(None, discard=True)
             return
-        if not fit.training.begun:
+        if not fit.training.progress.begun:
             self.on_train_start(trainer, pl_module)
-        self._end(None)
-
-    def _forget(self) -> None:
-        self._fit = None
-        super()._forget()
+        fit.training.close(None)

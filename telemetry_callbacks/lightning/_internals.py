@@ -7,30 +7,30 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, DATA_LOADING, EVALUATION
 from .._core.guard import Guard
-from .._training import DATA, PEERS, Frame, LastSave, Training, around, detached
+from .._training import PEERS, Frame, Instrumentation, LastSave, Training, around, detached
 
 
 def _changed(consequence: str) -> str:
     return f"Lightning has changed, so {consequence}."
 
 
-def time_checkpoints(training: Training, trainer: Any) -> None:
+def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
     """What the "save_checkpoint" action leaves out: restoring, deleting, and the wait for the last write."""
 
     def is_resuming(checkpoint_path: Any = None, *_: Any, **__: Any) -> bool:
         return bool(checkpoint_path or trainer.ckpt_path)
 
-    wrap, strategy = training.patches.wrap, trainer.strategy
+    wrap, strategy = tools.patches.wrap, trainer.strategy
     connector = getattr(trainer, "_checkpoint_connector", None)
-    restoring, saving = training.timed(CHECKPOINT_RESTORE, is_resuming), training.timed(CHECKPOINT_SAVE)
+    restoring, saving = tools.timed(CHECKPOINT_RESTORE, is_resuming), tools.timed(CHECKPOINT_SAVE)
     only_reading = _changed("`checkpoint_restore` is only the reading of the file")
     if not wrap(connector, "_restore_modules_and_callbacks", restoring, only_reading):
         wrap(
             strategy,
             "load_checkpoint",
-            training.timed(CHECKPOINT_RESTORE),
+            tools.timed(CHECKPOINT_RESTORE),
             _changed("restores are not timed"),
         )
     wrap(connector, "restore_training_state", restoring, _changed("restoring the optimizers is not timed"))
@@ -48,14 +48,14 @@ def saves_asynchronously(trainer: Any) -> bool:
     return any("Async" in kind.__name__ for kind in type(trainer.strategy.checkpoint_io).__mro__)
 
 
-def time_loader_set_up(training: Training, trainer: Any) -> None:
+def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any) -> None:
     """The first epoch's `iter(loader)` ends `setup_data`, just after the loaders' states are restored."""
     frames: list[Frame | None] = []
 
     def then_waiting(load_states: Callable[..., Any]) -> Callable[..., Any]:
         def load_states_then_wait(*args: Any, **kwargs: Any) -> Any:
             result = load_states(*args, **kwargs)
-            frames.append(training.enter(DATA))
+            frames.append(training.enter(DATA_LOADING))
             return result
 
         return load_states_then_wait
@@ -71,36 +71,36 @@ def time_loader_set_up(training: Training, trainer: Any) -> None:
         return set_up_and_stop_waiting
 
     otherwise = _changed("starting the loader counts as `training_preparation`")
-    if training.patches.wrap(trainer.fit_loop, "setup_data", ending_the_wait, otherwise):
-        training.patches.wrap(trainer.fit_loop, "_load_combined_loader_states", then_waiting, otherwise)
+    if tools.patches.wrap(trainer.fit_loop, "setup_data", ending_the_wait, otherwise):
+        tools.patches.wrap(trainer.fit_loop, "_load_combined_loader_states", then_waiting, otherwise)
 
 
-def time_validation(training: Training, trainer: Any) -> None:
+def time_validation(tools: Instrumentation, trainer: Any) -> None:
     """The validation loader's `__iter__` and first prefetch precede every validation hook."""
     loop = getattr(trainer.fit_loop.epoch_loop, "val_loop", None)
     otherwise = _changed("starting the validation loader counts as `other`")
-    training.patches.wrap(loop, "run", training.timed(EVALUATION), otherwise)
+    tools.patches.wrap(loop, "run", tools.timed(EVALUATION), otherwise)
 
 
-def time_signal_broadcast(training: Training, trainer: Any) -> None:
+def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
     """Before each fetch the ranks share a SIGTERM flag, and so wait there for rank zero."""
     otherwise = (
         "This Lightning shows no wait for rank zero between batches, so any such wait counts as `other`."
     )
-    training.patches.wrap(
-        trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", training.timed(PEERS), otherwise
+    tools.patches.wrap(
+        trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", tools.timed(PEERS), otherwise
     )
 
 
-def stop_after_batches(training: Training, trainer: Any) -> None:
+def stop_after_batches(training: Training, tools: Instrumentation, trainer: Any) -> None:
     """After every `on_train_batch_end`, in the state that `ModelCheckpoint` saves and Lightning resumes."""
     connector, otherwise = getattr(trainer, "_logger_connector", None), _changed("a notice saves nothing")
 
     def stop() -> None:
-        if not training.evaluating:
+        if not training.progress.evaluating:
             training.stop_if_preempted()
 
-    training.patches.wrap(connector, "on_batch_end", around(after=stop), otherwise)
+    tools.patches.wrap(connector, "on_batch_end", around(after=stop), otherwise)
 
 
 def last_save(trainer: Any) -> LastSave:
@@ -120,7 +120,7 @@ def last_save(trainer: Any) -> LastSave:
     return LastSave("last-{step:09d}.ckpt", write, users_handler)
 
 
-def after_exception_hooks(training: Training, trainer: Any, action: Callable[[], None]) -> None:
+def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable[[], None]) -> None:
     """The strategy hears of an exception last."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,11 +133,11 @@ def after_exception_hooks(training: Training, trainer: Any, action: Callable[[],
         return on_exception
 
     otherwise = _changed("a checkpoint that is saved after an exception is not timed")
-    if not training.patches.wrap(trainer.strategy, "on_exception", wrapper, otherwise):
+    if not tools.patches.wrap(trainer.strategy, "on_exception", wrapper, otherwise):
         action()
 
 
-def on_error_in_child(training: Training, trainer: Any, action: Callable[[BaseException], None]) -> None:
+def on_error_in_child(tools: Instrumentation, trainer: Any, action: Callable[[BaseException], None]) -> None:
     """Under `ddp_spawn` and `ddp_fork`, only the parent's callbacks hear of an exception."""
 
     def wrapper(original: Callable[[], Any]) -> Callable[[], Any]:
@@ -151,7 +151,7 @@ def on_error_in_child(training: Training, trainer: Any, action: Callable[[BaseEx
         return run_stage
 
     if hasattr(trainer.strategy.launcher, "_start_method"):
-        training.patches.wrap(trainer, "_run_stage", wrapper, _changed("a spawned rank's error is not named"))
+        tools.patches.wrap(trainer, "_run_stage", wrapper, _changed("a spawned rank's error is not named"))
 
 
 def latest_batch(trainer: Any, guard: Guard) -> Any:

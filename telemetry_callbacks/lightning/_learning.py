@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core import metrics
 from .._core.guard import guarded
-from .._training import TorchNorms, Training, snapshot
+from .._training import Instrumentation, Progress, TorchNorms, snapshot
 from . import _internals
 
 # These hold only their shard of each gradient, as a plain tensor that would give a wrong norm.
@@ -16,11 +16,11 @@ _HIDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 class Learning:
     """With several optimizers, the figures are the first one's."""
 
-    def __init__(self, training: Training, trainer: Any, module: Any) -> None:
-        self._training, self._trainer, self._module = training, trainer, module
-        self._guard = training.guard
-        log_norms = training.options.log_norms
-        self._norms = norms = TorchNorms(log_norms, training.guard)
+    def __init__(self, progress: Progress, tools: Instrumentation, trainer: Any, module: Any) -> None:
+        self._progress, self._trainer, self._module = progress, trainer, module
+        self._guard = tools.guard
+        log_norms = tools.options.log_norms
+        self._norms = norms = TorchNorms(log_norms, tools.guard)
         self._rate: Any = None
         self._last_step = trainer.max_steps if trainer.max_steps > 0 else None
         self.is_last_step = False
@@ -28,12 +28,10 @@ class Learning:
             kind.__name__ in _HIDING_STRATEGIES for kind in type(trainer.strategy).__mro__
         ):
             norms.wanted = False
-            training.guard.note(
-                "This strategy hides the full gradients and parameters, so there are no norms."
-            )
+            tools.guard.note("This strategy hides the full gradients and parameters, so there are no norms.")
         elif log_norms is None and trainer.strategy.root_device.type == "xla":
             norms.wanted = False
-            training.guard.note("On XLA the norms would recompile the step: set log_norms=True for them.")
+            tools.guard.note("On XLA the norms would recompile the step: set log_norms=True for them.")
 
     @guarded
     def before_step(self, optimizer: Any) -> None:
@@ -45,13 +43,13 @@ class Learning:
         rate = optimizer.param_groups[0].get("lr")
         self._rate = rate if type(rate) is float else snapshot(rate)
         if self._norms.wanted:
-            reaches = self._training.step + len(optimizers)
+            reaches = self._progress.step + len(optimizers)
             self.is_last_step = reaches == self._last_step or (
                 trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
             )
-            is_due = reaches >= self._training.window_end or self.is_last_step
-            self.is_last_step = self.is_last_step and self._training.begun
-            if is_due and self._training.begun and not self._norms.has_gradients:
+            is_due = reaches >= self._progress.window_end or self.is_last_step
+            self.is_last_step = self.is_last_step and self._progress.begun
+            if is_due and self._progress.begun and not self._norms.has_gradients:
                 self._norms.measure_gradients(optimizer, _internals.gradient_scale(trainer, optimizer))
 
     def take(self, *, with_parameters: bool) -> dict[str, Any]:

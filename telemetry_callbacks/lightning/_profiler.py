@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .._core.guard import guarded
-from .._training import Training
+from .._training import TRANSFER, Instrumentation, Training
 from ._batches import Batches
 
 _MAX_REMEMBERED_ACTIONS = 4096
-_Calls = tuple[Callable[[], None], Callable[[], None]]  # at an action's start and stop
+_Calls = tuple[Callable[[], object], Callable[[], object]]  # at an action's start and stop
 
 
 _nothing: Callable[[], Any] = tuple
@@ -28,7 +28,7 @@ class _Ignored(str):
 class _Action:
     __slots__ = ("name", "start", "stop")
 
-    def __init__(self, name: str, start: Callable[[], None], stop: Callable[[], None]) -> None:
+    def __init__(self, name: str, start: Callable[[], object], stop: Callable[[], object]) -> None:
         self.name, self.start, self.stop = name, start, stop
 
     def __enter__(self) -> str:
@@ -42,19 +42,19 @@ class _Action:
 class _Actions:
     """What we do at each action, by its name."""
 
-    def __init__(self, training: Training, trainer: Any, batches: Batches) -> None:
-        self._training, self._trainer, self._guard = training, trainer, training.guard
+    def __init__(self, training: Training, tools: Instrumentation, trainer: Any, batches: Batches) -> None:
+        self._tools, self._trainer, self._guard = tools, trainer, tools.guard
         # The names open with private class names, so only their ends are matched.
         self._by_ending: dict[str, _Calls] = {
             "].train_dataloader_next": (batches.start_fetch, batches.end_fetch),
             ".val_next": (batches.start_fetch, batches.stop_waiting),
             # From the fetch on, as the module's transfer hooks run on both sides of the action.
-            ".batch_to_device": (_nothing, training.end_transfer),
+            ".batch_to_device": (_nothing, functools.partial(training.enter, TRANSFER)),
             ".training_step": (batches.start_forward, _nothing),
         }
         self._by_name: dict[str, _Calls] = {
             "run_training_epoch": (batches.start_pass, batches.stop_waiting),
-            "run_training_batch": (batches.start_work, training.leave_batch),
+            "run_training_batch": (batches.start_work, batches.end_work),
             "optimizer_step": (_nothing, batches.end_manual_step),
             "save_checkpoint": (batches.start_save, batches.end_save),
         }
@@ -71,18 +71,18 @@ class _Actions:
         key, _, hook_name = name.removeprefix("[Callback]").rpartition(".")
         for callback in self._trainer.callbacks if name.startswith("[Callback]") else ():
             if callback.state_key == key and (
-                hook := self._training.hooks.find(callback, hook_name, "Callback")
+                hook := self._tools.hooks.find(callback, hook_name, "Callback")
             ):
                 return hook.start, hook.stop
         return None
 
 
-def tap_profiler(training: Training, trainer: Any, batches: Batches) -> None:
+def tap_profiler(training: Training, tools: Instrumentation, trainer: Any, batches: Batches) -> None:
     for logger in trainer.loggers:
-        training.hooks.wrap(logger, ("log_metrics", "save"), "Logger", "logger")
+        tools.hooks.wrap(logger, ("log_metrics", "save"), "Logger", "logger")
     # There are two dozen actions a batch, so each name is matched once and then looked up.
     remembered = functools.lru_cache(maxsize=_MAX_REMEMBERED_ACTIONS)
-    profiler, ours = trainer.profiler, remembered(_Actions(training, trainer, batches).find)
+    profiler, ours = trainer.profiler, remembered(_Actions(training, tools, trainer, batches).find)
     own_start, own_stop = profiler.start, profiler.stop
     is_untouched = not vars(profiler).keys() & {"start", "stop", "profile"}
     is_idle = is_untouched and type(profiler).__name__ == "PassThroughProfiler"
@@ -108,7 +108,7 @@ def tap_profiler(training: Training, trainer: Any, batches: Batches) -> None:
             action_name, functools.partial(first, action_name), functools.partial(last, action_name)
         )
 
-    training.patches.shadow(profiler, "start", start)
-    training.patches.shadow(profiler, "stop", stop)
+    tools.patches.shadow(profiler, "start", start)
+    tools.patches.shadow(profiler, "stop", stop)
     if is_untouched and type(profiler).profile.__qualname__ == "Profiler.profile":
-        training.patches.shadow(profiler, "profile", profile)
+        tools.patches.shadow(profiler, "profile", profile)

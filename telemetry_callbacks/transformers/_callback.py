@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
-from .._training.telemetry import Telemetry
+from .._training.telemetry import Telemetry, open_training
 from ._fit import Fit
 
 if TYPE_CHECKING:
@@ -32,9 +32,6 @@ class TelemetryCallback(Telemetry, _Callback):
 
     _starts_itself = False
     _fit: Fit | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fit": None}
 
     @guarded
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -87,7 +84,7 @@ class TelemetryCallback(Telemetry, _Callback):
 
     def _restoring(self, trainer: Any, load: Callable[..., Any]) -> Callable[..., Any]:
         fit = self._open(trainer)
-        return load if fit is None else fit.ending_on_error(fit.training.timed(CHECKPOINT_RESTORE)(load))
+        return load if fit is None else fit.ending_on_error(fit.tools.timed(CHECKPOINT_RESTORE)(load))
 
     def _running(self, trainer: Any, loop: Callable[..., Any]) -> Callable[..., Any]:
         return loop if (fit := self._open(trainer)) is None else fit.ending_on_error(loop)
@@ -95,17 +92,18 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def _open(self, trainer: Any) -> Fit | None:
         """The fit of this trainer's present call of `train`, if this callback is to record it."""
-        if (error := self._find_abandonment()) is not None:
-            self._end(error)
+        if self._fit is not None and (error := self._find_abandonment()) is not None:
+            self._fit.training.close(error)
         if self._fit is not None:
             return self._fit_of(trainer.state)
         args, callbacks = trainer.args, trainer.callback_handler.callbacks
         frame = find_frame("train", lambda owner: owner is trainer)
-        if frame is None or self not in callbacks or self._yields_to_another(callbacks):
+        if frame is None or self not in callbacks:
             return None
         world = World(args.process_index, args.world_size, args.local_process_index)
-        if training := self._start(FitStart("transformers", world, find_abandonment=self._find_abandonment)):
-            self._fit = Fit(training, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state)
+        start = FitStart("transformers", world, find_abandonment=self._find_abandonment)
+        if opened := open_training(self, start, callbacks):
+            self._fit = Fit(*opened, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state)
         return self._fit
 
     @guarded
@@ -114,11 +112,11 @@ class TelemetryCallback(Telemetry, _Callback):
             state = fit.trainer.state
             if state.global_step and isinstance(saved := state.stateful_callbacks.get(_STATE_KEY), dict):
                 self.load_state_dict(saved)
-            self._continue_last_fit(state.global_step)
             fit.begin()
 
     def _end_fit(self, error: BaseException | None, starts_over: bool = False) -> None:
-        self._end(error)
+        if self._fit is not None:
+            self._fit.training.close(error)
         if starts_over:
             self.load_state_dict({"run_name": self.state_dict().get("run_name")})
 
@@ -128,7 +126,3 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def _store_state(self, state: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = self.state_dict()
-
-    def _forget(self) -> None:
-        self._fit = None
-        super()._forget()

@@ -8,7 +8,19 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
 from .._core.guard import guarded
-from .._training import PEERS, FitCall, Frame, Job, LastSave, Patches, TorchNorms, Training, around
+from .._training import (
+    FETCH,
+    PEERS,
+    FitCall,
+    Frame,
+    Instrumentation,
+    Job,
+    LastSave,
+    Patches,
+    TorchNorms,
+    Training,
+    around,
+)
 from ._settings import describe_job, precision_of
 from ._steps import Steps
 
@@ -39,35 +51,35 @@ class Fit:
     def __init__(
         self,
         training: Training,
+        tools: Instrumentation,
         trainer: Any,
         call: FitCall,
         begin: Callable[[], None],
         end: Callable[..., None],
         store_state: Callable[[Any], None],
     ) -> None:
-        self.training, self.trainer, self.call = training, trainer, call
-        self._end, self._guard, self._steps = end, training.guard, Steps(training, trainer)
+        self.training, self.tools, self.trainer, self.call = training, tools, trainer, call
+        self._end, self._guard, self._steps = end, tools.guard, Steps(training, tools, trainer)
         self._wrap, handler = self._steps.wrap, trainer.callback_handler
         self._ending: BaseException | None = None
         self._evaluation_fetch: Frame | None = None
         self._epoch = self._first_step = 0
-        with training.guard("Tapping the Trainer"):
+        with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
-            training.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", _kind_of)
+            tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", _kind_of)
             # After every callback's hook: one may start a W&B run, and one may still be saving at the end.
             self._wrap(handler, "on_train_begin", around(after=begin), "no step is recorded")
             self._wrap(handler, "on_train_end", around(after=lambda: end(self._ending)), "the end is unseen")
 
     def begin(self) -> None:
-        """`auto_find_batch_size` calls it again, with a smaller batch."""
-        training, trainer = self.training, self.trainer
+        """Describe the job and tap its steps. `auto_find_batch_size` calls it again for a smaller batch."""
+        training, tools, trainer = self.training, self.tools, self.trainer
         settings, precision = {}, None
-        with training.guard("Describing the job"):
+        with tools.guard("Describing the job"):
             settings, precision = describe_job(trainer), precision_of(trainer)
-        if training.begun:
-            training.describe("batch_size", settings.get("batch_size"))
-            training.describe("total_steps", training.options.total_steps or settings.get("total_steps"))
+        if training.progress.begun:
+            training.begin(Job(self._first_step, settings, precision))
             return
         self._first_step = trainer.state.global_step
         training.begin(
@@ -83,12 +95,12 @@ class Fit:
             )
         )
         self._steps.tap()
-        if training.options.save_on_preemption is not None:
+        if tools.options.save_on_preemption is not None:
             stopping = around(after=training.stop_if_preempted)
             self._wrap(trainer.callback_handler, "on_step_end", stopping, "a notice saves nothing")
-        if training.ranks > 1:
+        if training.progress.ranks > 1:
             otherwise = "the ranks' wait to add up their labels counts as `data_loading`"
-            self._wrap(trainer, "_get_num_items_in_batch", training.timed(PEERS), otherwise)
+            self._wrap(trainer, "_get_num_items_in_batch", tools.timed(PEERS), otherwise)
 
     def start_epoch(self) -> None:
         self._epoch = int(self.trainer.state.epoch or 0)
@@ -98,7 +110,7 @@ class Fit:
         self.training.end_epoch(self._epoch)
 
     def end_evaluation_batch(self) -> None:
-        if self.training.evaluating:
+        if self.training.progress.evaluating:
             self.training.end_batch()
             self._await_evaluation_batch()
 
@@ -106,12 +118,12 @@ class Fit:
         if values := {
             k: v for k, v in logs.items() if k not in _NOT_FORWARDED and isinstance(v, int | float)
         }:
-            self.training.log(values)
+            self.training.record(values, averaged=False)
 
     def make_up_for_late_start(self) -> None:
         self._wrap(self.trainer, "_run_epoch", self.ending_on_error, "an exception is noticed late")
         if self.trainer.state.global_step:
-            self.training.guard.note(
+            self.tools.guard.note(
                 "Restoring counts as `startup`, since the callback was added later. "
                 "Pass it in Trainer(callbacks=[...]) to have that timed."
             )
@@ -122,7 +134,10 @@ class Fit:
                 return original(*args, **kwargs)
             except BaseException as error:
                 # A batch that was too large from the start is part of the set-up, and no failed attempt.
-                if not (starts_over := self._will_retry(error)) or self.training.step > self._first_step:
+                if (
+                    not (starts_over := self._will_retry(error))
+                    or self.training.progress.step > self._first_step
+                ):
                     self._end(error, starts_over)
                 raise
 
@@ -132,7 +147,7 @@ class Fit:
     def _will_retry(self, error: BaseException) -> bool:
         from accelerate.utils.memory import should_reduce_batch_size
 
-        self.training.leave_batch()
+        self._steps.abandon_batch()
         can_retry = self.trainer.args.auto_find_batch_size and self.trainer._train_batch_size > 1
         return bool(can_retry and should_reduce_batch_size(error))
 
@@ -145,16 +160,16 @@ class Fit:
         return os.path.join(folder, f"checkpoint-{trainer.state.global_step}")
 
     def _tap_checkpoints(self, store_state: Callable[[], None]) -> None:
-        training, trainer = self.training, self.trainer
+        tools, trainer = self.tools, self.trainer
         # Some versions call these with None when there is nothing to resume from.
-        restoring = training.timed(CHECKPOINT_RESTORE, lambda *args, **named: any((*args, *named.values())))
+        restoring = tools.timed(CHECKPOINT_RESTORE, lambda *args, **named: any((*args, *named.values())))
         for name in _RESTORES:
             self._wrap(trainer, name, restoring, "a restore is timed only in part")
-        loading_best = training.timed(CHECKPOINT_RESTORE)
+        loading_best = tools.timed(CHECKPOINT_RESTORE)
         self._wrap(trainer, "_load_best_model", loading_best, "loading the best model counts as `other`")
         unsaved = "saves count as `other`, and a resume needs run_name to join its run"
         self._wrap(trainer, "_save_checkpoint", around(store_state), unsaved)
-        self._wrap(trainer, "_save_checkpoint", training.timed(CHECKPOINT_SAVE), unsaved)
+        self._wrap(trainer, "_save_checkpoint", tools.timed(CHECKPOINT_SAVE), unsaved)
         for callback in trainer.callback_handler.callbacks:
             if (manager := getattr(callback, "jit_manager", None)) is not None:
                 noticed = around(lambda: setattr(self, "_ending", SIGTERMException()))
@@ -163,18 +178,18 @@ class Fit:
     def _tap_evaluation(self) -> None:
         trainer = self.trainer
         for name in ("evaluate", "predict"):
-            self._wrap(trainer, name, self.training.timed(EVALUATION), "evaluation counts as `other`")
+            self._wrap(trainer, name, self.tools.timed(EVALUATION), "evaluation counts as `other`")
         unseen = "evaluation has no input figures"
         self._wrap(trainer, "evaluation_loop", around(self._await_evaluation_batch), unseen)
         self._wrap(trainer, "prediction_step", around(self._start_evaluation_batch), unseen)
 
     def _await_evaluation_batch(self) -> None:
         # With `batch_eval_metrics`, the user's metrics run in the same gap as the fetch.
-        if self.training.evaluating and not self.trainer.args.batch_eval_metrics:
-            self._evaluation_fetch = self.training.start_fetch()
+        if self.training.progress.evaluating and not self.trainer.args.batch_eval_metrics:
+            self._evaluation_fetch = self.training.enter(FETCH)
 
     def _start_evaluation_batch(self) -> None:
         fetch, self._evaluation_fetch = self._evaluation_fetch, None
-        if self.training.evaluating:
-            self.training.end_fetch(fetch)
+        if self.training.progress.evaluating:
+            self.training.leave(fetch)
             self.training.start_batch()

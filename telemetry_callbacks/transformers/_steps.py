@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from .._core import metrics
 from .._core.guard import guarded
 from .._training import (
@@ -12,6 +14,9 @@ from .._training import (
     FORWARD,
     OPTIMIZER,
     BatchCounts,
+    BatchResult,
+    Frame,
+    Instrumentation,
     TorchNorms,
     Training,
     around,
@@ -26,16 +31,18 @@ _Call = Callable[..., Any]
 class Steps:
     """A batch lasts from `training_step` until the callbacks are told of its end."""
 
-    def __init__(self, training: Training, trainer: Any) -> None:
-        self._training, self._trainer, self._guard = training, trainer, training.guard
-        self._norms = TorchNorms(training.options.log_norms, training.guard)
+    def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
+        self._training, self._trainer, self._guard = training, trainer, tools.guard
+        self._tools = tools
+        self._batch: Frame | None = None
+        self._norms = TorchNorms(tools.options.log_norms, tools.guard)
         self._flops: _Call | None = None
         self._measured: BatchCounts | None = None
         self._rate: Any = None
         self._loss = self._gradient_norm = None
 
     def wrap(self, target: Any, name: str, wrapper: Callable[[_Call], _Call], otherwise: str) -> None:
-        self._training.patches.wrap(target, name, wrapper, f"This Transformers differs, so {otherwise}.")
+        self._tools.patches.wrap(target, name, wrapper, f"This Transformers differs, so {otherwise}.")
 
     def tap(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
@@ -52,9 +59,12 @@ class Steps:
 
     def start_epoch(self) -> None:
         self._training.start_pass()
-        if self._training.options.flops_per_batch is None:
+        if self._tools.options.flops_per_batch is None:
             # Anew, since fine-tuning unfreezes layers between epochs.
             self._flops = formula_for(self._trainer, self._guard.note)
+
+    def abandon_batch(self) -> None:
+        self._training.leave(self._batch)
 
     def window_values(self, is_last: bool) -> dict[str, Any]:
         """By the fit's end, the best checkpoint may have replaced the parameters."""
@@ -64,7 +74,7 @@ class Steps:
         return self._norms.take() | values
 
     def _fetching(self, get_batch_samples: _Call) -> _Call:
-        return lambda *args, **kwargs: self._training.fetch(lambda: get_batch_samples(*args, **kwargs))
+        return lambda *args, **kwargs: self._tools.fetch(lambda: get_batch_samples(*args, **kwargs))
 
     def _stepping(self, training_step: _Call) -> _Call:
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -93,10 +103,10 @@ class Steps:
 
     @guarded
     def _start_batch(self, batch: Any) -> None:
-        measured = self._measured = self._training.measure(batch)
-        self._training.start_batch(FORWARD)
+        measured = self._measured = self._tools.count(batch)
+        self._batch = self._training.start_batch(FORWARD)
         if self._flops is not None and measured is not None:
-            self._measured = (measured[0], measured[1], self._flops(batch), measured[3])
+            self._measured = replace(measured, flops=self._flops(batch))
 
     @guarded
     def _end_passes(self, loss: Any) -> None:
@@ -114,7 +124,7 @@ class Steps:
         # The losses of a step's batches add up to the step's.
         batches = getattr(trainer, "current_gradient_accumulation_steps", None)
         factor = batches or trainer.args.gradient_accumulation_steps
-        self._training.end_batch((self._measured,), step, loss, factor)
+        self._training.end_batch(BatchResult((self._measured,), step, loss, factor))
 
     @guarded
     def _end_step(self) -> None:

@@ -173,7 +173,7 @@ def test_queued_device_work_is_never_data_wait(clock):
 
     class OnDevice(Model):
         def on_train_start(self):
-            ours._training.devices.use(device)
+            ours._training._devices.use(device)
 
         def training_step(self, batch, batch_idx):
             device.launch(0.02)

@@ -1,0 +1,92 @@
+"""The tools with which an adapter sees what its framework has no hook for."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._core.guard import guarded
+from .._core.patches import Patches, Wrapper
+from .._session.recording.events import State
+from .._session.recording.timeline import DATA, Frame
+from .._session.session import Session
+from .amounts import AmountCounter, BatchCounts
+from .devices import Devices
+from .hooks import Hooks
+from .inputs import InputTimes
+
+_Result = TypeVar("_Result")
+
+
+class Instrumentation:
+    """Patches, timers and probes for one fit. `open_training` gives it beside the fit's `Training`."""
+
+    def __init__(
+        self,
+        session: Session,
+        enter: Callable[[State], Frame | None],
+        leave: Callable[[Frame | None], None],
+        amounts: AmountCounter,
+        inputs: InputTimes,
+        devices: Devices,
+    ) -> None:
+        self.options = session.options
+        self.guard = self._guard = session.guard
+        self.patches = Patches(session.guard)  # undone when the fit closes
+        self.hooks = Hooks(session.timeline, self.patches, session.guard)  # times the other callbacks
+        self.now_ns = session.timeline.now_ns
+        self._timeline, self._enter, self._leave = session.timeline, enter, leave
+        self._amounts, self._inputs, self._devices = amounts, inputs, devices
+
+    def on_training_thread(self) -> bool:
+        return threading.get_ident() == self._timeline.thread
+
+    def timed(self, activity: State, when: Callable[..., object] | None = None) -> Wrapper:
+        """Make a wrapper for `patches.wrap` that books calls as `activity`, if `when` accepts them."""
+
+        def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+            def timed_call(*args: Any, **kwargs: Any) -> Any:
+                token = None
+                with self._guard("Timing a call"):
+                    token = self._enter(activity) if when is None or when(*args, **kwargs) else None
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    self._leave(token)
+
+            return timed_call
+
+        return wrapper
+
+    def fetch(self, advance: Callable[[], _Result]) -> _Result:
+        """Call `advance`, and book the call as a wait for the next batch."""
+        token = self._enter(DATA)
+        try:
+            return advance()
+        finally:
+            self._leave(token)
+
+    @guarded
+    def count(self, batch: Any, count_flops: Callable[[], float | None] | None = None) -> BatchCounts | None:
+        """Count a batch for `BatchResult`, as soon as it is seen: the step may take it apart.
+
+        Pass None for a batch that cannot be seen. `count_flops` serves flops_per_batch="auto" where the
+        step is not torch's, and is called only for a shape that has not been counted yet.
+        """
+        if self._inputs.awaits_first_batch:
+            self._inputs.has_first_batch(batch)
+        counts = self._amounts.of(batch)
+        if count_flops is not None and self._amounts.wants_flop_count:
+            self._amounts.learn_flops(count_flops(), counts)
+        return counts
+
+    @guarded
+    def follow_device(self, device: Any) -> None:
+        """Take times from a `torch.device`'s clock, where `Job` names none or comes too late."""
+        self._devices.follow(device)
+
+    @guarded
+    def follow_arrays(self, arrays: Any) -> None:
+        """Take times from JAX arrays, in any nest, that are ready once the work queued so far is done."""
+        self._devices.watch(arrays)
