@@ -73,7 +73,11 @@ def test_names():
         ),
         (load_report, "run_dir run since until last_seconds"),
         (Timers, "log_level log_option timeout_seconds"),
-        (sinks.RunInfo, "name folder attempt start_step world_size run_id attempt_id start_time host device"),
+        (
+            sinks.RunInfo,
+            "name folder attempt start_step world_size run_id attempt_id start_time host device "
+            "earlier_alerts",
+        ),
         (sinks.CloudLoggingSink, "project client resource"),
         (sinks.CloudMonitoringSink, "project location replica_id accelerator_type cluster_name client"),
         (sinks.MLDiagnosticsSink, "run run_id region project client"),
@@ -82,7 +86,7 @@ def test_names():
         (sinks.TensorBoardSink, "log_dir"),
         (sinks.WandbSink, "commit project entity name tags mode dir alerts"),
         (sinks.PrometheusSink, "path port address"),
-        (sinks.WebhookSink, "url"),
+        (sinks.WebhookSink, "url format"),
     ],
 )
 def test_arguments(function, names):

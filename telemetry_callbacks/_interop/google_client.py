@@ -6,7 +6,6 @@ them is used where it is there. This is the only module that does so.
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
@@ -29,16 +28,6 @@ class Entry(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     severity: str
     json_payload: dict[str, Any]
     resource: dict[str, Any] | None = None
-
-
-def require(module: str, user: str) -> None:
-    """Raise unless `module` is installed, without importing it."""
-    try:
-        found = importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:
-        found = False
-    if not found:
-        raise ImportError(f"{user} needs Google's client libraries: pip install 'telemetry-callbacks[gcp]'")
 
 
 def logging_client(given: Any, project: str | None) -> Any:

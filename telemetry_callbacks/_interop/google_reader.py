@@ -13,6 +13,7 @@ import msgspec
 
 from .._core import clock
 from .._core.errors import InputError
+from .._core.extras import require
 from .._core.records import JournalRecord, Steps
 from .._core.text import printable
 from . import google_client
@@ -61,7 +62,7 @@ def fetch_entries(
     if not days > 0:
         raise InputError(f"days must be above 0, not {days}")
     try:
-        google_client.require("google.cloud.logging_v2", "Reading Cloud Logging")
+        require("google.cloud.logging_v2", "Reading Cloud Logging", "gcp")
     except ImportError as error:
         raise InputError(str(error)) from error
     client = google_client.logging_client(client, project)

@@ -24,7 +24,7 @@ from .._ledger.attempt import Attempt
 from .._report.build import build_report, dropped_records
 from .._report.fleet.stored import keep_row
 from .._report.model import Report
-from .._report.publishing.publisher import Publisher, run_info
+from .._report.publishing.publisher import Publisher, run_info, summary_record
 from ..sinks import Record, TensorBoardSink, _details
 from . import summariser
 from .history import History, HistoryReader
@@ -38,7 +38,8 @@ _HISTORY_WAIT_SECONDS = 20.0
 _SUMMARISER_WAIT_SECONDS = 1.5  # at the end of a fit
 _USUAL_OPENING_SECONDS = 1.0
 _NOTICE = (
-    f"telemetry: these fits are short, so the summary now comes every {EVERY_SECONDS:.0f} s, and at exit."
+    f"telemetry: these fits are short, so the summary now comes at most every {EVERY_SECONDS:.0f} s, "
+    "and at exit."
 )
 _MAX_PAGE_BYTES = 8 << 20  # of journals; with more to read, the charts are left to another process
 
@@ -118,6 +119,14 @@ class LiveRun:
             return None
         return carry(self._account(), clock.current.wall())
 
+    def summary_so_far(self) -> Record | None:
+        """Send the goodput as of now, and give a summary that goes with it."""
+        if self._run is None or self._publisher is None:
+            return None
+        self._publisher.send_goodput_if_older(0.0)
+        account = self._account(afresh=True)
+        return summary_record(account, build_report(self._run, account))
+
     def finish(self) -> None:
         """Make the report, from memory so that it needs no readable folder, and send the last records."""
         assert self._publisher is not None
@@ -147,9 +156,7 @@ class LiveRun:
         """Have the page written. Gives the text to print, with what the sinks lost or said as they closed."""
         self.stop()
         if not self._is_due:
-            self._journal.submit(
-                lambda: self._repeats.put_off(lambda: self._sum_up_late(closing), closing.seconds)
-            )
+            self._journal.submit(lambda: self._repeats.put_off(lambda: self._sum_up_late(closing)))
             return _NOTICE if self._repeats.is_first_without and self._options.print_summary else ""
         if (report := self._report) is None:
             return ""
@@ -233,7 +240,7 @@ class LiveRun:
         if self._dispatcher is not None:
             self._dispatcher.publish(records)
 
-    # On the journal's thread, or a later one
+    # On the journal's thread, or at exit
 
     def _enter_folder(self) -> None:
         place, is_marked = self._journal.place, False

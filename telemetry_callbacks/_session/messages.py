@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .._core.records import Carried, Ending, Exit, JournalRecord, Start
+from ..sinks import Record
 from ..sinks._dispatcher import Dispatcher
 from .naming import Identity
 from .peers import Peers
@@ -34,6 +35,7 @@ class Refresh:
     """Asks for a snapshot of the present."""
 
     with_totals: bool
+    with_summary: bool = False
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -69,4 +71,5 @@ Message = JournalRecord | Launch | Wake | Refresh | Close
 class Snapshot:
     timer_seconds: Mapping[str, float] = field(default_factory=dict)  # the built-in timers
     carried: Carried | None = None  # the run's totals, as of the latest request for them
+    summary: Record | None = None  # as sinks get it, but of the run so far; only on request
     earlier_traces: int = 0  # those that the run's earlier attempts kept

@@ -26,6 +26,7 @@ from .._platform.ranks.mailbox import Mailbox
 from .._platform.ranks.stores import find_store, store_available
 from .._platform.ranks.world import World, detect_world
 from .._platform.timers import Timers, TimerTap
+from ..sinks import Record, WandbSink
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import FrameworkLoggers, make_sinks
 from . import exits, naming
@@ -178,7 +179,7 @@ class Session:
         peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process))
         if self.world.rank == 0:
             with self.guard("Preparing the sinks"):
-                if sinks := make_sinks(self.options.sinks, surroundings, self.guard):
+                if sinks := make_sinks(self.options.sinks, surroundings, self.guard, self._catch_up_wandb):
                     self.dispatcher = Dispatcher(sinks, self.guard, on_exit=self._at_exit)
         self._launch(step, peers)
         exchange = {} if isinstance(peers, Alone) else {"exchange": True}
@@ -330,6 +331,15 @@ class Session:
                 "attempt counts as completed: use `with`."
             )
         self._close_as(self._opening.status_at_exit)
+
+    def _catch_up_wandb(self) -> Record | None:
+        """The user is finishing their W&B run. Deliver what is due to it, and give the summary so far."""
+        if self.closed or self.dispatcher is None:
+            return None
+        seconds = self.options.close_timeout_seconds / 2
+        summary = self._worker.summary_so_far(seconds)
+        self.dispatcher.flush(seconds, WandbSink)
+        return summary
 
     def _meet_peers(self, hello: Hello) -> Peers:
         world = self.world

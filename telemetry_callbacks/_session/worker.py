@@ -18,6 +18,7 @@ from .._core.guard import Guard
 from .._core.records import Beat, Dropped, End, Event, JournalRecord
 from .._core.text import duration
 from .._ledger.reduction.hosts import HostSamples
+from ..sinks import Record
 from .causes.search import CauseSearch
 from .hangs import HangWatch
 from .journal import Journal
@@ -91,6 +92,12 @@ class Worker:
             if request.done.wait(0.02):
                 break
         return self.snapshot
+
+    def summary_so_far(self, timeout: float) -> Record | None:
+        """Publish all that has happened, and give a summary of the run as it stands."""
+        request = Refresh(with_totals=True, with_summary=True)
+        self._inbox.put(request)
+        return self.snapshot.summary if request.done.wait(timeout) else None
 
     def close(self, closing: Close) -> None:
         """Safe in a signal handler, and more than once: the first call decides."""
@@ -245,6 +252,8 @@ class Worker:
             if run.is_opening:
                 return
             carried = run.carried()
+            if any(request.with_summary for request in self._requests):
+                self.snapshot = replace(self.snapshot, summary=run.summary_so_far())
         self.snapshot = replace(self.snapshot, timer_seconds=self._recorder.timer_seconds(), carried=carried)
         while self._requests:
             self._requests.pop().done.set()

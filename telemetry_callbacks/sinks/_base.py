@@ -20,7 +20,7 @@ class Record:
     epoch       An epoch's totals, likewise
     goodput     `goodput/goodput`, each `badput/<category>` and `system/dropped_records`, likewise
     system      One host's hardware, likewise. `labels` has "host" and "rank"
-    event       "name" and "message", as text
+    event       "name" and "message", as text. `labels` has "ending" where it tells of the attempt's end
     summary     The last record: "report", the report as a dict, and "text", as the terminal shows it
     ==========  ==================================================================================
     """
@@ -46,6 +46,8 @@ class RunInfo:
     start_time: float = 0.0  # Unix seconds
     host: str = ""  # rank zero's
     device: str = ""  # the accelerator's name, where known
+    # The name and Unix time of each alert that the run's earlier attempts raised, oldest first.
+    earlier_alerts: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 
 
 class Sink(abc.ABC):

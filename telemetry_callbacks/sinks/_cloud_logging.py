@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .._interop import google_client
+from .._core.extras import require
 from .._interop.google_client import Entry
 from .._interop.google_names import goodput_log
 from .._interop.google_writer import GoodputWriter
@@ -42,7 +42,7 @@ class CloudLoggingSink(GoogleSink):
     _connection: _Connection
 
     def __init__(self, *, project: str | None = None, client: Any = None, resource: Any = None) -> None:
-        google_client.require("google.cloud.logging_v2", "CloudLoggingSink")
+        require("google.cloud.logging_v2", "CloudLoggingSink", "gcp")
         check_text(project=project)
         check_client(client, "logger")
         self._project, self._client = project, client

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._core import clock
 from .._core.categories import PRODUCTIVE
+from .._core.extras import require
 from .._interop import google_client
 from .._interop.google_names import accelerator_type, badput_source, encodable
 from ._base import Record, RunInfo, SetupError
@@ -63,7 +64,7 @@ class CloudMonitoringSink(GoogleSink):
         cluster_name: str | None = None,
         client: Any = None,
     ) -> None:
-        google_client.require("google.cloud.monitoring_v3", "CloudMonitoringSink")
+        require("google.cloud.monitoring_v3", "CloudMonitoringSink", "gcp")
         check_text(project=project, location=location, replica_id=replica_id)
         check_text(accelerator_type=accelerator_type, cluster_name=cluster_name)
         check_client(client, "create_time_series")

@@ -96,6 +96,13 @@ class Dispatcher:
             for queue in self._inline:
                 queue.write_here(self._run)
 
+    def flush(self, timeout: float, kind: type[Sink] = Sink) -> None:
+        """Wait until the sinks of that class have been given all that is queued for them."""
+        deadline = time.monotonic() + timeout
+        for queue in self._threaded:
+            if isinstance(queue.sink, kind):
+                queue.flush(deadline)
+
     def dropped(self) -> dict[str, int]:
         """Records lost so far, for the sinks that lost any."""
         return {queue.name: queue.dropped for queue in self._queues if queue.dropped}
@@ -135,6 +142,4 @@ class Dispatcher:
         if self._on_exit is not None:
             self._on_exit()
             return
-        deadline = time.monotonic() + _FLUSH_AT_EXIT_SECONDS
-        for queue in self._threaded:
-            queue.flush(deadline)
+        self.flush(_FLUSH_AT_EXIT_SECONDS)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._core import metrics as m
-from .._interop import google_client
+from .._core.extras import require
 from .._interop.google_client import Entry
 from .._interop.google_names import encodable
 from ._base import Record, RunInfo, SetupError
@@ -86,7 +86,7 @@ class MLDiagnosticsSink(GoogleSink):
         project: str | None = None,
         client: Any = None,
     ) -> None:
-        google_client.require("google.cloud.logging_v2", "MLDiagnosticsSink")
+        require("google.cloud.logging_v2", "MLDiagnosticsSink", "gcp")
         check_text(run_id=run_id, region=region, project=project)
         check_client(client, "logger")
         if run is not None and run_id is not None:

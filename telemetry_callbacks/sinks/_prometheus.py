@@ -9,11 +9,11 @@ from typing import Any
 
 from .._core import metrics
 from .._core.categories import PRODUCTIVE
+from .._core.extras import require
 from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, SetupError, Sink
 from ._details import ENDING, TOTALS, Totals
-from ._extras import require
 from ._files import checked_path
 from ._scalars import numbers
 
@@ -28,7 +28,8 @@ _HELP = {
     "disruptions": "Times that the run was cut short and started again",
     "attempt": "This attempt's number, from 1",
     "attempt_start_timestamp_seconds": "When this attempt started",
-    "running": "1 until the attempt ends; it stays 1 if the job is killed",
+    "heartbeat_timestamp_seconds": "When the job last updated these figures",
+    "running": "1 until the attempt ends; a killed job leaves it at 1, and its heartbeat stops",
     "steps": "Optimizer steps finished",
     "planned_steps": "Optimizer steps planned",
     "last_step_timestamp_seconds": "When the latest step ended",
@@ -70,7 +71,7 @@ class PrometheusSink(Sink):
         port: int | None = None,
         address: str = "127.0.0.1",
     ) -> None:
-        require("prometheus_client", "prometheus", "prometheus")
+        require("prometheus_client", 'The "prometheus" sink', "prometheus")
         self._path = checked_path("path", path)
         if self._path is not None and storage.is_url(self._path):
             raise ValueError("path must be a local file, since node_exporter reads no URLs")
@@ -142,6 +143,7 @@ class _Gauges:
         first = {
             "attempt": run.attempt,
             "attempt_start_timestamp_seconds": run.start_time or None,
+            "heartbeat_timestamp_seconds": run.start_time,
             "running": 1,
             "steps": run.start_step,
         }
@@ -153,6 +155,8 @@ class _Gauges:
         values, seconds = dict(self._state[0]), self._state[1]
         for record in records:
             values["steps"] = max(values["steps"], record.step)
+            # The record's time rather than the present, so that `sync` makes no dead job look alive.
+            values["heartbeat_timestamp_seconds"] = max(values["heartbeat_timestamp_seconds"], record.time)
             if record.kind == "metrics":
                 values |= numbers({name: record.values.get(key) for key, name in _FROM_WINDOWS.items()})
             elif record.kind == TOTALS:

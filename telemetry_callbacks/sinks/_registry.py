@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.extras import installed
 from .._core.guard import Guard
-from ._base import Sink
+from ._base import Record, Sink
 from ._cloud_logging import CloudLoggingSink
 from ._cloud_monitoring import CloudMonitoringSink
 from ._console import ConsoleSink
-from ._extras import installed
 from ._logger import LoggerSink
 from ._maxtext import MaxTextSink
 from ._ml_diagnostics import MLDiagnosticsSink
 from ._prometheus import PrometheusSink
 from ._tensorboard import TensorBoardSink
-from ._wandb import WandbSink, is_wandb_logger
+from ._wandb import WandbContext, WandbSink, is_wandb_logger
 from ._webhook import URL_VARIABLE, WebhookSink
 
 LOGGER = "logger"
@@ -46,6 +46,7 @@ class FrameworkLoggers:
     loggers: Sequence[Any] = ()  # the Lightning Trainer's
     axis: Callable[[], int] | None = None  # the step that those loggers use now
     logged: Callable[[str], bool] | None = None  # whether the framework itself gives them this key
+    wandb_step_key: str | None = None  # the axis of a callback that logs to W&B and never passes `step=`
 
 
 def name_of(sink: Sink) -> str:
@@ -86,7 +87,10 @@ def _check_name(name: str) -> None:
 
 
 def make_sinks(
-    checked: Sequence[Sink | str] | None, surroundings: FrameworkLoggers, guard: Guard
+    checked: Sequence[Sink | str] | None,
+    surroundings: FrameworkLoggers,
+    guard: Guard,
+    catch_up: Callable[[], Record | None] = lambda: None,
 ) -> list[Sink]:
     """Runs on the training thread before the first step, and starts nothing.
 
@@ -105,9 +109,10 @@ def make_sinks(
 
     to_wandb = [sink for sink in sinks if isinstance(sink, WandbSink)]
     for sink in to_wandb:
-        sink._surround(
-            wandb_logger, surroundings.axis, surroundings.logged, guard, may_start=checked is not None
+        context = WandbContext(
+            wandb_logger, surroundings.axis, surroundings.logged, surroundings.wandb_step_key, catch_up
         )
+        sink._surround(context, guard, may_start=checked is not None)
 
     if checked is not None and LOGGER in checked:
         if not surroundings.loggers:

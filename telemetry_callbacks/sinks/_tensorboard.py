@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._core import clock
+from .._core.extras import require
 from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, Sink
-from ._extras import require
 from ._files import GrowingFile, checked_path, preload_store, retryable
 from ._scalars import Scalars, timer_names
 
@@ -34,7 +34,7 @@ class TensorBoardSink(Sink):
     )
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
-        require("tensorboard", "tensorboard", "tensorboard")
+        require("tensorboard", 'The "tensorboard" sink', "tensorboard")
         self._log_dir = checked_path("log_dir", log_dir)
         self._files: _EventFiles | None = None
 

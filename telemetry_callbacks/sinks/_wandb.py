@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._core import alert_names, metrics
+from .._core.extras import require
 from .._core.guard import Guard
 from .._core.text import printable
-from ._alerts import AlertFilter
+from ._alerts import AlertFilter, slack_text
 from ._base import PartlyDropped, Record, RunInfo, Sink
-from ._extras import require
 from ._files import checked_path
 from ._scalars import Scalars, numbers
-from ._wandb_run import SharedRun, is_finished, run_of_logger, start_run, writes_trainer_step
+from ._wandb_run import is_finished, run_of_logger, share, start_run, writes_trainer_step
 
 AXIS = "telemetry/step"
 # Uncommitted rows merge, so there each kind needs its own axis, or a later one would move a window's point.
@@ -33,6 +33,7 @@ _FATAL = frozenset(
     {alert_names.HANG, alert_names.NON_FINITE_LOSS, alert_names.FAILURE, alert_names.CRASH_LOOP}
 )
 _DROPPED = "telemetry/records_dropped"
+_FINISHED_EARLY = "Training went on after `wandb.finish()`, so W&B lacks the later steps."
 
 
 def is_wandb_logger(logger: object) -> bool:
@@ -40,17 +41,21 @@ def is_wandb_logger(logger: object) -> bool:
 
 
 @dataclass(frozen=True)
-class _Trainer:
+class WandbContext:
+    """What the sink needs to know of the fit that it serves."""
+
     logger: Any = None
     axis: Callable[[], int] | None = None
     logged: Callable[[str], bool] | None = None
+    step_key: str | None = None  # the axis of a callback that logs to the run and never passes `step=`
+    catch_up: Callable[[], Record | None] = lambda: None  # delivers all figures so far, and gives a summary
 
 
 class WandbSink(Sink):
     """Logs to the run of a `WandbLogger` or of `wandb.init`. With neither, it starts its own.
 
-    On a run from `wandb.init` the user's rows win: ours join theirs without a commit, which merges our
-    windows if they log rarely. `commit=True` keeps every window, and is safe unless they pass `step=`.
+    On a run from `wandb.init`, rows wait until they are known not to displace the user's. `commit=True` sends
+    each at once, which is safe unless the user passes `step=`. `commit=False` merges them into the user's.
     `alerts=True` also raises a W&B alert for a hang, a failure and the like.
     The other arguments apply only to a run of our own.
     """
@@ -70,7 +75,7 @@ class WandbSink(Sink):
         dir: str | os.PathLike[str] | None = None,
         alerts: bool = False,
     ) -> None:
-        require("wandb", "wandb", "wandb")
+        require("wandb", 'The "wandb" sink', "wandb")
         if commit is not None and not isinstance(commit, bool):
             raise TypeError(f"commit must be True, False or None, not {commit!r}")
         if not isinstance(alerts, bool):
@@ -90,7 +95,7 @@ class WandbSink(Sink):
         self._forget()
 
     def _forget(self) -> None:
-        self._trainer = _Trainer()
+        self._trainer = WandbContext()
         self._may_start = True
         self._guard: Guard | None = None
         self._rows: _Rows | None = None
@@ -107,22 +112,15 @@ class WandbSink(Sink):
         self.__dict__.update(state)
         self._forget()
 
-    def _surround(
-        self,
-        logger: Any,
-        axis: Callable[[], int] | None,
-        logged: Callable[[str], bool] | None,
-        guard: Guard,
-        may_start: bool,
-    ) -> None:
-        self._trainer, self._guard, self._may_start = _Trainer(logger, axis, logged), guard, may_start
+    def _surround(self, context: WandbContext, guard: Guard, may_start: bool) -> None:
+        self._trainer, self._guard, self._may_start = context, guard, may_start
 
     def open(self, run: RunInfo) -> None:
         self._rows, self._scalars = None, Scalars(run.host)
         self._waiting.clear()
         self._alerts = AlertFilter(run) if self._wants_alerts else None
         if self._join() is None and self._may_start and self._trainer.logger is None:
-            self._rows = _Rows(start_run(run, self._options), _Trainer(), None, commit=True, ours=True)
+            self._rows = _Rows(start_run(run, self._options), WandbContext(), None, commit=True, ours=True)
             self._sdk_added_exit_hook = True
 
     def write(self, records: Sequence[Record]) -> None:
@@ -130,7 +128,7 @@ class WandbSink(Sink):
         found = [
             (record, values) for record, values in found if values or record.kind in ("summary", "event")
         ]
-        rows = self._rows or self._join()
+        rows = self._rows if self._rows and not is_finished(self._rows.run) else self._join()
         if rows is None:
             self._waiting += found
             return
@@ -138,11 +136,10 @@ class WandbSink(Sink):
         self._waiting.clear()
         for sent, (record, values) in enumerate(found):
             if is_finished(rows.run):
-                raise PartlyDropped(
-                    len(found) - sent,
-                    "The W&B run was finished before the last figures reached it. "
-                    "Call `wandb.finish()` after the fit returns.",
-                )
+                # The totals were sent ahead of `finish`, so only later steps are a loss.
+                if lost := sum(record.step > rows.summarised_step for record, _ in found[sent:]):
+                    raise PartlyDropped(lost, _FINISHED_EARLY)
+                return
             rows.send(record, values)
         self._raise_alerts([record for record, _ in found])
 
@@ -150,11 +147,12 @@ class WandbSink(Sink):
         if self._alerts is None or self._rows is None or is_finished(self._rows.run):
             return
         for alert in self._alerts.take(records, last=last):
-            self._rows.run.alert(
-                title=f"Telemetry: {alert.name.replace('_', ' ')}",
-                text=f"Step {alert.step:,}: {alert.message}",
-                level="ERROR" if alert.name in _FATAL else "WARN",
-            )
+            if alert.message:
+                self._rows.run.alert(
+                    title=f"Telemetry: {alert.name.replace('_', ' ')}",
+                    text=f"Step {alert.step:,}: {slack_text(alert.message)}",
+                    level="ERROR" if alert.name in _FATAL else "WARN",
+                )
         self._empty_write_due = self._alerts.due
 
     def close(self) -> None:
@@ -175,24 +173,29 @@ class WandbSink(Sink):
         trainer = self._trainer
         run = run_of_logger(trainer.logger)
         if run is None:
-            trainer, run = _Trainer(), getattr(sys.modules.get("wandb"), "run", None)
-        if run is not None:
+            trainer = WandbContext(step_key=trainer.step_key, catch_up=trainer.catch_up)
+            run = getattr(sys.modules.get("wandb"), "run", None)
+        if run is not None and not is_finished(run):
+            if self._rows is not None:
+                self._rows.shared.let_go()
             self._rows = _Rows(run, trainer, self._guard, commit=self._commit, ours=False)
             self._sdk_added_exit_hook = True
         return self._rows
 
 
 class _Rows:
-    """Never passes `step=`: W&B drops rows whose step goes back, as it does after a restart."""
+    """Turns records into rows with an axis of their own, since W&B's counter cannot go back at a restart."""
 
     def __init__(
-        self, run: Any, trainer: _Trainer, guard: Guard | None, *, commit: bool | None, ours: bool
+        self, run: Any, trainer: WandbContext, guard: Guard | None, *, commit: bool | None, ours: bool
     ) -> None:
         self.run, self.ours = run, ours
-        self.shared = SharedRun(run, guard, watch=not ours)
-        self.status = "running"
+        self.shared = share(run, guard, watch=not ours)
+        self.shared.before_finish = self._catch_up
+        self.status, self.summarised_step = "running", -1
         self._trainer, self._commit_was_chosen = trainer, commit is not None
-        self._commit = trainer.logger is not None if commit is None else commit
+        passes_no_step = trainer.logger is not None or trainer.step_key is not None
+        self._commit = passes_no_step if commit is None else commit
         self._free: dict[str, bool] = {}  # by key: False where the user logs it too
 
     def send(self, record: Record, values: dict[str, float]) -> None:
@@ -214,7 +217,15 @@ class _Rows:
         trainer = self._trainer
         if self._commit and trainer.axis is not None and writes_trainer_step(trainer.logger):
             axes["trainer/global_step"] = trainer.axis()  # or W&B fills in a stale one
-        self.shared.log(row, axes, commit=self._commit)
+        elif self._commit and trainer.step_key is not None:
+            axes[trainer.step_key] = axes[AXIS]
+        is_settled = self._commit or self._commit_was_chosen
+        self.shared.log(row, axes, commit=self._commit if is_settled else None)
+
+    def _catch_up(self) -> None:
+        """On the thread of a user who finishes the run while the fit is still open."""
+        if (summary := self._trainer.catch_up()) is not None:
+            self._summarise(summary)
 
     def _claim(self, keys: list[str], axis: str) -> None:
         """Put new keys on our axis, but leave alone those that the user logs: ours would overwrite theirs."""
@@ -244,7 +255,7 @@ class _Rows:
         import wandb
 
         report: Mapping[str, Any] = record.values.get("report") or {}
-        self.status = str(report.get("status", self.status))
+        self.status, self.summarised_step = str(report.get("status", self.status)), record.step
         seconds = numbers(report.get("seconds") or {})
         totals = ("goodput", "wall_seconds", "steps", "disruption_cost_seconds", "dropped_records")
         summary: dict[str, Any] = {

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import netrc
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from .._core.guard import Guard
-from .._core.patches import Patches
+from .._core.patches import Patches, around
 from ._base import RunInfo, SetupError
 
 _NO_KEY = (
@@ -22,7 +24,13 @@ _UNWATCHED = (
     "This version of wandb does not show what you log, so a figure of ours may replace yours of the same key."
 )
 _MOST_KEYS = 100_000
+_MOST_HELD_ROWS = 5000
+_ROWS_THAT_SHOW_NO_STEP = 2  # one alone is often a picture or a table, logged ahead of the loop
 _OUR_ROW_SECONDS = 0.01
+_FINISH_SECONDS = 5.0
+
+# By the run's id: those that still hold rows after their fit has ended.
+_unfinished: dict[int, SharedRun] = {}
 
 
 def run_of_logger(logger: Any) -> Any:
@@ -38,40 +46,142 @@ def is_finished(run: Any) -> bool:
     return getattr(run, "_is_finished", False) is True
 
 
+def share(run: Any, guard: Guard | None, *, watch: bool) -> SharedRun:
+    """Give the `SharedRun` that an earlier fit has left on this run, or a new one."""
+    return _unfinished.pop(id(run), None) or SharedRun(run, guard, watch=watch)
+
+
 class SharedRun:
-    """Notes what the user logs to a run. W&B cannot tell us: a row that is still open is in no summary."""
+    """Fits our rows in between the user's, so that W&B loses none of either.
+
+    W&B drops a row whose `step=` is behind its counter, which every commit moves, and it merges rows that are
+    not committed. So unless the user is known to pass no `step=`, a row of ours joins the open one if that
+    lacks its keys. Otherwise it is held until there is a free step, or until the run finishes.
+    """
 
     def __init__(self, run: Any, guard: Guard | None, *, watch: bool) -> None:
-        self.their_keys: set[str] = set()
+        self.their_keys: set[str] = set()  # W&B cannot tell us, since an open row is in no summary
         self.they_pass_step = False
-        self._run, self._patches = run, Patches(guard)
-        self._ours: Mapping[str, Any] | None = None
-        self._lock = threading.Lock()
+        self.before_finish: Callable[[], None] = lambda: None
+        self._run, self._guard, self._patches = run, guard or Guard(), Patches(guard)
+        self._pid = os.getpid()
+        self._held: deque[tuple[Mapping[str, Any], Mapping[str, Any]]] = deque()  # values and axes
+        self._ours: Mapping[str, Any] | None = None  # the row that is on its way
+        self._our_open_keys: set[str] = set()
+        self._their_row_is_open = False
+        self._their_commits = 0
+        self._open_step: int | None = None  # W&B's counter, once the user has set it
+        self._first_step: int = run.step if watch and getattr(run, "resumed", False) is True else 0
+        self._lock = threading.RLock()
         if watch:
             self._patches.wrap(run, "_log", self._watching, _UNWATCHED)
+            self._patches.wrap(run, "_finish", around(before=self._flush), _UNWATCHED)
+            atexit.register(self._flush)  # after W&B's own exit hook, so that it runs before it
+            self._patches.on_undo(lambda: atexit.unregister(self._flush))
 
-    def log(self, values: Mapping[str, Any], axes: Mapping[str, Any], *, commit: bool) -> None:
+    def log(self, values: Mapping[str, Any], axes: Mapping[str, Any], *, commit: bool | None) -> None:
+        """With `commit=None`, commit only where that is known to be safe, and lose nothing."""
         with self._lock:
-            if row := {key: value for key, value in values.items() if key not in self.their_keys}:
-                self._ours = {**row, **axes}
-                self._run.log(self._ours, commit=commit)
+            if commit is not None:
+                self._send(values, axes, commit=commit)
+                return
+            self._held.append((values, axes))
+            self._place()
+            if len(self._held) > _MOST_HELD_ROWS:
+                self._send(*self._held.popleft(), commit=not self.they_pass_step)
+            if self._held:
+                latest = {key: v for key, v in values.items() if key not in self.their_keys}
+                self._run.summary.update({key: v for key, v in latest.items() if isinstance(v, float)})
 
     def let_go(self) -> None:
-        self._patches.undo()
+        """The fit has ended. Rows that are still held keep the run watched until it finishes."""
+        self.before_finish = lambda: None
+        if self._held:
+            _unfinished[id(self._run)] = self
+        else:
+            self._patches.undo()
+
+    def _place(self, step: int | None = None) -> None:
+        is_safe = not (self.they_pass_step or self._their_row_is_open)
+        may_commit = is_safe and self._their_commits >= _ROWS_THAT_SHOW_NO_STEP
+        while self._held and (may_commit or self._fits_in_open_row(*self._held[0])):
+            self._send(*self._held.popleft(), commit=may_commit, step=step)
+
+    def _fits_in_open_row(self, values: Mapping[str, Any], axes: Mapping[str, Any]) -> bool:
+        return self._our_open_keys.isdisjoint([*values, *axes])
+
+    def _send(
+        self, values: Mapping[str, Any], axes: Mapping[str, Any], *, commit: bool, step: int | None = None
+    ) -> None:
+        if row := {key: value for key, value in values.items() if key not in self.their_keys}:
+            if commit and not self._fits_in_open_row(row, axes):
+                self._ours = {}
+                self._run.log(self._ours, commit=True)
+            self._ours = {**row, **axes}
+            self._run.log(self._ours, step=step, commit=commit)
+            self._our_open_keys = set() if commit else self._our_open_keys.union(self._ours)
+
+    def _flush(self) -> None:
+        """Commit all that is held, since the run is about to finish and the user can log no more."""
+        if os.getpid() != self._pid or is_finished(self._run):
+            return
+        with self._guard.outside("Sending the last figures to W&B"):
+            self.before_finish()
+            if self._lock.acquire(timeout=_FINISH_SECONDS):
+                try:
+                    while self._held:
+                        self._send(*self._held.popleft(), commit=True)
+                finally:
+                    self._lock.release()
+        if _unfinished.pop(id(self._run), None):
+            self._patches.undo()
 
     def _watching(self, log: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            data = kwargs.get("data")
-            if isinstance(data, Mapping) and data is not self._ours:
-                self.they_pass_step |= kwargs.get("step") is not None
-                if len(self.their_keys) < _MOST_KEYS and not self.their_keys.issuperset(data):
-                    self.their_keys.update(data)
-                    # A row of ours that is on its way may have these keys, so it has to arrive first.
-                    if self._lock.acquire(timeout=_OUR_ROW_SECONDS):
-                        self._lock.release()
-            return log(*args, **kwargs)
+            data, step = kwargs.get("data"), kwargs.get("step")
+            if not isinstance(data, Mapping) or data is self._ours or os.getpid() != self._pid:
+                return log(*args, **kwargs)
+            self.they_pass_step |= step is not None
+            if len(self.their_keys) < _MOST_KEYS:
+                self.their_keys.update(data)
+            # A row of ours that is on its way has to arrive first, but the user never waits long for it.
+            if not self._lock.acquire(timeout=_OUR_ROW_SECONDS):
+                self._open_step = None
+                return log(*args, **kwargs)
+            try:
+                with self._guard.outside("Sending figures to W&B"):
+                    self._fill_steps_before(step)
+                result = log(*args, **kwargs)
+                with self._guard.outside("Sending figures to W&B"):
+                    self._follow(step, kwargs.get("commit"))
+                return result
+            finally:
+                self._lock.release()
 
         return watched
+
+    def _fill_steps_before(self, step: int | None) -> None:
+        """Use the steps that the user is about to skip. A resumed run takes none below its first."""
+        if self._held and step is not None and self._open_step is not None:
+            free = max(self._open_step + 1, self._first_step)
+            while self._held and free < step:
+                self._our_open_keys = set()
+                self._place(free)
+                free += 1
+
+    def _follow(self, step: int | None, commit: bool | None) -> None:
+        """Work out which row is open after a call of the user's, and add to it what fits."""
+        is_committed = step is None if commit is None else bool(commit)
+        if step is not None and self._open_step is None:
+            self._open_step = step  # which may be the row that we have written to already
+        elif step is not None and self._open_step is not None and step > self._open_step:
+            self._open_step, self._our_open_keys = step, set()
+        if is_committed:
+            self._their_commits += 1
+            self._our_open_keys = set()
+            self._open_step = None if self._open_step is None else self._open_step + 1
+        self._their_row_is_open = not is_committed
+        self._place()
 
 
 def start_run(info: RunInfo, options: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Alerts and the run's result, posted as JSON that Slack shows."""
+"""Alerts and the run's result, posted to a chat service or to the user's own."""
 
 from __future__ import annotations
 
@@ -7,37 +7,50 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 
-from .._core.text import counted, duration
-from ._alerts import AlertFilter, chat_text
+from .._core.text import counted, duration, printable
+from ._alerts import Alert, AlertFilter
 from ._base import PartlyDropped, Record, RetryableError, RunInfo, SetupError, Sink
 from ._scalars import number
+from ._webhook_bodies import Format, body_for, format_for
 from ._webhook_http import is_address, post
 
+if TYPE_CHECKING:
+    # LightningCLI resolves this import, and masks a value of this type in the configuration that it saves.
+    from jsonargparse.typing import SecretStr
+
 URL_VARIABLE = "TELEMETRY_WEBHOOK_URL"
+_LONGEST_TITLE = 500
 
 # An address is a secret, and a callback may be pickled into a checkpoint. So a sink holds only a key to this.
 _addresses: dict[str, str] = {}
 
 
 class WebhookSink(Sink):
-    """Posts each alert, and one line when the fit ends, to a Slack webhook or any other that takes JSON.
+    """Posts each alert, and one line when the fit ends, to Slack, Discord, Google Chat, Teams or your own.
 
     Args:
         url: The webhook's address. By default TELEMETRY_WEBHOOK_URL, as it is when training starts.
             It is left out of pickles, except those that start a child process.
+        format: The service whose body to send. By default it follows from the address's host.
     """
 
     _only_kinds_wanted = frozenset({"event", "summary"})
     _modules_to_preload = ("urllib.request", "encodings.idna")
 
-    def __init__(self, url: str | None = None) -> None:
+    def __init__(self, url: SecretStr | str | None = None, *, format: Format | None = None) -> None:
+        if format is not None and format not in get_args(Format):
+            raise ValueError(f"format must be one of {', '.join(get_args(Format))} or None, not {format!r}")
+        self._format = format
         self._key: str | None = None
         self._messages: _Messages | None = None
-        if url is not None:
+        if url is not None and hasattr(url, "get_secret_value"):
+            url = url.get_secret_value()
+        # A saved configuration has asterisks in place of the address, which the variable then gives.
+        if url is not None and url != "*" * 10:
             if not isinstance(url, str) or not is_address(url.strip()):
                 raise ValueError("url must be an http:// or https:// address, or None for " + URL_VARIABLE)
             self._key = os.urandom(16).hex()
@@ -60,7 +73,7 @@ class WebhookSink(Sink):
             raise SetupError(f"The webhook sink is off: set {URL_VARIABLE} on rank zero's host.{lost}")
         if not is_address(self._address()):
             raise SetupError(f"The webhook sink is off: {URL_VARIABLE} is no http:// or https:// address.")
-        self._messages = _Messages(run)
+        self._messages = _Messages(run, self._format or format_for(self._address()))
 
     def write(self, records: Sequence[Record]) -> None:
         messages = self._messages
@@ -111,33 +124,30 @@ class WebhookSink(Sink):
 class _Messages:
     """One attempt's messages, from records to the bodies that wait to be posted."""
 
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: RunInfo, service: Format) -> None:
         self.alerts = AlertFilter(run)
         self.outbox: deque[bytes] = deque()
         self.batch: Sequence[Record] | None = None  # the one that the outbox was filled from
         self.not_before = 0.0
-        self._run = run
+        self._run, self._service = run, service
 
     def add(self, records: Sequence[Record], *, last: bool = False) -> None:
-        results = [record for record in records if record.kind == "summary"]
-        for alert in self.alerts.take(records, last=last or bool(results)):
-            self._add(alert.name, alert.step, f", step {alert.step:,}: {alert.message}")
-        for record in results:
-            line = _result(record.values.get("report") or {}, record.step)
-            if self.alerts.unsent:
-                line += f" Held back by the rate limit: {counted(self.alerts.unsent, 'alert')}."
-            self._add("result", record.step, f": {line}")
+        for alert in self.alerts.take(records, last=last):
+            facts = {"event": alert.name, "step": alert.step, "attempt": self._run.attempt}
+            if alert.report is not None:
+                facts["status"] = alert.report.get("status")
+            body = body_for(self._service, printable(self._text(alert)), facts)
+            self.outbox.append(msgspec.json.encode(body))
 
-    def _add(self, event: str, step: int, text: str) -> None:
-        body = {
-            "text": f"Run {chat_text(self._run.name)}{text}",
-            "mrkdwn": False,
-            "unfurl_links": False,
-            "event": event,
-            "step": step,
-            "attempt": self._run.attempt,
-        }
-        self.outbox.append(msgspec.json.encode(body))
+    def _text(self, alert: Alert) -> str:
+        text = f"Run {self._run.name}"
+        if alert.message:
+            text += f", step {alert.step:,}: {alert.message}"
+        if alert.report is not None:
+            text += f"{' Result' if alert.message else ''}: {_result(alert.report, alert.step)}"
+            if self.alerts.unsent:
+                text += f" Held back by the rate limit: {counted(self.alerts.unsent, 'alert')}."
+        return text
 
 
 def _result(report: Mapping[str, Any], step: int) -> str:
@@ -148,5 +158,5 @@ def _result(report: Mapping[str, Any], step: int) -> str:
     if goodput is not None and wall is not None:
         line += f" Goodput {goodput:.1%} of {duration(wall)}."
     if findings := report.get("findings"):
-        line += f" First finding: {str(findings[0].get('title')).rstrip('.')}."
-    return chat_text(line)
+        line += f" First finding: {str(findings[0].get('title'))[:_LONGEST_TITLE].rstrip('.')}."
+    return line

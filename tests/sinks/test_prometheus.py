@@ -1,5 +1,10 @@
+import dataclasses
+import json
 import pickle
+import re
+import shutil
 import socket
+import subprocess
 import urllib.request
 from pathlib import Path
 
@@ -8,7 +13,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
 from telemetry_callbacks import Telemetry, load_report
-from telemetry_callbacks.sinks import PrometheusSink
+from telemetry_callbacks.sinks import PrometheusSink, Record
 from telemetry_callbacks.sinks._details import ENDING, TOTALS, Totals
 from tests.support.sinks import NOW, deliver, run_info, window
 
@@ -54,6 +59,7 @@ def test_the_file_has_seconds_rates_and_progress():
         "attempt": 2,
         "attempt_start_timestamp_seconds": NOW + 2,
         "running": 1,
+        "heartbeat_timestamp_seconds": NOW + 100,
         "samples_per_second": 5,
         "steps": 100,
         "planned_steps": 1000,
@@ -122,3 +128,43 @@ def test_a_real_jobs_seconds_are_its_reports(clock):
     assert found["devices"] == 1 and found["last_step_timestamp_seconds"] == pytest.approx(
         last_step, abs=1e-3
     )
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_the_manuals_queries_count_a_moved_run_once_and_forget_a_killed_one():
+    manual = (Path(__file__).parents[2] / "docs/sinks/prometheus.md").read_text()
+    hours, rate, stalled, dead = re.findall(r"```promql\n(.*?)```", manual, re.DOTALL)
+    now, series = 7200, []
+    # (run, host, attempt, productive seconds, time of its last update, time of its last step)
+    for run, host, attempt, productive, updated, stepped in [
+        ("moved", "old", 1, 450, now - 1000, now - 1000),
+        ("moved", "new", 2, 900, now - 10, now - 10),
+        ("stalled", "a", 1, 450, now - 10, now - 700),
+        ("killed", "b", 1, 450, now - 1000, now - 1000),
+        ("forgotten", "c", 1, 450, now - 5000, now - 5000),
+    ]:
+        detail = Totals({"productive": productive}, 0, None, None, {}, 8, 1000, stepped)
+        records = [
+            Record("metrics", 1, updated, {"perf/samples_per_sec": 5.0}),
+            Record(TOTALS, 1, updated, {"detail": detail}),
+        ]
+        info = dataclasses.replace(run_info(name=run, attempt=attempt), start_time=1.0)
+        deliver([PrometheusSink("file.prom")], records, info)
+        for line in re.findall(r"^telemetry.*", Path("file.prom").read_text(), re.MULTILINE):
+            name, value = line.replace("{", f'{{instance="{host}",').split()
+            series.append({"series": name, "values": f"{value}+0x{now // 60}"})
+
+    def check(query, *samples):
+        expected = [{"labels": labels, "value": value} for labels, value in samples]
+        return {"expr": query, "eval_time": f"{now}s", "exp_samples": expected}
+
+    checks = [
+        check(hours, ('{category="productive"}', 5)),
+        check(rate, ("{}", 10)),
+        check(stalled, ('{instance="a",run="stalled"}', 700)),
+        check(dead, ('{instance="b",run="killed"}', 1000)),
+    ]
+    tests = [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]
+    Path("queries.json").write_text(json.dumps({"tests": tests}))
+    result = subprocess.run(["promtool", "test", "rules", "queries.json"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -6,11 +6,13 @@ import types
 import pytest
 import wandb
 
+from telemetry_callbacks import Telemetry
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import WandbSink
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from telemetry_callbacks.sinks._registry import FrameworkLoggers, make_sinks, name_of
 from telemetry_callbacks.sinks._wandb_run import SharedRun
+from tests.support.accounting import quiet
 from tests.support.processes import run_python
 from tests.support.readback import (
     tensorboard_scalars,
@@ -150,13 +152,89 @@ def test_beside_a_wandb_logger_a_user_who_passes_step_loses_no_row():
     assert series("accuracy", "_step") == series("learning/loss") == [(step, step) for step in range(6)]
 
 
-@pytest.mark.parametrize(("commit", "steps"), [(None, [4]), (True, [1, 2, 3, 4])])
-def test_windows_merge_for_a_silent_user_unless_committed(commit, steps):
-    with wandb.init():
+@pytest.mark.parametrize(("commit", "steps"), [(None, [1, 2, 3, 4]), (True, [1, 2, 3, 4]), (False, [4])])
+def test_a_silent_user_gets_every_window_unless_merging_is_asked_for(commit, steps):
+    with wandb.init() as run:
         sink = WandbSink(commit=commit)
         deliver([sink], [window(1), window(2)])
         deliver([sink], [window(3), window(4)])
     assert series("learning/loss") == [(step, step) for step in steps]
+    assert "_finish" not in vars(run)
+
+
+@pytest.mark.parametrize(
+    "their_step", [lambda step: step, lambda step: step // 50 - 1], ids=["step", "epoch"]
+)
+def test_a_user_who_passes_step_rarely_loses_no_row_and_nor_do_we(their_step):
+    with wandb.init():
+        sink = opened(None)
+        for step in range(10, 210, 10):
+            sink.write([window(step), window(step, {"goodput/goodput": 50.0}, "goodput")])
+            if step % 50 == 0:
+                wandb.log({"accuracy": step}, step=their_step(step))
+        sink.close()
+        wandb.log({"test": 1}, step=their_step(200))
+    assert series("accuracy", "_step") == [(their_step(step), step) for step in (50, 100, 150, 200)]
+    assert series("test", "_step") == [(their_step(200), 1)]
+    assert series("learning/loss") == [(step, step) for step in range(10, 210, 10)]
+    assert series("goodput/goodput") == [(step, 50) for step in range(10, 210, 10)]
+    if their_step(50):  # there was room between the user's rows, so little waited for the end
+        assert sum(at <= 200 for at, _ in series("learning/loss", "_step")) >= 15
+
+
+def test_rows_are_committed_once_the_users_own_show_that_it_is_safe():
+    with wandb.init() as run:
+        sink = opened(None)
+        sink.write([window(1), window(2)])
+        assert run.summary["learning/loss"] == 2
+        for epoch in range(2):
+            wandb.log({"epoch": epoch})
+        wandb.log({"first half": 1}, commit=False)
+        sink.write([window(3), window(4)])
+        wandb.log({"second half": 2})
+        sink.write([window(5)])
+        sink.close()
+        assert "_log" not in vars(run)  # nothing is held
+    assert series("learning/loss") == [(step, step) for step in range(1, 6)]
+    assert series("first half", "second half") == [(2, 1)]
+
+
+def test_beside_the_trainers_own_callback_rows_are_committed_on_its_axis():
+    with wandb.init() as run:
+        sink = opened(None, wandb_step_key="train/global_step")
+        sink.write([window(step) for step in (50, 100, 150)])
+        assert run.step == 3
+        sink.close()
+    assert series("learning/loss", "train/global_step") == [(50, 50), (100, 100), (150, 150)]
+
+
+def test_a_script_that_never_finishes_its_run_keeps_every_window():
+    script = """
+import wandb
+from telemetry_callbacks import Telemetry
+wandb.init()
+with Telemetry(sinks=["wandb"], log_every_n_steps=2, html_report=False) as telemetry:
+    for step in range(20):
+        with telemetry.step(step):
+            telemetry.record({"loss": step // 2})
+"""
+    run_python("-c", script)
+    assert series("learning/loss") == [(2 * window + 2, window) for window in range(10)]
+
+
+def test_finishing_the_run_before_the_fit_ends_keeps_the_windows_and_the_totals(clock, caplog):
+    wandb.init()
+    with Telemetry(**quiet(sinks=[sink := WandbSink()], log_every_n_steps=2)) as telemetry:
+        for step in range(20):
+            with telemetry.step(step):
+                clock.sleep(1)
+        with telemetry.phase("export"):
+            wait_until(lambda: sink._rows)
+            wandb.finish()
+    assert series("perf/step_time_seconds") == [(step, 1) for step in range(2, 22, 2)]
+    final = wandb_summary(".")
+    assert (final["telemetry/steps"], final["telemetry/seconds/productive"]) == (20, 20)
+    assert not warnings(caplog)
 
 
 def test_a_later_fit_on_the_same_run_keeps_our_keys():
@@ -202,7 +280,7 @@ def test_the_default_starts_no_run_but_joins_a_late_one(tmp_path):
     with wandb.init():
         sink.write([window(2, {"perf/mfu": 0.5})])
         sink.close()
-    assert (series("learning/loss"), series("perf/mfu")[0][1]) == ([(2, 1)], 0.5)
+    assert (series("learning/loss"), series("perf/mfu")) == ([(1, 1)], [(2, 0.5)])
 
 
 def test_a_run_finished_too_early_is_one_warning_and_counted(caplog):

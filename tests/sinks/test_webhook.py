@@ -21,7 +21,9 @@ from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks.sinks import Record, WebhookSink, _alerts, _webhook
 from telemetry_callbacks.sinks._dispatcher import Dispatcher
 from telemetry_callbacks.sinks._registry import check_sinks
+from telemetry_callbacks.sinks._webhook_bodies import format_for
 from telemetry_callbacks.sinks._webhook_http import post
+from tests.support.loops import Crash, make_killed, train
 from tests.support.sinks import NOW, deliver, run_info, summary, wait_until, window
 
 SECRET = "T000/B000/s3cr3t"
@@ -249,3 +251,108 @@ def test_a_real_job_alerts_and_stores_no_address(hook, monkeypatch):
     files = [path for path in Path().rglob("*") if path.is_file()]
     assert any(path.suffix == ".html" for path in files)
     assert not any(b"s3cr3t" in data for data in [state, *map(Path.read_bytes, files)])
+
+
+@pytest.mark.parametrize(
+    ("url", "service"),
+    [
+        ("https://hooks.slack.com/services/T/B/x", "slack"),
+        ("https://hooks.slack.com/triggers/T/1/x", "json"),
+        ("https://discord.com/api/webhooks/1/x", "discord"),
+        ("https://PTB.discordapp.com:443/api/webhooks/1/x?thread_id=2", "discord"),
+        ("https://discord.com/api/webhooks/1/x/slack", "slack"),
+        ("https://chat.googleapis.com/v1/spaces/A/messages?key=k", "google_chat"),
+        ("https://prod-1.westus.logic.azure.com:443/workflows/1/triggers/manual", "teams"),
+        ("https://default1.2.environment.api.powerplatform.com/powerautomate/automations", "teams"),
+        ("https://notdiscord.com/discord.com", "json"),
+        ("https://discord.com@example.invalid/", "json"),
+    ],
+)
+def test_the_service_is_told_from_the_address_alone(url, service):
+    assert format_for(url) == service
+
+
+def test_each_service_gets_only_the_fields_that_it_documents_and_plain_text(hook):
+    services = ["slack", "google_chat", "discord", "teams"]
+    message = "<users/all> @everyone [a](http://b) _x_"
+    for service in services:
+        deliver([WebhookSink(hook.url, format=service)], [event("hang", message)])
+    slack, google, discord, teams = hook.bodies
+    assert slack.keys() == {"text", "mrkdwn", "unfurl_links"} and "&lt;users/all&gt;" in slack["text"]
+    assert google.keys() == {"text"} and "users/all" in google["text"] and "<" not in google["text"]
+    assert discord["content"].endswith("\\<users/all\\> @\u200beveryone \\[a\\](http://b) \\_x\\_")
+    assert discord["allowed_mentions"] == {"parse": []}
+    [attachment] = teams["attachments"]
+    assert (teams["type"], attachment["contentType"]) == (
+        "message",
+        "application/vnd.microsoft.card.adaptive",
+    )
+    [block] = attachment["content"]["body"]
+    assert block["inlines"] == [{"type": "TextRun", "text": f"Run demo, step 1,200: {message}"}]
+
+    hook.answers.append((204, {}))  # how Discord accepts
+    assert not deliver([WebhookSink(hook.url, format="discord")], 2 * [summary(1)], run_info()).dropped()
+    deliver([WebhookSink(hook.url, format="discord")], [event("hang", "_" * 5000)])
+    assert len(hook.bodies[-1]["content"]) == 2000
+    with pytest.raises(ValueError, match="google_chat"):
+        WebhookSink(format="gchat")
+
+
+def events_of(hook):
+    return [body["event"] for body in hook.bodies]
+
+
+def test_a_failure_and_its_result_are_one_message(hook, clock):
+    train(clock, [1] * 10, error=Crash(), sinks=[WebhookSink(hook.url)])
+    [body] = hook.bodies
+    assert (body["event"], body["status"]) == ("failure", "failed")
+    assert "raised Crash after step 10. Result: failed at step 10. Goodput" in body["text"]
+
+
+@pytest.mark.parametrize("progress", [0, 5])
+def test_a_launcher_that_retries_does_not_flood_the_channel(hook, clock, progress):
+    sinks = [WebhookSink(hook.url)]
+    for attempt in range(8):
+        train(clock, [1] * 5, start=10 + attempt * progress, error=Crash(), sinks=sinks)
+        clock.sleep(10)
+    # The second failure is told because the last word had been that the job was running again.
+    assert events_of(hook) == ["failure", "restart", "failure", *([] if progress else ["crash_loop"])]
+    del hook.bodies[:]
+    clock.sleep(_alerts.QUIET_SECONDS)
+    train(clock, [1] * 5, start=10 + 8 * progress, sinks=sinks)
+    assert events_of(hook) == ["restart", "result"] and "more like it" in hook.texts()[0]
+
+
+def test_repeated_kills_and_repeated_alerts_are_limited_across_attempts(hook, clock):
+    for attempt in range(5):
+        with Telemetry(run_name="run", sinks=[WebhookSink(hook.url)], html_report=False) as telemetry:
+            for step in range(5 * attempt, 5 * attempt + 5):
+                with telemetry.step(step):
+                    clock.sleep(1)
+                    telemetry.record({"loss": float("nan")})
+        make_killed()
+    assert [name for name in events_of(hook) if name != "result"] == ["non_finite_loss", "restart"]
+
+
+def test_repeated_preemptions_are_limited_and_completion_is_always_told(hook):
+    earlier = ()
+    for attempt, status in enumerate(["preempted"] * 4 + ["completed"], 1):
+        run = dataclasses.replace(run_info(attempt=attempt), earlier_alerts=earlier)
+        deliver([WebhookSink(hook.url)], [summary(attempt, status)], run)
+        earlier += (("preemption", NOW + attempt),)
+    assert [body["status"] for body in hook.bodies] == ["preempted", "completed"]
+
+
+def test_a_saved_configuration_masks_the_address_and_still_loads(hook, monkeypatch):
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Telemetry, "telemetry")
+    sink = {"class_path": "telemetry_callbacks.sinks.WebhookSink", "init_args": {"url": hook.url}}
+    config = parser.parse_args([f"--telemetry.sinks={json.dumps([sink])}"])
+    saved = parser.dump(config)
+    assert "WebhookSink" in saved and "s3cr3t" not in saved
+    deliver(parser.instantiate(config).telemetry._options.sinks, [summary(1)])
+    monkeypatch.setenv("TELEMETRY_WEBHOOK_URL", hook.url)
+    deliver(parser.instantiate(parser.parse_string(saved)).telemetry._options.sinks, [summary(2)])
+    assert [body["step"] for body in hook.bodies] == [1, 2]

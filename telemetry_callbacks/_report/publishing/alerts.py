@@ -6,7 +6,7 @@ from ..._core import alert_names
 from ..._core.text import duration
 from ..._ledger.account import DISRUPTED, Account
 from ..endings import cause_of
-from ..restart_history import crash_loops
+from ..restart_history import CRASH_LOOP_ATTEMPTS, crash_loops
 from ..text.phrases import ending_in_words
 
 Alert = tuple[str, str]  # an event's name and message
@@ -38,6 +38,29 @@ def on_end(account: Account) -> Alert | None:
     if length := _loop_length(account, index):
         return alert_names.CRASH_LOOP, f"Crash loop: {length} attempts in a row kept no new step; {story}."
     return None if last.status == "preempted" else (alert_names.FAILURE, f"Failure: {story}.")
+
+
+def raised_earlier(account: Account) -> tuple[tuple[str, float], ...]:
+    """Give the name and time of each alert that the attempts before the last one raised, oldest first."""
+    looping = {index for loop in crash_loops(account) for index in loop.failures[CRASH_LOOP_ATTEMPTS - 1 :]}
+    raised: list[tuple[str, float]] = []
+    previous = "completed"
+    for index, breakdown in enumerate(account.breakdowns[:-1]):
+        attempt, status = breakdown.attempt, breakdown.status
+        if previous == "killed" and index - 1 in looping and attempt.start_step is not None:
+            raised.append((alert_names.CRASH_LOOP, attempt.start_time))
+        elif previous in DISRUPTED and breakdown.end_step != attempt.start_step:
+            raised.append((alert_names.RESTART, attempt.start_time))
+        events = [event for event in attempt.measurements.events if event.name in alert_names.ALERTS]
+        raised += [(event.name, attempt.start.origin + event.at / 1e6) for event in events]
+        if status != "killed" and index in looping:
+            raised.append((alert_names.CRASH_LOOP, breakdown.end_time))
+        elif status == "failed":
+            raised.append((alert_names.FAILURE, breakdown.end_time))
+        elif status == "preempted" and all(event.name != alert_names.PREEMPTION for event in events):
+            raised.append((alert_names.PREEMPTION, breakdown.end_time))  # its result stood for one
+        previous = status
+    return tuple(raised)
 
 
 def _cause_in_words(account: Account, index: int) -> str:

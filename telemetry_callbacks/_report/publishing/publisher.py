@@ -146,7 +146,7 @@ class Publisher(Listener):
         self._release()
 
     def alert_of_end(self, account: Account) -> None:
-        self._alert(alerts.on_end(account), account)
+        self._alert(alerts.on_end(account), account, ending=account.breakdowns[-1].status)
 
     def finish(self, account: Account, report: _Report | None) -> None:
         """`account` ends with this attempt. Only the run's last attempt comes with a report."""
@@ -162,7 +162,7 @@ class Publisher(Listener):
         self._held = self._goodput(account, step, time, open_is_placed=True)
         self._release()
         if report is not None:
-            self._publish([Record("summary", step, time, {"report": report.to_dict(), "text": str(report)})])
+            self._publish([summary_record(account, report)])
 
     def _alert_of_crash_loop(self) -> None:
         """It does not wait for a step, as the next kill may come first."""
@@ -172,10 +172,10 @@ class Publisher(Listener):
                 self._owes_restart_alert = False
                 self._alert(alert, account)
 
-    def _alert(self, alert: alerts.Alert | None, account: Account) -> None:
+    def _alert(self, alert: alerts.Alert | None, account: Account, **labels: str) -> None:
         if alert is not None:
             last, values = account.breakdowns[-1], {"name": alert[0], "message": alert[1]}
-            self._publish([Record("event", last.end_step or 0, last.end_time, values)])
+            self._publish([Record("event", last.end_step or 0, last.end_time, values, labels)])
 
     def _time(self, at: int) -> float:
         return self._attempt.start.origin + at / 1e6
@@ -241,6 +241,12 @@ class Publisher(Listener):
         self._unplaced = []
 
 
+def summary_record(account: Account, report: _Report) -> Record:
+    last = account.breakdowns[-1]
+    values = {"report": report.to_dict(), "text": str(report)}
+    return Record("summary", last.end_step or 0, last.end_time, values)
+
+
 def run_info(name: str, folder: str, account: Account) -> RunInfo:
     attempt = account.breakdowns[-1].attempt
     return RunInfo(
@@ -254,4 +260,5 @@ def run_info(name: str, folder: str, account: Account) -> RunInfo:
         start_time=attempt.start.origin,
         host=attempt.start.host,
         device=str(attempt.measurements.settings.get("device") or ""),
+        earlier_alerts=alerts.raised_earlier(account),
     )
