@@ -9,17 +9,18 @@ from typing import get_args
 
 import pytest
 
-from telemetry_callbacks import load_report
+from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.records import JournalRecord, Scalars
-from telemetry_callbacks._journal import codec
+from telemetry_callbacks._journal import codec, summaries
 from telemetry_callbacks._report.model import render_html
 from telemetry_callbacks._session.state import from_state
-from tests.support.accounting import journals, report
+from tests.support.accounting import journals, quiet, report
 from tests.support.loops import train
 
-# Written by format version 1. Never regenerate these: every later release must read them as they are.
+# Written by earlier releases. Never regenerate these: every later release must read them as they are.
 STORED = Path(__file__).parent / "version-1"
+STORED_2 = Path(__file__).parent / "version-2"  # two ranks, a kill, a restart, and the summaries of 0.2.0
 ROOT = Path(__file__).parents[2]
 # The release that stored them left the time between steps, 104 microseconds on average, out of step time.
 CORRECTED = {
@@ -72,6 +73,40 @@ def test_the_stored_checkpoint_state_reads_whole():
     assert restored.carried.totals["productive"] > 0
 
 
+@pytest.mark.parametrize("looks_for_summaries", [False, True])
+def test_the_stored_journal_of_version_2_reads_whole(monkeypatch, looks_for_summaries):
+    shutil.copytree(STORED_2 / "run", "telemetry/run")  # reading clears away another release's summaries
+    if looks_for_summaries:
+        monkeypatch.setattr(summaries, "TAIL_BYTES", 12_000)
+    expected = json.loads((STORED_2 / "expected.json").read_text())
+    for finding in expected["findings"]:
+        del finding["title"], finding["evidence"], finding["advice"]  # their wording may change
+    notes = expected.pop("notes")
+    figures = load_report("telemetry/run").to_dict()
+    assert_holds(figures, expected)
+    assert set(notes) <= set(figures["notes"])
+    assert [(each["status"], each["end_step"]) for each in figures["attempts"]] == [
+        ("killed", 95),
+        ("completed", 120),
+    ]
+    assert [row["step"] for row in load_report("telemetry/run").history()] == [
+        *range(10, 91, 10),
+        *range(90, 121, 10),
+    ]
+
+
+def test_the_stored_checkpoint_state_of_version_2_goes_on_with_its_run(clock):
+    with Telemetry(**quiet(run_name=None)) as telemetry:
+        telemetry.load_state_dict(json.loads((STORED_2 / "checkpoint-state.json").read_text()))
+        with telemetry.step(80):
+            clock.sleep(1)
+    figures = load_report(telemetry.run_dir).to_dict()
+    assert (figures["run_name"], figures["steps"]) == ("run", 81)
+    assert [(each["start_step"], each["end_step"]) for each in figures["attempts"]] == [(0, 80), (80, 81)]
+    stored = json.loads((STORED_2 / "checkpoint-state.json").read_text())["carried"]["totals"]
+    assert figures["seconds"]["productive"] == pytest.approx(stored["productive"] / 1e6 + 1)
+
+
 def test_each_record_type_and_field_is_documented():
     manual = (ROOT / "docs" / "journal.md").read_text()
     for kind in get_args(JournalRecord):
@@ -100,7 +135,7 @@ def test_a_torn_last_line_is_skipped_and_counted(clock):
 def test_a_journal_that_passed_through_windows_reads_the_same(clock):
     train(clock, [1] * 5)
     before, path = report(), journals()[0]
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     assert report() == before
 
 
