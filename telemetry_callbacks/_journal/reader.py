@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -60,7 +59,7 @@ class JournalReader:
             if self._progress is not None:
                 self._progress(len(chunk))
             text = self.unfinished + chunk
-            *lines, self.unfinished = (text if self.offset else text.removeprefix(BOM_UTF8)).split(b"\n")
+            *lines, self.unfinished = text.split(b"\n")
             if len(self.unfinished) > MAX_LINE_BYTES:
                 raise InputError(f"{self._file.parts[0]} has a line of over 16 MB, so it is not a journal.")
             if lines:
