@@ -17,10 +17,7 @@ from .._core.patches import Patches, Wrapper
 from .._platform.probes.cuda import started_cuda, working_index
 from .blocking import Blocking, Wait, in_backward_pass
 
-_FSDP2_MODULES = (
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
-    "torch.distributed._composable.fsdp._fsdp_param_group",
-)
+_FSDP2_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _FSDP2_WAITS = ("wait_for_unshard", "post_backward", "finalize_backward")
 # Methods of `ProcessGroup`. Releases of torch differ in the names of those that take a single tensor.
 _OTHER_COLLECTIVES = (
@@ -33,9 +30,10 @@ _UNTAPPED = ("FullyShardedDataParallel", "DeepSpeedEngine", "PipelineEngine", "X
 
 
 class CollectiveWatch:
-    """`model` is the wrapped one, such as a `DistributedDataParallel`.
+    """Wraps the calls in which torch waits for other ranks, until `patches` are undone.
 
-    With None, there will be no `before_backward`, so DDP models are found as they run.
+    `model` is the wrapped one, such as a `DistributedDataParallel`. With None, there will be no
+    `before_backward`, so DDP models are found as they run.
     """
 
     def __init__(self, blocking: Blocking, model: Any, patches: Patches, guard: Guard) -> None:
@@ -63,14 +61,14 @@ class CollectiveWatch:
             )
 
     def before_backward(self, loss: Any) -> None:
-        """The batch is blocked from this rank's last gradient to the end of the pass."""
+        """Time this backward pass's wait, from this rank's last gradient to the end of the pass."""
         if getattr(loss, "grad_fn", None) is not None and not self._torch.compiler.is_compiling():
             loss.register_hook(self._on_gradient)
 
     def _watch_streams(self) -> None:
-        """These hold up the compute stream without a `Work`, so only the markers around them show it."""
-        for group in {getattr(sys.modules.get(name), "FSDPParamGroup", None) for name in _FSDP2_MODULES}:
-            for name in _FSDP2_WAITS if group is not None else ():
+        """Wrap the calls that hold up the compute stream with no `Work`. Markers around them show it."""
+        if (group := getattr(sys.modules.get(_FSDP2_MODULE), "FSDPParamGroup", None)) is not None:
+            for name in _FSDP2_WAITS:
                 self._wrap(group, name, self._timed)
         process_group = self._torch.distributed.ProcessGroup
         if process_group.__subclasses__():
@@ -93,7 +91,7 @@ class CollectiveWatch:
         )
 
     def _uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Under torch.compile, Dynamo would trace any function of ours that eager code calls."""
+        """Hide `function` from Dynamo, which would trace any function of ours that eager code calls."""
         if "torch._dynamo" not in sys.modules:
             return function
         disabled: Callable[..., Any] = self._torch.compiler.disable(function)

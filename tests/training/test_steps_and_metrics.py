@@ -207,7 +207,7 @@ def test_batches_that_no_step_takes_are_no_samples(clock):
                     clock.sleep(1)
         with telemetry.phase("validation"):
             list(telemetry.track(batches(clock, 7)))
-        next(telemetry.track(batches(clock, 7)))
+        next(iter(telemetry.track(batches(clock, 7))))
         with telemetry.step(93):
             clock.sleep(1)
     assert sink.series("perf/total_samples") == [(94, 16)]

@@ -133,9 +133,9 @@ def test_a_tracked_loader_serves_every_epoch_as_the_loader_would(enabled):
         assert load_report("telemetry/run").to_dict()["throughput"]["samples"] == 68
 
 
-def test_a_tracked_loader_is_still_an_iterator():
+def test_an_iterator_over_a_tracked_loader_goes_on_in_slices():
     with Telemetry(**quiet()) as telemetry:
-        batches = telemetry.track([1, 2, 3])
+        batches = iter(telemetry.track([1, 2, 3]))
         assert (next(batches), list(batches), next(batches, None)) == (1, [2, 3], None)
         assert list(telemetry.track(iter("ab"))) == ["a", "b"]
 
