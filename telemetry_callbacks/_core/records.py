@@ -43,6 +43,7 @@ class Start(_Record, tag="start"):
     labels: dict[str, str] = {}  # as the user gave them
     oom_kills: tuple[int, int] | None = None  # the control group's inode, and the kernel's kills in it so far
     automatic_labels: dict[str, str] = {}  # the scheduler job, account and partition; a tuner trial
+    pod: str = ""  # the container's own host name, where `host` is the Kubernetes node under it
 
 
 class Begin(_Record, tag="begin"):

@@ -98,7 +98,7 @@ def is_over(attempt: Outline, now: float) -> bool:
 
 def process_is_alive(start: Start) -> bool | None:
     """None where that cannot be seen from here: on another host, or in another container."""
-    if not start.pid or start.host != socket.gethostname():
+    if not start.pid or (start.pod or start.host) != socket.gethostname():
         return None
     if start.process.rpartition(":")[0] != _process_space():
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 from .._core.records import ExitKind
 
@@ -23,22 +24,35 @@ _PEER_TEXT = re.compile(
 )
 # A notice that is sent to a process group also reaches the loader's workers.
 _TERMINATED_WORKER = re.compile(r"DataLoader worker .* killed by signal: Terminated")
+# What a process sees when a child that it reads from has been killed.
+_LOST_CHILD_TYPES = frozenset({"ConnectionError", "EOFError", "BrokenProcessPool"})
+_LOST_CHILD_TEXT = re.compile(r"DataLoader worker .*(?:killed by signal: Killed|exited unexpectedly)")
 
 
 def kind_of(error: BaseException) -> ExitKind:
     """An error that was raised from another, or while handling it, goes by the first that tells."""
-    link: BaseException | None = error
-    for _ in range(_MAX_CHAIN):
-        if link is None:
-            break
-        types = {kind.__name__ for kind in type(link).__mro__}
-        is_native = isinstance(link, RuntimeError | OSError) or "Runtime" in type(link).__name__
-        text = " ".join(part for part in link.args if type(part) is str)[:_LONGEST_TEXT] if is_native else ""
+    for types, text in _chain(error):
         if types & _MEMORY_TYPES or _MEMORY_TEXT.search(text):
             return "out_of_memory"
         if types & _PEER_TYPES or _PEER_TEXT.search(text):
             return "lost_peer"
         if _TERMINATED_WORKER.search(text):
             return "preempted"
-        link = link.__cause__ or link.__context__
     return "exception"
+
+
+def may_be_killed_child(error: BaseException) -> bool:
+    """Whether the error is one that follows when a loader's worker or a pool's process is killed."""
+    return any(types & _LOST_CHILD_TYPES or _LOST_CHILD_TEXT.search(text) for types, text in _chain(error))
+
+
+def _chain(error: BaseException) -> Iterator[tuple[set[str], str]]:
+    """Give the class names and the text of the error, and of those that led to it."""
+    link: BaseException | None = error
+    for _ in range(_MAX_CHAIN):
+        if link is None:
+            break
+        is_native = isinstance(link, RuntimeError | OSError) or "Runtime" in type(link).__name__
+        text = " ".join(part for part in link.args if type(part) is str)[:_LONGEST_TEXT] if is_native else ""
+        yield {kind.__name__ for kind in type(link).__mro__}, text
+        link = link.__cause__ or link.__context__

@@ -16,7 +16,7 @@ from .._core.records import Begin, Carried, JournalRecord, Start
 from .._journal import codec, runs, storage
 from .._journal.reader import Outline
 from .._journal.writer import Writer
-from .naming import Identity, as_branch, choose_name
+from .naming import Identity, as_branch, choose_name, with_saving_run
 
 _MAX_UNWRITTEN_BYTES = 4 << 20
 _BEAT = b'{"type":"beat"'
@@ -201,6 +201,13 @@ class Journal:
     def _confirm(
         self, identity: Identity, start: Start, start_step: int | None, carried: Carried | None
     ) -> None:
+        with self._guard.outside("Reading the log folder"):
+            identity = with_saving_run(identity, self._log_dir, start_step or 0)
+        if start_step and not (identity.name or identity.family or start.rank):
+            self._guard.note(
+                f"This run begins at step {start_step:,}. If it resumes another, give both the same "
+                "run_name, and the report will cover them and what the restart cost."
+            )
         self._open(identity, start, len(carried.attempts) if carried else 0)
         self._early, self._start_step = None, start_step
         if self.place is not None and self.place.is_branch:

@@ -47,11 +47,16 @@ def automatic_labels(guard: Guard) -> dict[str, str]:
     }
 
 
-def _from_variables(systems: tuple[dict[str, str], ...]) -> dict[str, str | None]:
+def _from_variables(systems: tuple[dict[str, str], ...]) -> dict[str, str]:
     for variables in systems:
         if os.environ.get(next(iter(variables.values()))):
-            return {label: os.environ.get(variable) for label, variable in variables.items()}
+            return {label: _variable(variable) for label, variable in variables.items()}
     return {}
+
+
+def _variable(name: str) -> str:
+    value = os.environ.get(name, "")
+    return value.partition("#")[0] if name == "AWS_BATCH_JOB_ID" else value  # without the node's index
 
 
 def _optuna() -> dict[str, object]:

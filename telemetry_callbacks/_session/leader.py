@@ -79,6 +79,7 @@ class Leader(Connected):
         self._roster_size = 0
         self._uuids: set[str] = set()
         self._samplers = {hello.host: 0}  # by host, the one rank whose samples count
+        self._first_pods = {hello.host: hello.pod}
         self._heard: set[str] = set()
 
     @property
@@ -207,6 +208,10 @@ class Leader(Connected):
         elif isinstance(message, Present):
             self._roll.hear_answer(rank)
         elif isinstance(record := message.record, System):
+            # Pods that share a node each have their own memory and devices.
+            pod = self._hellos[rank].pod if rank in self._hellos else ""
+            if self._first_pods.setdefault(record.host, pod) != pod:
+                record = replace(record, host=f"{record.host}/{pod}")
             sampler = self._samplers[record.host] = min(rank, self._samplers.get(record.host, rank))
             if rank == sampler:
                 records.append(self._narrowed(record))

@@ -14,12 +14,25 @@ from .._core.records import Start
 from .._core.text import is_plain
 from .._journal import runs, storage
 from .._journal.reader import Outline
+from .containers import in_kubernetes
 from .launches import launch_folder
 
 NAME_VARIABLE = "TELEMETRY_RUN_NAME"
-_SCHEDULERS = (("SLURM_JOB_ID", "slurm"), ("JOBSET_NAME", "jobset"), ("TORCHELASTIC_RUN_ID", "torchrun"))
+# Each scheduler's id for a job, which a retry keeps, then what tells apart the tasks that share that id.
+_SCHEDULERS = {
+    "slurm": ("SLURM_JOB_ID",),
+    "jobset": ("JOBSET_NAME",),
+    "pbs": ("PBS_JOBID",),
+    "lsf": ("LSB_JOBID", "LSB_JOBINDEX"),
+    "batch": ("AWS_BATCH_JOB_ID",),
+    "sagemaker": ("TRAINING_JOB_NAME",),
+    "vertex": ("CLOUD_ML_JOB_ID", "CLOUD_ML_TRIAL_ID"),
+    "torchrun": ("TORCHELASTIC_RUN_ID",),  # last, since on one node it is new at each launch
+}
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE")
 _LAUNCH_PREFIX = "job-"
+SAVED_WEIGHTS = "saved"  # a folder in the run's, with an empty file named after the key of each save
+_MOST_RUNS_SEARCHED = 500
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,7 @@ class Identity:
     fingerprint: str  # equal for the attempts of one run in a family
     resuming: bool = False
     saved_step: int | None = None  # of the checkpoint, if the name comes from that alone
+    weights_key: str | None = None  # of a resumed model whose checkpoint has no room for a name
 
     @property
     def likely_name(self) -> str:
@@ -58,10 +72,14 @@ def usable(name: object) -> str | None:
 
 
 def scheduler_job() -> str | None:
-    for variable, scheduler in _SCHEDULERS:
-        job = os.environ.get(variable, "")
+    """Give a name for the job that this process belongs to, the same on all its nodes and in its retries."""
+    for scheduler, variables in _SCHEDULERS.items():
+        job, *tasks = (os.environ.get(variable, "") for variable in variables)
         if job and job != "none":
-            return f"{scheduler}-{re.sub(r'[^A-Za-z0-9_-]+', '-', job)[:100]}"
+            # AWS Batch adds "#" and the node's index. A task is set off by "_", as "-2" means a second fit.
+            job = "_".join([job.partition("#")[0], *(task for task in tasks if task not in ("", "0"))])
+            job = re.sub(r"[^A-Za-z0-9_-]+", "-", job.replace(":", "_"))
+            return f"{scheduler}-{job[:100]}"
     return None
 
 
@@ -71,7 +89,9 @@ def restarter() -> str | None:
         return "torchrun"
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         return "slurm"
-    return "kubernetes" if "KUBERNETES_SERVICE_HOST" in os.environ else None
+    if os.environ.get("AWS_BATCH_JOB_ATTEMPT", "1") != "1":
+        return "aws_batch"
+    return "kubernetes" if in_kubernetes() else None
 
 
 def digest(*parts: object) -> str:
@@ -105,6 +125,16 @@ def identify(
     else:
         fingerprint, family = command_fingerprint(fit_number), scheduler_job()
     return Identity(name, family, fresh, fingerprint, resuming and name is None and bool(family))
+
+
+def with_saving_run(identity: Identity, log_dir: str, step: int) -> Identity:
+    """Name a resumed attempt after the run that saved its weights, if one in the log folder did."""
+    if identity.weights_key is not None and identity.name is None:
+        # Made-up names hold the time, so this looks at the newest first.
+        for name in sorted(storage.sizes(log_dir), reverse=True)[:_MOST_RUNS_SEARCHED]:
+            if storage.entry(storage.join(log_dir, name, SAVED_WEIGHTS, identity.weights_key)):
+                return replace(identity, name=name, saved_step=step)
+    return identity
 
 
 def as_branch(identity: Identity, log_dir: str) -> Identity | None:

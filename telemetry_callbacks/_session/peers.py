@@ -37,6 +37,7 @@ class Hello(Struct, array_like=True, tag="hello", gc=False):
     device_uuid: str
     pid: int = 0
     process: str = ""
+    pod: str = ""
 
 
 class Stuck(Struct, array_like=True, tag="stuck"):

@@ -54,7 +54,10 @@ class RollCall:
             self._due = None
             return []
         unheard = sorted(hellos.keys() - self._present - self._exited - set(ended))
-        here = [rank for rank in unheard if hellos[rank].host == hellos[0].host][:_MOST_LOCAL_RANKS]
+        place = hellos[0].host, hellos[0].pod
+        here = [rank for rank in unheard if (hellos[rank].host, hellos[rank].pod) == place][
+            :_MOST_LOCAL_RANKS
+        ]
         alive = {rank: _is_alive(hellos[rank]) for rank in here}
         is_overdue = time.monotonic() >= self._due
         # A rank that has just exited may have left its last word in the store.
@@ -70,4 +73,6 @@ class RollCall:
 
 
 def _is_alive(hello: Hello) -> bool | None:
-    return process_is_alive(Start(0, "", "", 0.0, host=hello.host, pid=hello.pid, process=hello.process))
+    return process_is_alive(
+        Start(0, "", "", 0.0, host=hello.pod or hello.host, pid=hello.pid, process=hello.process)
+    )

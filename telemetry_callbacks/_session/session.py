@@ -29,7 +29,8 @@ from .._platform.timers import Timers, TimerTap
 from ..sinks import Record, WandbSink
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import FrameworkLoggers, make_sinks
-from . import exits, naming
+from . import containers, exits, naming
+from .exit_watch import ExitWatch
 from .journal import Journal
 from .labels import automatic_labels
 from .leader import Leader
@@ -56,6 +57,7 @@ class FitStart:
     framework: str
     world: World | None = None  # where the framework knows better than the launcher's variables
     job_folder: str | None = None  # shared by all attempts of the run and no other, such as its backups'
+    checkpoint_folder: str | None = None  # where the framework saves, which may be shared with other runs
     handles_sigterm: bool = False  # the framework does, and ends the fit with an exception
     began_ns: int | None = None  # when the fit was called, if that was before the first hook
     is_repeat: bool = False  # the callback has seen a fit before
@@ -75,12 +77,16 @@ class Session:
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
         age = max(start_up_seconds(), (now_ns - (opening.began_ns or now_ns)) / 1e9)
+        saves = opening.checkpoint_folder, opening.job_folder, os.fspath(options.save_on_preemption or "")
+        if (lasting := containers.lasting_log_dir(os.fspath(options.log_dir), saves)) is not None:
+            options = replace(options, log_dir=lasting)
         self.options, self.framework = options, opening.framework
         self.closed = self.begun = self.is_discarded = False
         self.world = opening.world or detect_world()
         self.dispatcher: Dispatcher | None = None
         self.before_close: list[Callable[[Ending | None], object]] = []  # None for a discarded attempt
         self.after_close: list[Callable[[], object]] = []
+        self.end_window_early: Callable[[], object] = lambda: None
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         post = self._inbox.put
         self.guard = Guard(lambda text: post(Note(text)))
@@ -91,7 +97,10 @@ class Session:
         self._opening, self._restored = opening, restored
         self._origin, self._origin_ns = now - age, now_ns - round(age * 1e9)
         self._token = os.urandom(6).hex()
-        self._pid, self._host = os.getpid(), socket.gethostname()
+        self._pid, hostname, node = os.getpid(), socket.gethostname(), containers.node_name()
+        self._host, self._pod = (node, hostname) if node else (hostname, "")
+        self._weights_key: str | None = None
+        self._exit_watch: ExitWatch | None = None
         self._fit_number = Process.fits = Process.fits + 1
         self._fresh_name = naming.fresh_name(now, self._token)
         self._automatic_labels = automatic_labels(self.guard)
@@ -124,6 +133,9 @@ class Session:
                     self.timers.add_builtin(name, level, functools.partial(self._timer_seconds, name))
             while Process.left_watches:
                 Process.left_watches.pop().remove()
+            if opening.status_at_exit == "completed":
+                self._exit_watch = ExitWatch(self.guard)
+                self.after_close.append(self._exit_watch.remove)
             if not opening.handles_sigterm:
                 self._sigterm.install()
 
@@ -166,6 +178,18 @@ class Session:
             self._restored = restored
             self._open_provisionally()
 
+    @property
+    def is_named_by_user(self) -> bool:
+        return bool(self.options.run_name or os.environ.get(naming.NAME_VARIABLE))
+
+    def resume_weights(self, key: str | None) -> None:
+        """Before `begin`: go on with the run that has called `note_saved_weights` with this key, if any."""
+        self._weights_key = key
+
+    def note_saved_weights(self, key: str) -> None:
+        if self.world.rank == 0:
+            self.keep_file(f"{naming.SAVED_WEIGHTS}/{key}", b"")
+
     def begin(
         self,
         step: int,
@@ -176,8 +200,14 @@ class Session:
         """`settings` describes the job; `docs/journal.md` lists the keys."""
         self.find_world()
         self.begun = True
-        peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process))
+        peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process, self._pod))
         if self.world.rank == 0:
+            with self.guard.outside("Looking at the container"):
+                identity = self._identity(bool(step))
+                is_named = bool(identity.name or identity.family or step)
+                containers.warn_of_gaps(
+                    os.fspath(self.options.log_dir), is_named, self.world.size, self.guard
+                )
             with self.guard("Preparing the sinks"):
                 if sinks := make_sinks(self.options.sinks, surroundings, self.guard, self._catch_up_wandb):
                     self.dispatcher = Dispatcher(sinks, self.guard, on_exit=self._at_exit)
@@ -239,7 +269,12 @@ class Session:
         is_signalled = self._sigterm.seen or (has_stopped and not is_save_error)
         if "preempted" in (status, kind) or (is_signalled and status != "interrupted"):
             status, kind = "preempted", "preempted"
-        self._close_as(status, type(error).__name__ if status == "failed" else "", kind)
+        name = type(error).__name__ if status == "failed" else ""
+        if kind == "exception" and error is not None and self._kernel_killed_a_child(error):
+            # Without the error's name, which would read as a device's lack of memory.
+            self._close_as(status, name, self._exit("out_of_memory"))
+        else:
+            self._close_as(status, name, kind and self._exit(kind, name))
 
     def close_if_abandoned(self) -> None:
         if (error := self._opening.find_abandonment()) is not None:
@@ -255,9 +290,13 @@ class Session:
         self.timeline.mute()
         self._sigterm.remove()
 
-    def _close_as(self, status: Ending, error: str = "", kind: ExitKind | None = None) -> None:
+    def _close_as(self, status: Ending, error: str = "", exit: Exit | None = None) -> None:
         seconds, page = self.options.close_timeout_seconds, self.options.html_report
-        self._close(Close(status, error, seconds, page, exit=kind and self._exit(kind, error)))
+        self._close(Close(status, error, seconds, page, exit=exit))
+
+    def _kernel_killed_a_child(self, error: BaseException) -> bool:
+        before = self._oom_kills
+        return before is not None and exits.may_be_killed_child(error) and Cgroup().oom_kills() > before
 
     def _exit(self, kind: ExitKind, error: str = "") -> Exit:
         time = self._noticed_at if kind == "preempted" else 0.0
@@ -325,17 +364,25 @@ class Session:
         if error is not None or self._sigterm.seen or (self._agreement and self._agreement.is_due):
             self.close(error)
             return
-        if self._opening.status_at_exit == "completed" and not self.closed:
+        if self._exit_watch is None or self.closed:
+            self._close_as(self._opening.status_at_exit)
+        elif (ending := self._exit_watch.ending()) is not None:
+            self.close(ending)
+        else:
+            # A hand-written loop's last step is counted only as the attempt closes.
+            is_short = self.timeline.step + 1 < (self.options.total_steps or 0)
+            verdict = "as failed, being short of total_steps" if is_short else "as completed"
             self.guard.note(
-                "The process exited with Telemetry still open. Its exit code cannot be seen then, so the "
-                "attempt counts as completed: use `with`."
+                f"The script raised SystemExit with a code that could not be seen, so the attempt counts "
+                f"{verdict}. `with Telemetry(...)` sees every ending."
             )
-        self._close_as(self._opening.status_at_exit)
+            self.close(SystemExit(int(is_short)))
 
     def _catch_up_wandb(self) -> Record | None:
         """The user is finishing their W&B run. Deliver what is due to it, and give the summary so far."""
         if self.closed or self.dispatcher is None:
             return None
+        self.end_window_early()
         seconds = self.options.close_timeout_seconds / 2
         summary = self._worker.summary_so_far(seconds)
         self.dispatcher.flush(seconds, WandbSink)
@@ -366,11 +413,8 @@ class Session:
         identity = self._identity(bool(step))
         is_ours = restored is not None and restored.run_name == identity.name and self.world.rank == 0
         carried = restored.carried if restored and is_ours else None
-        if step and not (identity.name or identity.family) and self.world.rank == 0:
-            self.guard.note(
-                f"This run begins at step {step:,}. If it resumes another, give both the same run_name, "
-                "and the report will cover them and what the restart cost."
-            )
+        if step and self._weights_key is not None and self.world.rank == 0:
+            identity = replace(identity, weights_key=self._weights_key)
         self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher))
 
     def _open_provisionally(self) -> None:
@@ -407,6 +451,7 @@ class Session:
             labels=dict(self.options.labels or {}),
             automatic_labels=self._automatic_labels,
             oom_kills=self._oom_kills,
+            pod=self._pod,
         )
 
     @functools.cached_property

@@ -36,6 +36,7 @@ class Instrumentation:
         self.patches = Patches(session.guard)  # undone when the fit closes
         self.hooks = Hooks(session.timeline, self.patches, session.guard)  # times the other callbacks
         self.now_ns = session.timeline.now_ns
+        self._session = session
         self._timeline, self._enter, self._leave = session.timeline, enter, leave
         self._amounts, self._inputs, self._devices = amounts, inputs, devices
 
@@ -90,3 +91,16 @@ class Instrumentation:
     def follow_arrays(self, arrays: Any) -> None:
         """Take times from JAX arrays, in any nest, that are ready once the work queued so far is done."""
         self._devices.watch(arrays)
+
+    def note_saved_weights(self, key_of_weights: Callable[[], str | None]) -> None:
+        """Call it after a save that has no room for the run's name, for `resume_weights` to find."""
+        if not self._session.is_named_by_user:
+            with self._guard.outside("Reading the saved weights"):
+                if (key := key_of_weights()) is not None:
+                    self._session.note_saved_weights(key)
+
+    def resume_weights(self, key_of_weights: Callable[[], str | None]) -> None:
+        """Before `begin`, for a model that has been trained: go on with the run that saved these weights."""
+        if not self._session.is_named_by_user:
+            with self._guard.outside("Reading the restored weights"):
+                self._session.resume_weights(key_of_weights())

@@ -12,7 +12,7 @@ from .._training import FitCall, FitStart
 from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
-from ._settings import backup_folder
+from ._settings import backup_folder, checkpoint_folder
 
 if TYPE_CHECKING:
 
@@ -101,7 +101,10 @@ class TelemetryCallback(Telemetry, _Callback):
             )
         model, fit_call = _internals.unwrapped(self._model), FitCall(call.frame)
         opening = FitStart(
-            "keras", job_folder=backup_folder(call.callbacks), find_abandonment=fit_call.find_abandonment
+            "keras",
+            job_folder=backup_folder(call.callbacks),
+            checkpoint_folder=checkpoint_folder(call.callbacks),
+            find_abandonment=fit_call.find_abandonment,
         )
         if model is not None and (opened := open_training(self, opening, call.callbacks)):
             self._fit = Fit(*opened, model, call, fit_call)

@@ -16,7 +16,7 @@ from .._training import FitCall, Frame, Instrumentation, Job, LastSave, Training
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend
-from ._settings import describe_job, parameter_count, precision_of
+from ._settings import describe_job, parameter_count, precision_of, weights_key
 from ._tensorflow import TensorFlowBackend
 from ._torch import TorchBackend
 
@@ -82,6 +82,9 @@ class Fit:
             _internals.time_callbacks(tools, call.callbacks)
             _internals.warn_if_old(self._guard)
             _internals.time_checkpoints(tools, model, call.callbacks)
+            for saver in ("save", "save_weights"):
+                noting = around(after=lambda: tools.note_saved_weights(lambda: weights_key(model)))
+                wrap(model, saver, noting, _internals.changed("a resume needs a run_name"))
             # Another callback's own `evaluate` calls none of our hooks.
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
             wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
@@ -105,6 +108,8 @@ class Fit:
                 "The model's optimizer has counted no steps, so the step restored is taken from the epoch."
             )
         self._uncounted = self._first_batch - counted
+        if self._first_batch and last is None:
+            self._tools.resume_weights(lambda: weights_key(self._model))
 
     def begin(self, epoch: int, params: Mapping[str, Any]) -> None:
         if self.training.progress.begun:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import sys
@@ -21,6 +22,7 @@ _INPUT_KINDS = {
 }
 _SAVERS = ("BackupAndRestore", "ModelCheckpoint", "OrbaxCheckpoint")
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
+_HASHED_WEIGHTS = 4
 
 
 def backup_folder(callbacks: list[Any]) -> str | None:
@@ -29,6 +31,27 @@ def backup_folder(callbacks: list[Any]) -> str | None:
         if _internals.is_a(callback, "BackupAndRestore"):
             return str(os.fspath(callback.backup_dir))
     return None
+
+
+def checkpoint_folder(callbacks: list[Any]) -> str | None:
+    """Give the folder that a ModelCheckpoint saves into, up to any part that changes from save to save."""
+    for callback in callbacks:
+        if _internals.is_a(callback, "ModelCheckpoint"):
+            return os.path.dirname(os.fspath(callback.filepath).partition("{")[0]) or None
+    return None
+
+
+def weights_key(model: Any) -> str | None:
+    """Hash a few small trainable weights, which tells one save from any other at next to no cost."""
+    # One that is spread over several hosts cannot be read here.
+    readable = [
+        weight
+        for weight in reversed(model.trainable_weights)
+        if getattr(weight.value, "is_fully_addressable", True) or weight.value.is_fully_replicated
+    ]
+    smallest = sorted(readable, key=lambda weight: math.prod(weight.shape))[:_HASHED_WEIGHTS]
+    content = b"".join(weight.numpy().tobytes() for weight in smallest)
+    return hashlib.sha256(content).hexdigest()[:24] if content else None
 
 
 def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:

@@ -73,6 +73,10 @@ class TelemetryCallback(Telemetry, _Callback):
         opening = FitStart(
             "lightning",
             World(trainer.global_rank, trainer.world_size, trainer.local_rank),
+            checkpoint_folder=str(
+                getattr(trainer.checkpoint_callback, "dirpath", None)
+                or f"{trainer.default_root_dir}/checkpoints"
+            ),
             handles_sigterm=True,
             began_ns=self._called_ns,
             error_at_exit=lambda: self._fit.error if self._fit else None,

@@ -101,7 +101,9 @@ class TelemetryCallback(Telemetry, _Callback):
         if frame is None or self not in callbacks:
             return None
         world = World(args.process_index, args.world_size, args.local_process_index)
-        start = FitStart("transformers", world, find_abandonment=self._find_abandonment)
+        start = FitStart(
+            "transformers", world, checkpoint_folder=args.output_dir, find_abandonment=self._find_abandonment
+        )
         if opened := open_training(self, start, callbacks):
             self._fit = Fit(*opened, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state)
         return self._fit

@@ -13,6 +13,7 @@ from .._training import (
     PEERS,
     FitCall,
     Frame,
+    FrameworkLoggers,
     Instrumentation,
     Job,
     LastSave,
@@ -90,6 +91,7 @@ class Fit:
                 device=trainer.args.device,
                 model=trainer.model_wrapped,
                 window_values=self._steps.window_values,
+                surroundings=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
                 last_save=LastSave("checkpoint-{step}", self._save, _users_handler),
                 count_parameters=lambda: TorchNorms.count_parameters(trainer.model.parameters()),
             )
@@ -193,3 +195,9 @@ class Fit:
         if self.training.progress.evaluating:
             self.training.leave(fetch)
             self.training.start_batch()
+
+
+def _wandb_step_key(trainer: Any) -> str | None:
+    """Give the axis of Transformers' own W&B callback, which never passes `step=`, if it is in use."""
+    kinds = (kind for callback in trainer.callback_handler.callbacks for kind in type(callback).__mro__)
+    return "train/global_step" if any(kind.__name__ == "WandbCallback" for kind in kinds) else None

@@ -30,7 +30,11 @@ def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
     breakdown, cause = ended[-1]
     who = "A rank" if cause.rank is None else f"Rank {cause.rank}"
     who += f" on {cause.host}" if cause.host else ""
-    how = f"raised {cause.error}" if cause.error else "was killed, most likely by the kernel,"
+    how = (
+        f"raised {cause.error}"
+        if cause.error
+        else "or one of its workers was killed, most likely by the kernel,"
+    )
     evidence = f"{who} {how} after step {breakdown.end_step or 0:,}."
     readings = breakdown.attempt.measurements.memory.last_readings(cause.host or "")
     fullest = sorted(readings.items(), key=lambda item: -item[1].used / item[1].limit)[:2]

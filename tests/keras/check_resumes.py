@@ -1,0 +1,46 @@
+"""A resume by `load_model` or `load_weights`, whose files have no room for the run's name."""
+
+import os
+
+import keras
+import pytest
+
+from telemetry_callbacks import load_report
+from telemetry_callbacks.keras import TelemetryCallback
+from tests.support.accounting import quiet
+
+
+def train(model, *callbacks, **options):
+    telemetry = TelemetryCallback(**quiet(run_name=None))
+    data = keras.ops.ones((8, 4)), keras.ops.ones((8, 1))
+    model.fit(*data, batch_size=2, verbose=0, callbacks=[*callbacks, telemetry], **options)
+    return telemetry.run_dir
+
+
+def new_model(seed):
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile(optimizer="sgd", loss="mse")
+    return model
+
+
+@pytest.mark.parametrize("suffix", ["keras", "weights.h5"])
+def test_an_unnamed_resume_goes_on_with_the_run_that_saved_its_weights(suffix):
+    only_weights = suffix != "keras"
+    runs = []
+    for seed in (0, 1):
+        path = f"saves-{seed}/{{epoch}}.{suffix}"
+        saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=only_weights)
+        runs.append(train(new_model(seed), saver, epochs=2))
+    assert sorted(os.listdir("saves-0")) == [f"1.{suffix}", f"2.{suffix}"]
+    os.rename(f"saves-0/2.{suffix}", f"moved.{suffix}")
+    if only_weights:
+        model = new_model(2)
+        model.load_weights(f"moved.{suffix}")
+    else:
+        model = keras.saving.load_model("moved.keras")
+
+    assert train(model, epochs=3, initial_epoch=2) == runs[0] != runs[1]
+    figures = load_report(runs[0]).to_dict()
+    assert [(each["start_step"], each["end_step"]) for each in figures["attempts"]] == [(0, 8), (8, 12)]
+    assert not any("run_name" in note for note in figures["notes"]) and len(os.listdir("telemetry")) == 2
