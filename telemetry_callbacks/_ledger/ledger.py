@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections import Counter
+from itertools import accumulate
 from statistics import median_low
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from msgspec.structs import replace
 
 from .._core import alert_names, categories, row_math
 from .._core.categories import STALL_EXCESS
-from .._core.records import Event, Steps, Window
+from .._core.records import Event, Phase, Steps, Window
 from .histogram import Histogram, quantiles
 from .rules import StepRules, add_fixed_totals
 from .steps.model import StepModel
@@ -32,6 +34,8 @@ class Stop(NamedTuple):
     step: int
     time: int
     phases: int
+    steps_done: int  # when it came: `step`, or the next if it came inside that step and at its very end
+    compute_before: int  # of all those steps
 
 
 class _Row(NamedTuple):
@@ -124,6 +128,13 @@ class Ledger(Struct):
         in_open_row = open_row is not None and any(phase.category == category for phase in open_row.phases)
         return self._stops[category] + in_open_row
 
+    def open_stop(self, category: str, open_row: Steps) -> Stop | None:
+        """The stop for a phase after the last step, if there is one."""
+        times = [phase.duration for phase in open_row.phases if phase.category == category]
+        return (
+            Stop(open_row.step, sum(times), len(times), open_row.step, self._all_compute()) if times else None
+        )
+
     def gaps(self, category: str) -> Counter[int]:
         """How often each number of steps lay between two stops for a phase."""
         return Counter({gap: count for (name, gap), count in self._gaps.items() if name == category})
@@ -192,6 +203,13 @@ class Ledger(Struct):
         )
         return self.step_time - stalls - self.start_up_excess(rules, None, None)
 
+    def ordinary_compute_since(self, stop: Stop, rules: StepRules) -> int:
+        """The compute of the steps after a stop, less their stalls and warm-up."""
+        head = [row for row in self._head if row.step >= stop.steps_done]
+        excess = sum(rules.split(row.step, row.stride, row.batches, row.compute)[1] for row in head)
+        excess += sum(time for _, time in self._stalls(rules, stop.steps_done))
+        return max(0, self._all_compute() - stop.compute_before - excess)
+
     def start_up_excess(self, rules: StepRules, first: int | None, last: int | None) -> int:
         """What the first steps took on top of their usual step time, in the steps `first` to `last`."""
         rows = [
@@ -218,27 +236,38 @@ class Ledger(Struct):
 
     def _add_stops(self, block: Steps) -> None:
         first_step = self._head[0].step if self._head else block.step
-        durations: dict[tuple[int, str], list[int]] = {}
+        by_stop: dict[tuple[int, str], list[Phase]] = {}
         for phase in block.phases:
-            durations.setdefault((phase.row, phase.category), []).append(phase.duration)
-        for (row, category), times in sorted(durations.items()):
+            by_stop.setdefault((phase.row, phase.category), []).append(phase)
+        lengths = row_math.row_lengths(block)
+        sums = list(accumulate(block.compute, initial=self._all_compute()))
+        for (row, category), phases in sorted(by_stop.items()):
             self._stops[category] += 1
             step = block.step + row * block.stride
+            after = lengths[row] - max(phase.offset + phase.duration for phase in phases)
+            done = row + (2 * after * block.batches < block.compute[row])
+            time = sum(phase.duration for phase in phases)
+            stop = Stop(step, time, len(phases), block.step + done * block.stride, sums[done])
             earlier = self.recent_stops.get(category, ())[1 - _RECENT_STOPS :]
-            self.recent_stops[category] = (*earlier, Stop(step, sum(times), len(times)))
+            self.recent_stops[category] = (*earlier, stop)
             gap = step - (earlier[-1].step if earlier else first_step)
             if gap > 0 and ((category, gap) in self._gaps or len(self._gaps) < _MAX_DIFFERENT_GAPS):
                 self._gaps[category, gap] += 1
 
-    def _stalls(self, rules: StepRules) -> list[tuple[str, int]]:
-        """Stalls after the head, each with the category that it comes out of."""
+    def _all_compute(self) -> int:
+        after_head = self._totals[categories.PRODUCTIVE] + self._totals[categories.LOST_PROGRESS]
+        return after_head + sum(row.compute for row in self._head)
+
+    def _stalls(self, rules: StepRules, since: float = -math.inf) -> list[tuple[str, int]]:
+        """Stalls after the head and from step `since` on, each with the category that it comes out of."""
         stalls = [
             rules.split(step, row.stride, row.batches, row.compute)[:2]
             for step, row in rules.long.items()
-            if step > self._head[-1].step
+            if step > self._head[-1].step and step >= since
         ]
         for step, excess in self.model.unlisted_stalls:
-            stalls.append((rules.split(step, 1, 1, 0)[0], excess))
+            if step >= since:
+                stalls.append((rules.split(step, 1, 1, 0)[0], excess))
         return stalls
 
 

@@ -23,6 +23,7 @@ from . import rates, sections
 from .checkpoints import checkpoints
 from .endings import cause_of
 from .findings import findings
+from .last_save import UNSAVED_WORK, unsaved_work
 from .model import Report
 from .progress import current_step, progress
 from .schema import (
@@ -253,15 +254,16 @@ def _attempt(breakdown: Breakdown, cause: FirstCause | None) -> AttemptFigures:
 
 
 def _disruptions(account: Account) -> list[DisruptionFigures]:
-    return [
-        DisruptionFigures(
-            attempt=account.first_number + disruption.attempt,
-            status=disruption.status,
-            cost_seconds=sum(disruption.parts.values()) / 1e6,
-            seconds={part: time / 1e6 for part, time in disruption.parts.items() if time},
-        )
-        for disruption in account.disruptions
-    ]
+    """The last one of a dead run also costs the steps that a restart will throw away."""
+    found, unsaved = [], unsaved_work(account)
+    for disruption in account.disruptions:
+        parts = disruption.parts
+        if unsaved is not None and disruption.attempt == len(account.breakdowns) - 1:
+            parts = parts | {UNSAVED_WORK: sum(unsaved.times.values())}
+        seconds = {part: time / 1e6 for part, time in parts.items() if time}
+        number = account.first_number + disruption.attempt
+        found.append(DisruptionFigures(number, disruption.status, sum(parts.values()) / 1e6, seconds))
+    return found
 
 
 def _events(account: Account) -> list[EventFigures]:

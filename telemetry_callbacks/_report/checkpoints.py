@@ -1,4 +1,4 @@
-"""How often to save, by Young and Daly."""
+"""The report's section on checkpoints, with the best interval between saves by Young and Daly."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from .._core import categories
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from . import stop_history
+from .last_save import last_save
 from .restart_history import crash_loops, setbacks
 from .schema import CheckpointFigures, SavingAdvice
 from .spending import usual_interval
@@ -32,6 +33,7 @@ def checkpoints(account: Account) -> CheckpointFigures:
         failed_saves=sum(map(stop_history.failed_saves, breakdowns)),
         save_seconds=_save_seconds(account) if saves else None,
         interval_steps=usual_interval(account, categories.CHECKPOINT_SAVE),
+        last_step=None if (save := last_save(account)) is None else save.step,
         failures=sum(breakdown.status in DISRUPTED for breakdown in breakdowns),
         advice=best_saving(account, MIN_FAILURES) if saves else None,
     )

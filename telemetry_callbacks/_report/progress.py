@@ -8,6 +8,7 @@ from .._core import categories
 from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
 from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
+from .last_save import restart_step
 from .schema import ProgressFigures
 from .stop_history import open_stop
 
@@ -16,7 +17,7 @@ _OVERDUE = 2  # a stop that is this many intervals late is not expected again
 
 
 def progress(account: Account) -> ProgressFigures:
-    """For a run that is not running, what finishing it would take."""
+    """What is left of the plan. For a run that ended badly, that counts from its last whole save."""
     seconds = cost = None
     if (remaining := remaining_time(account)) is not None:
         allocated, waiting = remaining
@@ -24,7 +25,9 @@ def progress(account: Account) -> ProgressFigures:
         figures = _pacesetter(account).attempt.measurements
         if (price := account.latest.number("cost_per_device_hour")) is not None:
             cost = allocated * figures.devices * price / 3600
-    return ProgressFigures(total_steps(account), seconds, cost)
+    total = total_steps(account)
+    steps = None if total is None else max(0, total - restart_step(account, current_step(account)))
+    return ProgressFigures(total, steps, seconds, cost)
 
 
 def total_steps(account: Account) -> int | None:
@@ -38,7 +41,8 @@ def current_step(account: Account) -> int:
 
 def remaining_time(account: Account) -> tuple[float, float] | None:
     """Seconds with the devices allocated, and seconds of downtime. None without a plan or a pace."""
-    total, step = total_steps(account), current_step(account)
+    total, reached = total_steps(account), current_step(account)
+    step = restart_step(account, reached)
     if total is None:
         return None
     if step >= total:
@@ -52,7 +56,7 @@ def remaining_time(account: Account) -> tuple[float, float] | None:
         if category in (categories.CHECKPOINT_SAVE, categories.EVALUATION) or category.startswith(
             categories.CUSTOM_PREFIX
         ):
-            time += _stops_to_come(recent, category, step, total)
+            time += _stops_to_come(recent, category, step, reached, total)
     repeated, waiting = _cost_of_failures(account)
     return time * (1 + repeated) / 1e6, time * waiting / 1e6
 
@@ -64,8 +68,8 @@ def _pacesetter(account: Account) -> Breakdown:
     return next(settled, None) or max(recent, key=lambda breakdown: breakdown.ledger.rows)
 
 
-def _stops_to_come(attempts: list[Breakdown], category: str, step: int, total: int) -> float:
-    """Stops come whole, in step with the last one seen."""
+def _stops_to_come(attempts: list[Breakdown], category: str, step: int, reached: int, total: int) -> float:
+    """The time of a category's stops from `step` to `total`. They come whole, in step with the last one."""
     last = attempts[-1]
     source = max(reversed(attempts), key=lambda breakdown: min(2, len(_stops(breakdown, category))))
     seen, under_way = _stops(source, category), open_stop(last, category)
@@ -80,9 +84,11 @@ def _stops_to_come(attempts: list[Breakdown], category: str, step: int, total: i
     else:
         return 0.0
     own = _stops(last, category)
-    done = own[-1].step if own else last.attempt.start_step or step
-    if interval <= 0 or step - done > _OVERDUE * interval:
+    done = own[-1].step if own else last.attempt.start_step or reached
+    if interval <= 0 or reached - done > _OVERDUE * interval:
         return 0.0
+    if step < reached:
+        done, under_way = step, None
     anchor = seen[-1].step
     count = (total - anchor) // interval - (done - anchor) // interval
     # The first one may also trace a graph, start workers or make a folder.

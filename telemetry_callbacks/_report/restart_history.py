@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
+from .._core.categories import CHECKPOINT_RESTORE
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from .stop_history import saved_steps
 
@@ -32,9 +33,13 @@ class CrashLoop(NamedTuple):
 
 
 def saves_are_unseen(account: Account) -> bool:
-    """Whether the job resumes from checkpoints, and yet no save was recorded."""
-    breakdowns = account.breakdowns
-    return any(b.attempt.start_step for b in breakdowns) and not any(map(saved_steps, breakdowns))
+    """Whether the job resumes from checkpoints, and yet would record no save."""
+    trained = [each for each in account.breakdowns if each.attempt.start_step is not None]
+    starts = [each.attempt.start_step or 0 for each in trained]
+    # A job whose restores are timed has its saves timed too, unless it has resumed from one that was not.
+    is_timed = any(each.totals[CHECKPOINT_RESTORE] for each in trained)
+    went_on = any(later > earlier for earlier, later in pairwise(starts if is_timed else [0, *starts]))
+    return went_on and not any(map(saved_steps, account.breakdowns))
 
 
 def setbacks(account: Account) -> Iterator[Setback]:

@@ -47,6 +47,7 @@ class ProgressFigures(Struct, frozen=True):
     """The run's plan, and what finishing it takes."""
 
     total_steps: int | None
+    remaining_steps: int | None
     remaining_seconds: float | None
     remaining_cost: float | None
 
@@ -129,6 +130,7 @@ class CheckpointFigures(Struct, frozen=True):
     failed_saves: int
     save_seconds: float | None
     interval_steps: int | None
+    last_step: int | None
     failures: int
     advice: SavingAdvice | None
 

@@ -15,10 +15,7 @@ _ROUNDING = 2  # microseconds
 
 def open_stop(breakdown: Breakdown, category: str) -> Stop | None:
     """The stop after the attempt's last step. It is cut short if the attempt was killed or still runs."""
-    if (row := breakdown.open_row) is None:
-        return None
-    times = [phase.duration for phase in row.phases if phase.category == category]
-    return Stop(row.step, sum(times), len(times)) if times else None
+    return None if breakdown.open_row is None else breakdown.ledger.open_stop(category, breakdown.open_row)
 
 
 def failed_saves(breakdown: Breakdown) -> int:
@@ -26,11 +23,16 @@ def failed_saves(breakdown: Breakdown) -> int:
 
 
 def saved_steps(breakdown: Breakdown) -> list[int]:
-    """The steps of the latest saves that came to their end, oldest first."""
+    """The steps that the latest whole saves hold, oldest first."""
+    return [stop.steps_done for stop in whole_saves(breakdown)]
+
+
+def whole_saves(breakdown: Breakdown) -> list[Stop]:
+    """The latest saves that came to their end, oldest first."""
     failures = _failures_by_step(breakdown)
     last = None if _is_cut_short(breakdown) else open_stop(breakdown, CHECKPOINT_SAVE)
     stops = [*breakdown.ledger.recent_stops.get(CHECKPOINT_SAVE, ()), last]
-    return [stop.step for stop in stops if stop is not None and stop.phases > failures[stop.step]]
+    return [stop for stop in stops if stop is not None and stop.phases > failures[stop.step]]
 
 
 def saves(breakdown: Breakdown) -> int:
@@ -39,7 +41,9 @@ def saves(breakdown: Breakdown) -> int:
     if not (failed := failed_saves(breakdown)):
         return stops
     failures = _failures_by_step(breakdown)
-    in_vain = len(failures.keys() - saved_steps(breakdown)) + failed - failures.total()
+    in_vain = (
+        len(failures.keys() - {stop.step for stop in whole_saves(breakdown)}) + failed - failures.total()
+    )
     return max(0, stops - in_vain)
 
 

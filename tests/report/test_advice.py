@@ -134,7 +134,8 @@ def test_a_killed_run_with_no_checkpoint():
     [finding] = found(Attempt(0, 50, "killed")).values()
     assert "All of this is lost unless it was saved" in finding["evidence"]
     assert "ModelCheckpoint" in finding["advice"]
-    assert found(Attempt(0, 50, "killed", stops=SAVES)) == found(Attempt(0, 50)) == {}
+    assert list(found(Attempt(0, 55, "killed", stops=SAVES))) == ["unsaved_work"]
+    assert found(Attempt(0, 50, "failed", stops=SAVES)) == found(Attempt(0, 50)) == {}
 
 
 def test_a_failed_save_is_no_save():

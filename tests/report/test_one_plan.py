@@ -55,7 +55,15 @@ def test_findings_neither_disagree_nor_promise_a_second_twice(seeds):
         check_advice(figures, seed)
         assert max(map(len, str(report).splitlines())) <= 100, seed
         seen |= {finding["category"] for finding in figures["findings"]}
-    assert seen >= {"divergence", "crash_loop", "no_checkpoint", "lost_progress", SAVE, EVALUATION}
+    assert seen >= {
+        "divergence",
+        "crash_loop",
+        "no_checkpoint",
+        "unsaved_work",
+        "lost_progress",
+        SAVE,
+        EVALUATION,
+    }
 
 
 def check_seconds(figures, seed):
@@ -69,6 +77,8 @@ def check_seconds(figures, seed):
     for finding in figures["findings"]:
         if finding["category"] == "crash_loop" and "is in" in finding["title"]:
             useful -= last["seconds"]["productive"]
+        elif finding["category"] == "unsaved_work":
+            useful -= finding["seconds"]
         elif finding["category"] == "divergence":
             useful *= min(1, max(0, finding["start_step"] - 1) / max(1, figures["steps"]))
     if "divergence" in worth and "crash_loop" in worth:

@@ -17,12 +17,19 @@ def left(*attempts, **settings):
 @pytest.mark.parametrize("step", [200, 210, 299, 300, 301, 555, 899, 900, 990])
 def test_the_stops_to_come_are_counted_whole(step):
     whole, part = (
-        history(Attempt(0, end, "killed", fetch=0.02, startup=40, stops=STOPS), total_steps=1000).to_dict()
+        history(
+            Attempt(0, end, "interrupted", fetch=0.02, startup=40, stops=STOPS), total_steps=1000
+        ).to_dict()
         for end in (1000, step)
     )
     truth = whole["wall_seconds"] - part["wall_seconds"]
     assert part["progress"]["remaining_seconds"] == pytest.approx(truth, rel=0.001)
-    assert whole["progress"] == {"total_steps": 1000, "remaining_seconds": 0, "remaining_cost": None}
+    assert whole["progress"] == {
+        "total_steps": 1000,
+        "remaining_steps": 0,
+        "remaining_seconds": 0,
+        "remaining_cost": None,
+    }
 
 
 def test_sinks_get_the_time_to_finish_with_each_window(clock):

@@ -24,6 +24,7 @@ from .start_up import compilation_findings, start_up_findings
 from .stops import stop_findings
 from .stragglers import straggler_findings
 from .suspensions import suspension_findings
+from .unsaved import unsaved_findings
 
 _RULES = (
     straggler_findings,
@@ -45,7 +46,8 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
     case = FindingInputs(account, report, slow_ranks)
     # These claim their seconds in turn, and the rules then share what is left.
     diverged = list(divergence_findings(case))
-    claiming = [*crash_loop_findings(case), *suspension_findings(case), *garbage_findings(case)]
+    claiming = [*crash_loop_findings(case), *unsaved_findings(case, diverged)]
+    claiming += [*suspension_findings(case), *garbage_findings(case)]
     found = [finding for rule in _RULES for finding in rule(case)]
     found += list(pace_findings(case, [*found, *claiming]))
     for divergence in diverged:

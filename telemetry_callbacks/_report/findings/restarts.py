@@ -1,4 +1,4 @@
-"""What restarts cost: crash loops, downtime, work thrown away, and work that no checkpoint holds."""
+"""What restarts cost: crash loops, downtime, and work thrown away."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from ..schema import Finding
 from .case import FindingInputs
 from .saving import SavingPlan
 
-_LEAST_UNSAVED_SECONDS = 0.5
 _LAUNCHERS = {
     "torchrun": "torchrun restarts it already, so look at how long its workers take to stop and meet.",
     "slurm": "Slurm requeues it already, so this is time in the queue: ask for a reservation.",
@@ -78,7 +77,6 @@ def restart_findings(case: FindingInputs) -> Iterator[Finding]:
         yield Finding(c.DOWNTIME, down, title, evidence, _on_downtime(case))
     if case.matters(lost := totals[c.LOST_PROGRESS] / 1e6):
         yield from _lost_work(case, lost)
-    yield from _unsaved_work(case)
 
 
 def _on_downtime(case: FindingInputs) -> str:
@@ -109,7 +107,7 @@ def _lost_work(case: FindingInputs, lost: float) -> Iterator[Finding]:
         return
     title, evidence = "Restarts throw work away", f"Steps worth {duration(lost)} were thrown away."
     if not own:
-        yield Finding(c.LOST_PROGRESS, lost, title, evidence, _on_failure(case))
+        yield Finding(c.LOST_PROGRESS, lost, title, evidence, on_failure(case))
         return
     worst = own[0]
     which = "The restart" if len(own) == 1 else f"The worst of {len(own)} restarts"
@@ -125,10 +123,10 @@ def _on_setbacks(case: FindingInputs, found: Sequence[Setback]) -> str:
     reasons: list[Reason] = list(dict.fromkeys(setback.reason for setback in found))[:2] or ["failure"]
     if not case.report.checkpoints.saves and not saves_are_unseen(case.account):
         reasons.append("failure")  # whatever ended it, it needs checkpoints
-    return " ".join(_on_setback(case, reason) for reason in dict.fromkeys(reasons))
+    return " ".join(on_setback(case, reason) for reason in dict.fromkeys(reasons))
 
 
-def _on_setback(case: FindingInputs, reason: Reason) -> str:
+def on_setback(case: FindingInputs, reason: Reason) -> str:
     if reason == "rollback":
         return f"If the rollback was meant, there is nothing to fix. If not, {case.words.resume}."
     if reason == "not_resumed":
@@ -136,7 +134,7 @@ def _on_setback(case: FindingInputs, reason: Reason) -> str:
     if reason == "clean_stop":
         return "An attempt stopped in good order without saving its last steps: save as it stops."
     if reason == "failure":
-        return _on_failure(case)
+        return on_failure(case)
     if case.settings.get("save_on_preemption"):
         return (
             "save_on_preemption is on, yet a preemption lost steps. Check that the notice leaves time for a "
@@ -145,7 +143,7 @@ def _on_setback(case: FindingInputs, reason: Reason) -> str:
     return f"{case.words.save_on_preemption}. A preemption then loses nothing."
 
 
-def _on_failure(case: FindingInputs) -> str:
+def on_failure(case: FindingInputs) -> str:
     figures = case.report.checkpoints
     if figures.failed_saves:
         return f"{counted(figures.failed_saves, 'save')} failed: mend that first."
@@ -157,25 +155,3 @@ def _on_failure(case: FindingInputs) -> str:
             'inside `with telemetry.phase("checkpoint_save"):` to learn the best interval.'
         )
     return f"No save was seen. {case.words.start_saving}, so that a restart goes on where it stopped."
-
-
-def _unsaved_work(case: FindingInputs) -> Iterator[Finding]:
-    """It promises no seconds: the work is lost only if the job did not save in a way that we cannot see."""
-    report, last = case.report, case.account.breakdowns[-1]
-    seconds, figures = last.totals[c.PRODUCTIVE] / 1e6, report.checkpoints
-    if last.status not in DISRUPTED or not last.ledger.steps or seconds < _LEAST_UNSAVED_SECONDS:
-        return
-    looping = case.crash_loops and case.crash_loops[-1].attempts.stop == len(case.account.breakdowns)
-    if figures.saves or saves_are_unseen(case.account) or looping:
-        return
-    ending = "failed" if last.status == "failed" else f"was {last.status}"
-    evidence = (
-        f"The job {ending} after {counted(last.ledger.steps, 'step')}, worth {duration(seconds)}, and no "
-        f"save {'succeeded' if figures.failed_saves else 'was seen'}. All of this is lost unless it was "
-        "saved some other way."
-    )
-    advice = _on_failure(case).removeprefix("No save was seen. ")
-    if last.status == "preempted":
-        advice += f" {_on_setback(case, 'preempted')}"
-    title = "No checkpoint holds this run's work"
-    yield Finding("no_checkpoint", None, title, evidence, advice, last.attempt.start_step, last.end_step)

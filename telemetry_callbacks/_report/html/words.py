@@ -50,6 +50,7 @@ _FINDING_TONES = {
     "divergence": "lost",
     "crash_loop": "lost",
     "no_checkpoint": "lost",
+    "unsaved_work": "lost",
     "slowdown": "stall",
     "step_time_creep": "stall",
     "periodic_steps": "stall",

@@ -47,9 +47,15 @@ def ending_in_words(cause: FirstCause) -> str:
 
 
 def steps_of_plan(report: Figures) -> str | None:
-    """Such as "50 of 1,000 steps". None unless the run is short of a known plan."""
-    total = report.progress.total_steps
-    return f"{report.steps:,} of {counted(total, 'step')}" if total and report.steps < total else None
+    """Such as "50 of 1,000 steps", and where a restart would begin. None if no plan is left."""
+    total, left = report.progress.total_steps, report.progress.remaining_steps
+    if not (total and left):
+        return None
+    text = f"{report.steps:,} of {counted(total, 'step')}"
+    if left > total - report.steps:
+        origin = "the start" if left == total else f"the save of step {total - left:,}"
+        text += f", with {left:,} to go from {origin}"
+    return text
 
 
 def rank_changes(attempts: Sequence[AttemptFigures]) -> list[str]:
