@@ -14,6 +14,8 @@ FORMAT_VERSION = 2
 CAUSE_RANKS = 64  # the ranks that send their causes to rank zero
 GARBAGE_COLLECTION = "garbage_collection"  # a kind of suspect, and a finding
 
+FIT = "fit"  # the stage that trains; the others are "validate", "test" and "predict"
+
 Ending = Literal["completed", "failed", "preempted", "interrupted"]
 # "lost_peer" is an error that another rank's end caused.
 ExitKind = Literal["exception", "out_of_memory", "preempted", "lost_peer", "killed"]
@@ -22,6 +24,16 @@ Setting = str | int | float | bool | None
 
 class _Record(Struct, tag_field="type", omit_defaults=True, gc=False):
     pass
+
+
+class StageTotals(Struct, frozen=True, gc=False):
+    """Where the time of one stage went, for the report of the fit that it ran beside."""
+
+    stage: str
+    status: str
+    origin: float  # Unix time of its call
+    totals: dict[str, int]  # by category
+    samples: int | None = None
 
 
 class Start(_Record, tag="start"):
@@ -44,6 +56,9 @@ class Start(_Record, tag="start"):
     oom_kills: tuple[int, int] | None = None  # the control group's inode, and the kernel's kills in it so far
     automatic_labels: dict[str, str] = {}  # the scheduler job, account and partition; a tuner trial
     pod: str = ""  # the container's own host name, where `host` is the Kubernetes node under it
+    stage: str = FIT  # in any other, a step is a batch
+    beside: str = ""  # for a stage, the token of the fit's attempt that came before it in its process
+    stages_before: list[StageTotals] = []  # for a fit, those that came before it in its process
 
 
 class Begin(_Record, tag="begin"):

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from .._core.records import Start
+from .._core.records import FIT, Start
 from . import storage
 from .reader import Outline, outline
 from .storage import JournalFile
@@ -59,6 +59,7 @@ def split_runs(attempts: list[Outline]) -> list[list[Outline]]:
     """Oldest first. A start from step 0 is a new run after a completed attempt, or after another trial's.
 
     So is a rival. An attempt goes on with its own trial, such as its task of an array, where there is one.
+    A stage that is no fit resumes nothing, so it is always a run by itself.
     """
     runs: list[list[Outline]] = []
     by_trial: dict[str | None, list[Outline]] = {}
@@ -69,7 +70,8 @@ def split_runs(attempts: list[Outline]) -> list[list[Outline]]:
         run = (by_trial.get(trial) if trial else None) or (runs[-1] if runs else [])
         other = run[-1].start.automatic_labels.get("trial") if run else None
         is_over = run and (run[-1].ending == "completed" or (trial and other and trial != other))
-        if not run or are_rivals(run[-1], attempt) or (is_over and step == 0):
+        has_stage = run and not run[-1].start.stage == attempt.start.stage == FIT
+        if not run or has_stage or are_rivals(run[-1], attempt) or (is_over and step == 0):
             runs.append(run := [])
         run.append(attempt)
         by_trial[trial] = run

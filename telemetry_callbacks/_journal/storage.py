@@ -11,6 +11,7 @@ import functools
 import os
 import posixpath
 import re
+import shutil
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -189,6 +190,16 @@ def remove(location: str) -> None:
                 system.rm_file(path)
         else:
             os.remove(location)
+
+
+def move(source: str, target: str) -> None:
+    """Move a file within one file system or store. Folders are made as needed."""
+    if is_url(source):
+        write_whole(target, read(source))
+        remove(source)
+    else:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.move(source, target, copy_function=shutil.copyfile)  # a mounted bucket refuses `chmod`
 
 
 def rank_folder(run_dir: str, rank: int) -> str:

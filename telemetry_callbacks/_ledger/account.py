@@ -189,7 +189,8 @@ def _add_restart(
 ) -> None:
     parts = {categories.LOST_PROGRESS: lost}
     if status in DISRUPTED:
-        gap = after.attempt.start_time - end_time
+        in_stages = sum(sum(stage.totals.values()) for stage in after.attempt.start.stages_before) / 1e6
+        gap = after.attempt.start_time - end_time - in_stages
         if gap > after.attempt.start.max_downtime_seconds:
             account.notes.append(
                 f"A gap of {text.duration(gap)} between attempts is over max_downtime_seconds, so it is "

@@ -13,11 +13,12 @@ from typing import TypeVar
 
 from ..._core.errors import InputError
 from ..._journal import runs, storage
+from ..._journal.stage_folders import STAGES_FOLDER
 
 DEFAULT_LOG_DIR = "telemetry"
 MAX_DEPTH = 6
 
-_OUR_SUBFOLDERS = {"journal", "summary", "tensorboard", "wandb"}
+_OUR_SUBFOLDERS = {"journal", STAGES_FOLDER, "summary", "tensorboard", "wandb"}
 _BUCKET_THREADS = 16
 _MAX_PROCESSES, _FOLDERS_PER_PROCESS, _FOLDERS_PER_TASK = 8, 100, 25
 
