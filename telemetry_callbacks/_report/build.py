@@ -12,7 +12,7 @@ from msgspec import structs
 from .._core import categories, clock, metrics, text
 from .._core.alert_names import SLOWDOWN, STARVED_INPUT
 from .._core.errors import InputError
-from .._core.records import JournalRecord
+from .._core.records import JournalRecord, StageTotals
 from .._journal import storage
 from .._journal.intervals import totals_between
 from .._journal.loading import Run, fold_all, open_run, run_from_records
@@ -38,6 +38,7 @@ from .schema import (
     without_non_finite,
 )
 from .slow_ranks import slow_ranks
+from .stages import stages, stages_after
 
 _TOLD_BY_FINDINGS = (SLOWDOWN, STARVED_INPUT)
 
@@ -82,10 +83,11 @@ def report_from_records(
 
 
 def report_on(run: Run) -> Report:
-    return build_report(run, build_account(judge_all(fold_all(run.sources), run.last_is_running)))
+    account = build_account(judge_all(fold_all(run.sources), run.last_is_running))
+    return build_report(run, account, stages_after(run))
 
 
-def build_report(run: Run, account: Account) -> Report:
+def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals] = ()) -> Report:
     """Work out every section, and then the findings, which read the sections."""
     last = account.breakdowns[-1]
     notes = [*run.notes, *account.notes, *_attempt_notes(account)]
@@ -102,6 +104,7 @@ def build_report(run: Run, account: Account) -> Report:
         run=run.number,
         runs_in_folder=run.runs_in_folder,
         labels={k: v for b in account.breakdowns for k, v in b.attempt.start.labels.items()},
+        stage=last.attempt.start.stage,
         status=last.status,
         framework=last.attempt.start.framework or None,
         world_size=last.attempt.start.world_size,
@@ -117,6 +120,7 @@ def build_report(run: Run, account: Account) -> Report:
         compiler_ran=any(map(_compiler_ran, account.breakdowns)),
         device_seconds=rates.total_device_seconds(account),
         attempts=_attempts(account),
+        stages=stages(account, later_stages),
         disruptions=disruptions,
         disruption_cost_seconds=disruption_cost if account.carried is None else None,
         step_time=rates.step_time(account),
@@ -177,7 +181,7 @@ def narrowed(report: Report, since: float | None, until: float | None, last_seco
 
 
 def _wall_time(totals: Mapping[str, int]) -> _WallTime:
-    wall, seconds = sum(totals.values()) / 1e6, _seconds(totals)
+    wall, seconds = sum(totals.values()) / 1e6, sections.seconds_by_category(totals)
     return _WallTime(wall, seconds[categories.PRODUCTIVE] / wall if wall else None, seconds)
 
 
@@ -223,12 +227,6 @@ def _interval(
     return lower, upper
 
 
-def _seconds(totals: Mapping[str, int]) -> dict[str, float]:
-    always = {categories.PRODUCTIVE: 0, categories.OTHER: 0}
-    shown = always | {category: time for category, time in totals.items() if time}
-    return {category: time / 1e6 for category, time in sorted(shown.items(), key=lambda item: -item[1])}
-
-
 def _attempts(account: Account) -> list[AttemptFigures]:
     carried = account.carried.attempts if account.carried else []
     return [
@@ -245,7 +243,7 @@ def _attempt(breakdown: Breakdown, cause: FirstCause | None) -> AttemptFigures:
         end_step=breakdown.end_step,
         start_time=attempt.start_time,
         wall_seconds=breakdown.length / 1e6,
-        seconds=_seconds(breakdown.totals),
+        seconds=sections.seconds_by_category(breakdown.totals),
         world_size=attempt.start.world_size,
         host=attempt.start.host or None,
         error=attempt.error or None,

@@ -198,6 +198,18 @@ class EventFigures(Struct, frozen=True):
     message: str
 
 
+class StageFigures(Struct, frozen=True):
+    """A validation, test or prediction that ran beside the fit. Its rate is over its whole wall time."""
+
+    stage: str
+    status: str
+    start_time: float
+    wall_seconds: float
+    seconds: dict[str, float]
+    samples: int | None
+    samples_per_second: float | None
+
+
 class RollingWindow(Struct, frozen=True):
     """Where the run's last `window_seconds` went."""
 
@@ -215,6 +227,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     run: int
     runs_in_folder: int
     labels: dict[str, str]
+    stage: str
     status: str
     framework: str | None
     world_size: int
@@ -231,6 +244,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     interval: Interval | None = None
     device_seconds: float | None
     attempts: list[AttemptFigures]
+    stages: list[StageFigures]
     disruptions: list[DisruptionFigures]
     disruption_cost_seconds: float | None
     step_time: StepTimeFigures

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import groupby
 
+from .._core import categories
 from .._core.records import Spread
 from .._core.spreads import merge_spreads
 from .._ledger.account import Account
@@ -15,6 +16,13 @@ from .schema import HardwareFigures, ReadingFigures, StragglerFigures, TimerFigu
 from .slow_ranks import SlowRank
 
 _RAY_PREFIX = "data/ray/"
+
+
+def seconds_by_category(totals: Mapping[str, int]) -> dict[str, float]:
+    """Microseconds as seconds, largest first. `productive` and `other` are there even at zero."""
+    always = {categories.PRODUCTIVE: 0, categories.OTHER: 0}
+    shown = always | {category: time for category, time in totals.items() if time}
+    return {category: time / 1e6 for category, time in sorted(shown.items(), key=lambda item: -item[1])}
 
 
 def timers(account: Account) -> dict[str, TimerFigures]:
