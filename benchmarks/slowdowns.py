@@ -26,6 +26,17 @@ def planted(seeds, ratio, length=None):
     return found
 
 
+def rising(seeds, rise, since):
+    """For each series in which a steady rise from that share of its steps on is found: its cost's error."""
+    errors = []
+    for seed in seeds:
+        series = healthy(seed)
+        slow = series.rising(rise, round(since * len(series.compute)))
+        if findings := findings_of(slow.report(), "step_time_creep"):
+            errors.append(abs(findings[0]["seconds"] / (sum(slow.compute) - sum(series.compute)) - 1))
+    return errors
+
+
 def accused(seeds):
     return [
         seed for seed in seeds if any(f["category"] in ABOUT_PACE for f in healthy(seed).report()["findings"])
@@ -36,8 +47,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--first-seed", type=int, default=100_000)
+    parser.add_argument("--count", type=int, default=1000)
     args = parser.parse_args()
-    count = 20 if args.quick else 1000
+    count = 20 if args.quick else args.count
     seeds = range(args.first_seed, args.first_seed + count)
     for name, *plant in (
         ("A lasting 6%", 1.06),
@@ -51,5 +63,10 @@ if __name__ == "__main__":
             f"{sum(delay <= 100 for delay in delays)}. Medians: start off by {median(errors):g} steps, "
             f"announced after {median(delays):g}, cost off by {median(costs):.0%}",
             flush=True,
+        )
+    for name, *plant in (("A steady rise of 20%", 0.2, 0), ("One of 40% in the second half", 0.4, 0.5)):
+        costs = rising(seeds, *plant)
+        print(
+            f"{name}: found in {len(costs)} of {count}. Median: cost off by {median(costs):.0%}", flush=True
         )
     print(f"Healthy: a finding on the pace in {len(accused(seeds))} of {count}")

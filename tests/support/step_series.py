@@ -48,6 +48,12 @@ class Series:
             compute[step] += (ratio - 1) * (compute[step] + self.data[step])
         return Series(compute, self.data, self.sizes)
 
+    def rising(self, rise, start):
+        """From `start` on, the steps get steadily slower, by that share in the end."""
+        steps = len(self.compute) - start
+        compute = [time * (1 + rise * max(0, step - start) / steps) for step, time in enumerate(self.compute)]
+        return Series(compute, self.data, self.sizes)
+
     def report(self):
         return report_of(self.compute, data=self.data, sizes=self.sizes)
 

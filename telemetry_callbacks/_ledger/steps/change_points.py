@@ -24,13 +24,13 @@ def centre(values: Sequence[float]) -> float:
 
 
 def noise(values: Sequence[float]) -> float:
-    """A standard deviation from the gaps between neighbours, which a change of level does not inflate."""
+    """Estimate a standard deviation from the gaps between neighbours, so that a shift adds nothing."""
     gaps = sorted(map(abs, map(sub, values[1:], values)))
     return gaps[len(gaps) // 2] * 1.05 if gaps else 0.0
 
 
 def best_shift(values: Sequence[float], least_noise: float) -> Shift:
-    """The one step that fits best. There must be at least two values."""
+    """Find the single change of level that fits two or more values best."""
     count, ordered = len(values), sorted(values)
     low, high = ordered[min(2, count // 5)], ordered[-1 - min(2, count // 5)]
     values = [low if value < low else high if value > high else value for value in values]

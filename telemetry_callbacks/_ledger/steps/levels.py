@@ -1,13 +1,22 @@
-"""Cuts an attempt into segments in which steps keep one pace. A segment slower than before is a slowdown."""
+"""Follows the pace of an attempt's steps.
+
+It cuts the attempt into segments that each keep one pace. A segment that is slower than before is a slowdown.
+A climb that no such cut explains is a steady rise.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from operator import sub
+from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from ..creep import creeps
 from .change_points import best_run, best_shift, best_tail, centre, noise
+from .chunks import Chunk, excess_over, level_of, merged, thinned, times_per_size, weight_for
 from .recent_rows import CHUNK_ROWS, Level, RecentRows
 
 # A slowdown is 5% for 100 steps or 50% for 20, and costs a second. Each is an estimate, and has some slack.
@@ -26,10 +35,10 @@ _MAX_SLOWDOWNS = 64
 # A slowdown among such steps takes hundreds to cost a second, so it is looked for less often.
 _TINY_STEP, _TINY_PAUSE_CHUNKS = math.log(2_000), 12
 
-
-class Chunk(NamedTuple):
-    step: int
-    level: Level
+_MAX_EARLIER = 128
+_RISE = math.log(1.14)  # 15%, with some slack for an estimate
+_RISE_STARTS = (0, 0.25, 0.5, 0.7)  # how far into the attempt a rise may begin
+_MOSTLY = 0.7  # the share of a change that its jumps, or the steps' size, must explain
 
 
 class Slowdown(NamedTuple):
@@ -44,11 +53,20 @@ class Slowdown(NamedTuple):
         return (self.slow - self.usual) * (self.end - self.start)
 
 
+class Rise(NamedTuple):
+    start: int
+    end: int
+    first: int  # a step's time at the start, and at the end for the same size
+    last: int
+    excess: int
+    in_compute: int  # the part of `excess` that lies in the steps themselves
+
+
 class Levels(Struct):
     start: int = 0  # of the present segment
     level: Level | None = None  # of its latest chunks
     _chunks: list[Chunk] = []
-    _retired: tuple[int, Level] | None = None  # the number and level of its earlier chunks
+    _earlier: list[Chunk] = []  # all before those, merged ever more coarsely
     _noise: float = 0.0  # of one chunk
     _drift: float = 0.0  # a running mean of how far the latest chunks lie from `level`
     _looks_for_jump: int = 0  # for this many more chunks
@@ -60,13 +78,13 @@ class Levels(Struct):
     _ended: list[Slowdown] = []
 
     def add(self, chunk: Chunk, rows: RecentRows) -> Slowdown | None:
-        """Gives a slowdown at the moment that it is first known. Most chunks cost a few comparisons."""
+        """Take the next chunk, and give a slowdown if one has just become known."""
         chunks = self._chunks
         chunks.append(chunk)
         if self.level is None:
             self.start, self.level = chunk.step, chunk.level
             return None
-        excess = _excess(chunk.level, self.level, rows)
+        excess = excess_over(chunk.level, self.level, rows)
         self._drift += (excess - self._drift) / 8
         changed = False
         is_tiny = max(chunk.level.time, self.level.time) < _TINY_STEP
@@ -91,14 +109,14 @@ class Levels(Struct):
             if is_tiny and not is_young:
                 self._looks_for_shift = max(self._looks_for_shift, _TINY_PAUSE_CHUNKS)
         if is_due and not changed and self._usual is not None:
-            latest = _level(chunks[-_REFRESH_CHUNKS:], rows)
-            if _excess(latest, self._usual, rows) < _RECOVERED / 2:
+            latest = level_of(chunks[-_REFRESH_CHUNKS:], rows)
+            if excess_over(latest, self._usual, rows) < _RECOVERED / 2:
                 self._change(chunks[-_REFRESH_CHUNKS].step, latest, rows, is_slowdown=False)
         if changed or is_young or is_due:
             self._refresh(rows)
         if self._usual is None or self._is_announced:
             return None
-        excess = _excess(self.level, self._usual, rows)
+        excess = excess_over(self.level, self._usual, rows)
         cost = (rows.step - self.start) * math.exp(self.level.time) * -math.expm1(-excess)
         if cost < 0.9 * _LEAST_COST or excess < _STILL_SLOW:
             return None
@@ -107,30 +125,67 @@ class Levels(Struct):
         return slowdown
 
     def slowdowns(self, rows: RecentRows) -> list[Slowdown]:
-        """In order. They do not overlap."""
+        """List the slowdowns so far, in order. They do not overlap."""
         present = self._slowdown(self._chunks, rows.end_step, rows)
         return [*self._ended, present] if present else list(self._ended)
 
+    def rise(self, rows: RecentRows) -> Rise | None:
+        """Find a steady rise up to the end, which neither noise, larger batches nor a few jumps explain."""
+        every = [*self._earlier, *self._chunks]
+        every = thinned(every, weight_for(every, _MAX_EARLIER // 2))
+        if len(every) > 1 and every[0].level.time > every[1].level.time:
+            every = every[1:]  # warm-up
+        edges = [step for each in self.slowdowns(rows) for step in (each.start, each.end) if step < rows.step]
+        for share in _RISE_STARTS:
+            chunks = every[int(share * len(every)) :]
+            if len(chunks) < (12 if share else 3):
+                break
+            tenth = max(1, round(len(chunks) / 10))
+            size = median(chunk.level.size for chunk in chunks[:tenth])
+            times = [c.level.time - rows.time_scaling.most_explained(c.level.size - size) for c in chunks]
+            first, last = median(times[:tenth]), median(times[-tenth:])
+            error = rows.row_noise * math.sqrt(2 / (tenth * chunks[0].weight * CHUNK_ROWS))
+            if last - first < max(_RISE, _SHIFT_ERRORS * error) or not creeps(list(map(math.exp, times)), 1):
+                continue
+            bounds = [*(chunk.step for chunk in chunks), rows.step]
+            if _in_jumps(times, bounds, edges) > _MOSTLY * (last - first):
+                return None
+            scaling = rows.compute_scaling
+            computes = [c.level.compute - scaling.most_explained(c.level.size - size) for c in chunks]
+            excess = _cost_of_rise(times, [chunk.level.time for chunk in chunks], bounds)
+            in_compute = _cost_of_rise(computes, [chunk.level.compute for chunk in chunks], bounds)
+            ends = round(math.exp(first)), round(math.exp(last))
+            return Rise(bounds[0], rows.step, *ends, excess, min(excess, in_compute))
+        return None
+
     @property
     def is_opening(self) -> bool:
-        """A chunk could be all warm-up or all stalls, so it takes three to measure the rows by."""
+        """Whether it is too early to judge rows. One or two chunks could be all warm-up or all stalls."""
         return len(self._chunks) < 3 and not self.has_changed
 
     def _refresh(self, rows: RecentRows) -> None:
         chunks = self._chunks
         if len(chunks) >= _CONTEXTS[-1] + _REFRESH_CHUNKS:
-            self._retired = _pooled(self._retired, chunks[:_REFRESH_CHUNKS], rows)
+            self._retire(chunks[:_REFRESH_CHUNKS])
             del chunks[:_REFRESH_CHUNKS]
         latest = chunks[-2 * _REFRESH_CHUNKS :]
-        self.level = _level(latest, rows)
+        self.level = level_of(latest, rows)
         self._noise = rows.row_noise / math.sqrt(CHUNK_ROWS)
         if len(latest) >= _REFRESH_CHUNKS // 2:
-            self._noise = max(self._noise, noise(_per_size(latest, rows)))
+            self._noise = max(self._noise, noise(times_per_size(latest, rows)))
+
+    def _retire(self, chunks: list[Chunk]) -> None:
+        """Add to the earlier chunks. None is merged across the present segment's start."""
+        earlier = self._earlier = self._earlier + chunks
+        if len(earlier) > _MAX_EARLIER:
+            weight = weight_for(earlier, _MAX_EARLIER // 2)
+            split = sum(chunk.step < self.start for chunk in earlier)
+            self._earlier = thinned(earlier[:split], weight) + thinned(earlier[split:], weight)
 
     def _find_jump(self, level: Level, rows: RecentRows) -> bool:
-        """A large change, found row by row so that 20 steps are enough."""
+        """Look for a large change, row by row so that 20 steps are enough. True if a segment began."""
         steps, excesses = rows.above(level, 6 * CHUNK_ROWS, self.start)
-        peak = max((_excess(chunk.level, level, rows) for chunk in self._chunks[-3:]), key=abs)
+        peak = max((excess_over(chunk.level, level, rows) for chunk in self._chunks[-3:]), key=abs)
         first, last = best_run([1 if (excess - peak / 2) * peak > 0 else -1 for excess in excesses])
         if last - first < CHUNK_ROWS or [*steps, rows.step][last] - steps[first] < _JUMP_STEPS:
             return False
@@ -140,7 +195,7 @@ class Levels(Struct):
         least = 0.7 * _JUMP if size < 0 and self._usual is not None else _JUMP
         if not before or abs(size) < max(least, _JUMP_ERRORS * error):
             return False
-        usual = _level(before[-_CONTEXTS[0] :], rows)
+        usual = level_of(before[-_CONTEXTS[0] :], rows)
         if size < 0 or last == len(steps) or self._usual is not None:
             return self._change(steps[first], usual, rows)
         # It is over already, and too short to have chunks of its own.
@@ -161,14 +216,14 @@ class Levels(Struct):
             self._ended.append(slowdown)
 
     def _find_shift(self, rows: RecentRows) -> bool:
-        """A small change that has lasted."""
+        """Look for a small change that has lasted. True if a segment began."""
         self._looks_for_shift = 0
         if len(self._chunks) < 5 or rows.step - self.start < _SHIFT_STEPS:
             return False
         waits = []
         for context in _CONTEXTS[: 1 + (len(self._chunks) > _CONTEXTS[0])]:
             chunks = self._chunks[-context:]
-            values = _per_size(chunks, rows)
+            values = times_per_size(chunks, rows)
             shift = best_shift(values, self._noise)
             least = _RECOVERED if shift.size < 0 and self._usual is not None else _SHIFT
             if abs(shift.size) < 0.8 * least or shift.place < 2:
@@ -179,7 +234,7 @@ class Levels(Struct):
             elif (
                 abs(shift.size) >= least and shift.errors >= _SHIFT_ERRORS and shift.abruptness >= _ABRUPTNESS
             ):
-                before = _level(chunks[: shift.place], rows)
+                before = level_of(chunks[: shift.place], rows)
                 return self._change(
                     self._first_step(chunks[shift.place], before, shift.size, rows), before, rows
                 )
@@ -189,7 +244,7 @@ class Levels(Struct):
         return False
 
     def _first_step(self, chunk: Chunk, before: Level, size: float, rows: RecentRows) -> int:
-        """The row at which a shift began, if it is still at hand."""
+        """Find the step at which a shift began near `chunk`, as exactly as the rows at hand allow."""
         steps, excesses = rows.above(before, 2**30, self.start + 1)
         index = next((index for index, step in enumerate(steps) if step >= chunk.step), 0)
         if index < CHUNK_ROWS:
@@ -205,36 +260,42 @@ class Levels(Struct):
         earlier = [chunk for chunk, end in zip(self._chunks, ends, strict=True) if end <= step]
         later = [chunk for chunk in self._chunks if chunk.step >= step] or self._chunks[-1:]
         self._keep(self._slowdown(earlier, step, rows))
-        level, usual = _level(later, rows), self._usual
-        shift = _excess(level, before, rows)
+        level, usual = level_of(later, rows), self._usual
+        shift = excess_over(level, before, rows)
         if not is_slowdown or _goes_with_size(earlier, later, rows):
             usual = self._longest = None
         elif usual is None:
             if self._longest is None or step - self.start >= self._longest[0]:
                 self._longest = (step - self.start, before)
             # Coming back from a short quick spell is no slowdown.
-            usual = self._longest[1] if _excess(self._longest[1], before, rows) > 0 else before
+            usual = self._longest[1] if excess_over(self._longest[1], before, rows) > 0 else before
             usual = usual if shift > 0 else None
-        self._usual = usual if usual and _excess(level, usual, rows) >= _STILL_SLOW else None
+        self._usual = usual if usual and excess_over(level, usual, rows) >= _STILL_SLOW else None
         self._is_announced = self._is_announced and shift < 0
-        self.start, self.level, self._chunks, self._retired, self._drift = step, level, later, None, 0.0
+        before_later = self._chunks[: -len(later)]
+        self.start, self.level, self._chunks, self._drift = step, level, later, 0.0
+        self._retire(before_later)
         self._looks_for_shift, self.has_changed = 0, True
         return True
 
     def _slowdown(
         self, chunks: list[Chunk], end: int, rows: RecentRows, *, early: bool = False
     ) -> Slowdown | None:
-        """The present segment up to `end`, if it is one."""
+        """Give the present segment up to `end` as a slowdown, if it is one."""
         if (usual := self._usual) is None or not chunks:
             return None
-        half = _excess(_level(chunks[: max(_REFRESH_CHUNKS // 4, len(chunks) // 2)], rows), usual, rows) / 2
+        half = (
+            excess_over(level_of(chunks[: max(_REFRESH_CHUNKS // 4, len(chunks) // 2)], rows), usual, rows)
+            / 2
+        )
         # It may have ended too lately for that to be a segment yet.
-        kept = best_tail([half - _excess(chunk.level, usual, rows) for chunk in chunks])
+        kept = best_tail([half - excess_over(chunk.level, usual, rows) for chunk in chunks])
         if kept < len(chunks) and half > self._noise / math.sqrt(len(chunks) - kept) * 1.5:
             chunks, end = chunks[:kept], chunks[kept].step
         if not chunks:
             return None
-        level = _pooled(self._retired, chunks, rows)[1]
+        retired = [chunk for chunk in self._earlier if chunk.step >= self.start]
+        level = merged([*retired, Chunk(chunks[0].step, level_of(chunks, rows), len(chunks))]).level
         start = max(self.start, self._ended[-1].end) if self._ended else self.start
         return _compared(start, end, level, usual, rows, _SHIFT_STEPS if early else _REPORTED_STEPS)
 
@@ -242,8 +303,8 @@ class Levels(Struct):
 def _compared(
     start: int, end: int, level: Level, usual: Level, rows: RecentRows, lasting: int
 ) -> Slowdown | None:
-    """Those steps as a slowdown, if they are slow and many enough. A slight one takes `lasting` steps."""
-    excess, steps, slow = _excess(level, usual, rows), end - start, math.exp(level.time)
+    """Give those steps as a slowdown, if they are slow and many enough: `lasting`, for a slight one."""
+    excess, steps, slow = excess_over(level, usual, rows), end - start, math.exp(level.time)
     slowdown = Slowdown(start, end, round(slow * math.exp(-excess)), round(slow), 0)
     is_one = (steps >= lasting and excess >= _STILL_SLOW) or (steps >= _JUMP_STEPS and excess >= 0.9 * _JUMP)
     if not is_one or slowdown.excess < _LEAST_COST:
@@ -253,35 +314,35 @@ def _compared(
     return slowdown._replace(in_compute=max(0, min(slowdown.excess, in_compute)))
 
 
-def _excess(level: Level, other: Level, rows: RecentRows) -> float:
-    """How much longer steps take at one level than at another, for the same size."""
-    return level[0] - other[0] - rows.time_scaling.exponent * (level[2] - other[2])
-
-
-def _per_size(chunks: list[Chunk], rows: RecentRows) -> list[float]:
-    exponent = rows.time_scaling.exponent
-    return [time - exponent * size for _, (time, _, size) in chunks]
-
-
-def _level(chunks: list[Chunk], rows: RecentRows) -> Level:
-    size, exponent = sum([level[2] for _, level in chunks]) / len(chunks), rows.compute_scaling.exponent
-    computes = [compute - exponent * own for _, (_, compute, own) in chunks]
-    time = centre(_per_size(chunks, rows)) + rows.time_scaling.exponent * size
-    return Level(time, centre(computes) + exponent * size, size)
-
-
-def _pooled(earlier: tuple[int, Level] | None, chunks: list[Chunk], rows: RecentRows) -> tuple[int, Level]:
-    level = _level(chunks, rows)
-    count, old = earlier or (0, level)
-    share = len(chunks) / (count + len(chunks))
-    return count + len(chunks), Level(*(a + share * (b - a) for a, b in zip(old, level, strict=True)))
-
-
 def _goes_with_size(earlier: list[Chunk], later: list[Chunk], rows: RecentRows) -> bool:
-    """Whether the steps' size changed as much at that point. No scaling holds exactly over a wide range."""
+    """Whether the steps' size changed about as much as their time did, between two runs of chunks."""
     if not earlier:
         return False
-    before, after = _level(earlier[-3:], rows), _level(later[:3], rows)
+    before, after = level_of(earlier[-3:], rows), level_of(later[:3], rows)
     sizes = [chunk.level.size for chunk in earlier[-_REFRESH_CHUNKS:] + later]
     chance = 2.5 * noise(list(map(float.__sub__, sizes[1:], sizes))) / math.sqrt(2)
-    return abs(after.size - before.size) - chance > 0.7 * abs(_excess(after, before, rows))
+    return abs(after.size - before.size) - chance > _MOSTLY * abs(excess_over(after, before, rows))
+
+
+def _in_jumps(times: Sequence[float], bounds: Sequence[int], edges: Sequence[int]) -> float:
+    """Give how much of a rise came in one jump, or at the `edges` of slowdowns. `bounds` part the times."""
+    at_edges = sum(
+        times[index + 1] - times[index]
+        for index in range(len(times) - 1)
+        if any(bounds[index] < step < bounds[index + 2] for step in edges)
+    )
+    floors = _floors(times)
+    # With only a few times, every one is next to an edge.
+    return max(at_edges if len(times) > 6 else 0.0, *map(sub, floors[1:], floors))
+
+
+def _floors(times: Sequence[float]) -> list[float]:
+    """Lower each time to the least that follows it, which takes out the spells on top of a rise."""
+    return [min(times[index:]) for index in range(len(times))]
+
+
+def _cost_of_rise(times: Sequence[float], actual: Sequence[float], bounds: Sequence[int]) -> int:
+    """Add up the time above the first steps'. `times` are the `actual` ones, at the first steps' size."""
+    base = math.exp(median(times[: max(1, len(times) // 16)]))
+    columns = zip(map(sub, bounds[1:], bounds), _floors(times), map(sub, actual, times), strict=True)
+    return round(sum(steps * max(0, math.exp(low) - base) * math.exp(scale) for steps, low, scale in columns))

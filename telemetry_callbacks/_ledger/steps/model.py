@@ -1,8 +1,7 @@
 """What an attempt's steps usually take, and how they depart from it. Incremental, and bounded in memory.
 
-Rows are read ten at a time. Each such chunk gives a level, which `Levels` and `StepTimeTrend` follow, and
-the rows that stand out from it, among which `Recurrences` looks for a rhythm. A long row that none of them
-explains may be a stall.
+Rows are read ten at a time. Each such chunk gives a level, which `Levels` follows, and the rows that stand
+out from it, among which `Recurrences` looks for a rhythm. A long row that neither explains may be a stall.
 """
 
 from __future__ import annotations
@@ -19,8 +18,8 @@ from ..._core import alert_names, row_math
 from ..._core.categories import STALL_EXCESS, STALL_RATIO
 from ..._core.records import Event, Steps
 from ..._core.text import fine_duration
-from .course import Rise, StepTimeTrend
-from .levels import Chunk, Levels, Slowdown
+from .chunks import Chunk
+from .levels import Levels, Rise, Slowdown
 from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows
 from .recurrences import Recurrence, Recurrences
 
@@ -44,7 +43,6 @@ class StepModel(Struct):
     _rows: RecentRows = field(default_factory=RecentRows)
     _levels: Levels = field(default_factory=Levels)
     _recurrences: Recurrences = field(default_factory=Recurrences)
-    _course: StepTimeTrend = field(default_factory=StepTimeTrend)
     _long: dict[int, LongRow] = {}  # by step: those that are unexplained, or not in a chunk yet
     unlisted_stalls: list[tuple[int, int]] = []  # (step, excess) of those that `_long` had no room for
     _opening: list[tuple[int, int, float]] = []  # (step, compute, size) of the first rows
@@ -54,11 +52,10 @@ class StepModel(Struct):
         twin = _with_own_lists(self)
         twin._long, twin._recurrences = dict(self._long), self._recurrences.copy()
         twin._rows, twin._levels = _with_own_lists(self._rows), _with_own_lists(self._levels)
-        twin._course = _with_own_lists(self._course)
         return twin
 
     def add(self, block: Steps, times: list[int], slowest: Mapping[int, int] | None) -> list[Event]:
-        """`times` are the rows' step times. Gives an event for each slowdown that they bring to light."""
+        """Take rows, with their step `times`, and give an event for each slowdown that they show."""
         rows = self._rows
         events: list[Event] = []
         if block.step != rows.end_step and rows.steps:
@@ -66,7 +63,7 @@ class StepModel(Struct):
                 return events  # only a damaged journal goes back
             # Rows were lost, as on a full disk, and nothing is known of their pace.
             self._drop_usual(self._long, rows.steps[rows.read :])
-            self._levels, self._course = Levels(_ended=self.slowdowns()), StepTimeTrend()
+            self._levels = Levels(_ended=self.slowdowns())
             rows.read = len(rows.steps)
         rows.add(block, times)
         if (room := _OPENING_ROWS - len(self._opening)) > 0:
@@ -93,13 +90,13 @@ class StepModel(Struct):
         return self._levels.slowdowns(self._rows)
 
     def rise(self) -> Rise | None:
-        return self._course.rise(self._rows, self.slowdowns())
+        return self._levels.rise(self._rows)
 
     def recurrences(self) -> list[Recurrence]:
         return list(self._with_tail()[0].found)
 
     def long_rows(self) -> dict[int, LongRow]:
-        """By step, the rows of over a second that no rhythm, change of pace or size of batch explains."""
+        """Give, by step, the rows of over a second that no rhythm, change of pace or batch size explains."""
         if not self._long:
             return {}
         long = dict(self._long)
@@ -109,9 +106,10 @@ class StepModel(Struct):
         return long
 
     def expected_in_opening(self, typical: float) -> dict[int, int]:
-        """By step, the first rows' ordinary compute, where the `typical` micro-batch would misjudge it.
+        """Give, by step, the compute that the first rows would have taken with no warm-up.
 
-        That is where their sizes vary, or the pace has changed much since.
+        It is empty unless the `typical` micro-batch would misjudge them: where their sizes vary, or the
+        pace has changed much since.
         """
         opening, scaling = self._opening, self._rows.compute_scaling
         settled = opening[CHUNK_ROWS if len(opening) >= 2 * CHUNK_ROWS else UNTRUSTED_ROWS :]
@@ -134,7 +132,7 @@ class StepModel(Struct):
         return expected
 
     def expected_next(self, step: int) -> dict[int, int]:
-        """The same for the row still open, if heavy work is due in it or the pace has changed."""
+        """Give the open row's expected compute, if heavy work is due in it or the pace has changed."""
         due = [each for each in self._recurrences.found if each.expects(step)]
         if (level := self._levels.level) is None or not (due or self._levels.has_changed):
             return {}
@@ -147,7 +145,6 @@ class StepModel(Struct):
         step = rows.steps[first]
         level, heavy = rows.read_chunk()
         slowdown = levels.add(Chunk(step, level), rows)
-        self._course.add(step, rows.step, level)
         for explained in self._explain(self._recurrences, heavy) if heavy else ():
             long.pop(explained, None)
         if long and (was_opening or levels.start != start or next(reversed(long)) >= step):
@@ -160,7 +157,7 @@ class StepModel(Struct):
         return slowdown
 
     def _explain(self, recurrences: Recurrences, heavy: list[tuple[int, int]]) -> list[int]:
-        """Gives the steps that are now known to be planned work."""
+        """Search heavy rows for a rhythm, and give the steps that are now known to be planned work."""
         stride, trusted = self._rows.stride, self._opening[UNTRUSTED_ROWS - 1][0]
         return [
             explained
@@ -170,7 +167,7 @@ class StepModel(Struct):
         ]
 
     def _with_tail(self) -> tuple[Recurrences, list[int]]:
-        """As if the rows that do not fill a chunk yet had been read."""
+        """Give the recurrences, and the steps newly explained, as if the unfinished chunk had been read."""
         if (level := self._levels.level) is None or not (heavy := self._rows.heavy_in_tail(level)):
             return self._recurrences, []
         recurrences = self._recurrences.copy()
@@ -191,7 +188,7 @@ class StepModel(Struct):
                     long[step] = row._replace(expected=expected)
 
     def _make_room(self) -> None:
-        """The shortest go. What they stalled stays in the totals, but no longer has its exact place."""
+        """Drop the shortest of the long rows. Their stalls stay in the totals, with no exact place."""
         read = [step for step in self._long if step < self._rows.step]
         if len(read) <= _MAX_LONG_ROWS:
             return
@@ -223,6 +220,6 @@ _Part = TypeVar("_Part", bound=Struct)
 
 
 def _with_own_lists(part: _Part) -> _Part:
-    """A copy of one whose lists hold nothing that changes."""
+    """Copy a struct and its lists, sharing their immutable items."""
     lists = {name: list(value) for name, value in asdict(part).items() if isinstance(value, list)}
     return replace(part, **lists)

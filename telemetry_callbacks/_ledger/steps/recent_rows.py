@@ -27,7 +27,7 @@ _DOUBT = 0.25  # no one exponent holds over a wide range of sizes
 
 
 class Level(NamedTuple):
-    """Logarithms, per step, of ordinary steps: their step time, their compute, and their size."""
+    """The time, compute and size of an ordinary step, each as a logarithm."""
 
     time: float
     compute: float
@@ -53,13 +53,13 @@ class Scaling(Struct, frozen=True, array_like=True):
         return Scaling(min(2.0, max(0.0, total / weight)), weight)
 
     def most_explained(self, size_change: float) -> float:
-        """The greatest change in time that a change in size can account for. Both are logarithms."""
+        """Give the greatest change in time that a change in size can explain. Both are logarithms."""
         doubt = min(1.0, _DOUBT + 1.5 * math.sqrt(_PRIOR_WEIGHT / self.weight))
         return size_change * min(2.0, max(0.0, self.exponent + math.copysign(doubt, size_change)))
 
 
 class RecentRows(Struct):
-    """Rows are read in chunks that do not depend on how they were cut into blocks."""
+    """Holds the latest rows, and reads them in chunks of ten, however they were cut into blocks."""
 
     steps: list[int] = []
     times: list[int] = []
@@ -95,11 +95,11 @@ class RecentRows(Struct):
 
     @property
     def has_sizes(self) -> bool:
-        """If not, a step's size is its number of micro-batches."""
+        """Whether rows came with sizes. Otherwise a step's size is its number of micro-batches."""
         return bool(self._unit)
 
     def _add_patchy_sizes(self, block: Steps) -> None:
-        """A row of unknown size is taken to be like the one before, and the first known like those before."""
+        """Add sizes of which some are unknown. An unknown one, and the first known, repeat the last."""
         for size in row_math.sizes(block):
             last = self.sizes[-1] if self.sizes and (size or self._unit) else float(block.batches)
             self._unit = self._unit or size / block.stride / last
@@ -112,11 +112,11 @@ class RecentRows(Struct):
 
     @property
     def step(self) -> int:
-        """The end of the last chunk."""
+        """The step at which the last chunk that was read ends."""
         return self.steps[self.read] if self.read < len(self.steps) else self.end_step
 
     def read_chunk(self) -> tuple[Level, list[tuple[int, int]]]:
-        """The level of the next chunk, and the step and excess compute of each row that stands out in it."""
+        """Read the next chunk. Give its level, and the step and excess compute of each heavy row in it."""
         first, self.read = self.read, self.read + CHUNK_ROWS
         self._chunks += 1
         sizes = self.sizes[first : self.read]
@@ -143,13 +143,13 @@ class RecentRows(Struct):
         return Level(math.log(time), math.log(compute), math.log(size)), heavy
 
     def heavy_in_tail(self, level: Level) -> list[tuple[int, int]]:
-        """Among the rows that do not fill a chunk yet."""
+        """Give the step and excess compute of each heavy row that is in no chunk yet."""
         size, usual = math.exp(level.size), math.exp(level.compute)
         computes = self._at_size(self.computes, self.compute_scaling, size, self.read, len(self.steps))
         return self._heavy(self.read, computes, usual, usual * self._compute_ratio)
 
     def above(self, level: Level, count: int, since: int) -> tuple[list[int], list[float]]:
-        """The steps of up to `count` of the latest rows from step `since` on, and each one's excess."""
+        """Give the steps of the last `count` rows from step `since` on, and their excess over `level`."""
         rows = [
             i for i in range(max(0, self.read - min(count, _KEPT_ROWS)), self.read) if self.steps[i] >= since
         ]
@@ -160,7 +160,7 @@ class RecentRows(Struct):
         ]
 
     def level_of(self, start: int, end: int) -> Level:
-        """Of the rows between two steps."""
+        """Give the level of the rows between two steps."""
         rows = slice(bisect_left(self.steps, start), bisect_left(self.steps, end))
         size = sum(self.sizes[rows]) / len(self.sizes[rows])
         time, compute = (
@@ -192,7 +192,7 @@ class RecentRows(Struct):
         self.compute_scaling = self.compute_scaling.learn(self.computes[first : self.read], changes)
 
     def _noise(self, column: list[int], scaling: Scaling) -> float:
-        """From the quicker half of each chunk, where neither heavy steps nor a change of level show."""
+        """Estimate a row's noise from the quicker half of each chunk, which heavy steps do not reach."""
         spreads = []
         for last in range(self.read, max(CHUNK_ROWS - 1, self.read - 8 * CHUNK_ROWS), -CHUNK_ROWS):
             ordered = sorted(self._at_size(column, scaling, self.sizes[last - 1], last - CHUNK_ROWS, last))
@@ -202,7 +202,7 @@ class RecentRows(Struct):
 
 
 def _outlier_ratio(noise: float) -> float:
-    """At most a stall's, so that whatever would be one is first searched for a rhythm."""
+    """Give the ratio above which a row is an outlier. Any stall is one, so it is searched for a rhythm."""
     return max(_LEAST_OUTLIER_RATIO, math.exp(min(_OUTLIER_DEVIATIONS * noise, math.log(STALL_RATIO))))
 
 

@@ -44,7 +44,7 @@ class Recurrences(Struct):
         return Recurrences(list(self.found), dict(self._unexplained), self._seen)
 
     def add(self, step: int, excess: int, stride: int) -> Sequence[int]:
-        """A row that took `excess` more than its neighbours. Gives the rows that are now explained."""
+        """Take a row that took `excess` more than its neighbours, and give the steps now explained."""
         found = self.found
         due = [each for each in found[-_MAX_ONGOING:] if step > each.last and each.expects(step)]
         # Where two rhythms meet, the step goes to the one that it is most like.
@@ -89,7 +89,7 @@ class Recurrences(Struct):
         return ()
 
     def _with_earlier(self, chain: list[int], period: int) -> list[int]:
-        """Once a rhythm is certain, it reaches back past a heavy step that noise has hidden or changed."""
+        """Extend a chain of heavy steps backwards, past any that noise has hidden or changed."""
         most, step = _ALIKE_RATIO * max(self._unexplained[member] for member in chain), chain[0]
         while chain[0] - (step := step - period) <= (_MAX_MISSED + 1) * period:
             if self._unexplained.get(step, most) < most:

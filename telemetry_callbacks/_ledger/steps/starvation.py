@@ -9,14 +9,14 @@ _STRETCH_STEPS, _STRETCH_TIME = 10, 10_000_000
 
 
 class Starvation(Struct):
-    """It takes two stretches in a row, since one long fetch, such as an epoch's first, can fill one."""
+    """Announces two starved stretches in a row. One long fetch, such as an epoch's first, can fill one."""
 
     _since: tuple[int, int, int] = (0, 0, 0)
     _was_starved: bool = False
     _is_announced: bool = False
 
     def check(self, steps: int, time: int, waited: int) -> str | None:
-        """Takes the attempt's totals so far. Gives the message to announce, once."""
+        """Take the attempt's totals so far, and give the message to announce, at most once."""
         totals, since = (steps, time, waited), self._since
         if self._is_announced or steps - since[0] < _STRETCH_STEPS or time - since[1] < _STRETCH_TIME:
             return None

@@ -11,8 +11,7 @@ from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import counted, duration, fine_duration
 from ..._ledger.account import Account, Breakdown
-from ..._ledger.steps.course import Rise
-from ..._ledger.steps.levels import Slowdown
+from ..._ledger.steps.levels import Rise, Slowdown
 from ..._ledger.steps.recurrences import Recurrence
 from ..schema import Finding
 from .case import FindingInputs
