@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import os
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from .guard import Guard
 
@@ -14,7 +16,10 @@ _ABSENT = object()
 
 
 class Patches:
-    """Undone in reverse order by `undo`, or at the end of a `with` block."""
+    """A set of changes, undone by `undo` or at the end of a `with` block.
+
+    Several sets may change the same attribute, from any threads, and may be undone in any order.
+    """
 
     def __init__(self, guard: Guard | None = None) -> None:
         self._guard = guard or Guard()
@@ -29,25 +34,27 @@ class Patches:
     def wrap(self, target: Any, name: str, wrapper: Wrapper, otherwise: str) -> bool:
         """Wrap a method of one instance, or of a class. If there is none, `otherwise` goes into the notes.
 
-        `target` may be None, for an owner that could not be found.
+        `target` may be None, for an owner that could not be found. Once the patch is undone, whoever
+        still holds the wrapped method gets the original's behaviour from it.
         """
-        original = getattr(target, name, None)
         is_special = name.startswith("__")
-        if target is None or not callable(original) or not (is_special or hasattr(target, "__dict__")):
-            self._guard.note(otherwise)
-            return False
-        replacement = wrapper(original)
-        with contextlib.suppress(AttributeError):
-            replacement.__wrapped__ = original  # type: ignore[attr-defined]
-        if isinstance(target, type):
-            self._replace_on_class(target, name, replacement)
-        elif is_special:
-            # Python looks these up on the class, so the instance gets a class of its own.
-            kind = type(target)
-            target.__class__ = type(kind.__name__, (kind,), {name: staticmethod(replacement)})
-            self.on_undo(lambda: setattr(target, "__class__", kind))
-        else:
-            self.shadow(target, name, replacement)
+        with _Layer.lock:
+            original = getattr(target, name, None)
+            if target is None or not callable(original) or not (is_special or hasattr(target, "__dict__")):
+                self._guard.note(otherwise)
+                return False
+            replacement, bypass = _switchable(wrapper(original), original)
+            if isinstance(target, type):
+                self._add(_Layer(target, name, replacement, original, bypass))
+            elif is_special:
+                # Python looks these up on the class, so the instance gets a class of its own.
+                kind = type(target)
+                own_kind = type(kind.__name__, (kind,), {name: staticmethod(replacement)})
+                self._add(_Layer(target, "__class__", own_kind))
+                self.on_undo(lambda: bypass(original))
+            else:
+                self._hide_from_copies(target, name)
+                self._add(_Layer(target, name, replacement, original, bypass))
         return True
 
     def shadow(self, target: object, name: str, replacement: object) -> None:
@@ -55,14 +62,12 @@ class Patches:
 
         A pickle or deep copy of the instance is made without the replacement.
         """
-        attributes: dict[str, Any] = vars(target)
-        if not isinstance(attributes.get("__getstate__"), _CleanState):
-            self._replace(attributes, "__getstate__", _CleanState(target))
-        attributes["__getstate__"].originals.setdefault(name, attributes.get(name, _ABSENT))
-        self._replace(attributes, name, replacement)
+        with _Layer.lock:
+            self._hide_from_copies(target, name)
+            self._add(_Layer(target, name, replacement))
 
     def on_undo(self, action: Callable[[], object]) -> None:
-        """For a hook or listener that the framework has its own way to add and remove."""
+        """Run `action` at `undo`: for a hook or listener that the framework has its own way to remove."""
         self._undo.append(action)
 
     def undo(self) -> None:
@@ -70,30 +75,81 @@ class Patches:
             with self._guard("Undoing a patch"):
                 self._undo.pop()()
 
-    def _replace(self, attributes: dict[str, Any], name: str, replacement: object) -> None:
-        previous = attributes.get(name, _ABSENT)
-        attributes[name] = replacement
+    def _add(self, layer: _Layer) -> None:
+        self._undo.append(layer.remove)
 
-        def restore() -> None:
-            # Somebody who replaced it after us keeps their version.
-            if attributes.get(name) is replacement:
-                _put(attributes, name, previous)
+    def _hide_from_copies(self, target: object, name: str) -> None:
+        state = vars(target).get("__getstate__")
+        if not isinstance(state, _CleanState):
+            state = vars(target)["__getstate__"] = _CleanState(target)
+        self._undo.append(state.hide(name))
 
-        self._undo.append(restore)
 
-    def _replace_on_class(self, kind: type, name: str, replacement: object) -> None:
-        previous = vars(kind).get(name, _ABSENT)
-        setattr(kind, name, replacement)
+class _Layer:
+    """One replacement of one attribute, which knows what lies under it. Making one puts it in place."""
 
-        def restore() -> None:
-            if vars(kind).get(name) is replacement:
-                delattr(kind, name) if previous is _ABSENT else setattr(kind, name, previous)
+    lock = threading.RLock()  # a signal handler may close a fit on a thread that holds it
+    _in_place: ClassVar[weakref.WeakSet[_Layer]] = weakref.WeakSet()
 
-        self._undo.append(restore)
+    def __init__(
+        self,
+        owner: Any,
+        name: str,
+        replacement: object,
+        original: Any = None,
+        bypass: Callable[[Any], None] = lambda original: None,
+    ) -> None:
+        self._owner, self._name, self._replacement = owner, name, replacement
+        self._under, self._original, self._bypass = self._get(), original, bypass
+        self._set(replacement)
+        self._in_place.add(self)
+
+    def remove(self) -> None:
+        with self.lock:
+            self._in_place.discard(self)
+            self._bypass(self._original)
+            # Somebody else who replaced it after us keeps their version.
+            if self._get() is self._replacement:
+                self._set(self._under)
+            for layer in self._in_place:
+                if layer._under is self._replacement and layer._owner is self._owner:
+                    layer._under = self._under
+                if layer._original is self._replacement:
+                    layer._original = self._original
+
+    def _get(self) -> object:
+        if self._name == "__class__":
+            return type(self._owner)
+        return vars(self._owner).get(self._name, _ABSENT)
+
+    def _set(self, value: object) -> None:
+        if not (isinstance(self._owner, type) or self._name == "__class__"):
+            _put(vars(self._owner), self._name, value)
+        elif value is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, value)
+
+
+def _switchable(
+    replacement: Callable[..., Any], original: Callable[..., Any]
+) -> tuple[Callable[..., Any], Callable[[Any], None]]:
+    """Give a function that calls `replacement`, and one that makes it call something else from then on."""
+
+    @functools.wraps(replacement, updated=())
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(*args, **kwargs)
+
+    def bypass(function: Callable[..., Any]) -> None:
+        nonlocal replacement
+        replacement = patched.__wrapped__ = function
+
+    patched.__wrapped__ = original
+    return patched, bypass
 
 
 def around(before: Callable[[], object] | None = None, after: Callable[[], object] | None = None) -> Wrapper:
-    """A wrapper for `Patches.wrap`. `after` is left out if the call raises."""
+    """A wrapper for `Patches.wrap` that calls `before`, and `after` unless the call raises."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +166,7 @@ def around(before: Callable[[], object] | None = None, after: Callable[[], objec
 
 
 def wrap_for_good(target: Any, name: str, choose: Callable[[Any, Any], Callable[..., Any]]) -> None:
-    """For a method that runs before any hook, so that its patch cannot wait for a fit or end with one.
+    """Wrap a method that runs before any hook, so that its patch cannot wait for a fit or end with one.
 
     At each call, `choose(target, original)` gives what to run. A second patch with the same one does nothing.
     """
@@ -130,20 +186,34 @@ class _Lasting:
 
 
 class _CleanState:
-    """Stands in for an instance's `__getstate__`."""
+    """Stands in for an instance's `__getstate__` while any of its attributes is patched."""
 
     def __init__(self, target: object) -> None:
         self._target = weakref.ref(target)  # a cycle would keep a dropped model's memory in use
-        self.originals = {"__getstate__": vars(target).get("__getstate__", _ABSENT)}
+        self._originals = {"__getstate__": vars(target).get("__getstate__", _ABSENT)}
+        self._patch_count = 0
 
     def __call__(self) -> Any:
         target = self._target()
         state = getattr(type(target), "__getstate__", vars)(target)
         if isinstance(state, dict):
             state = dict(state)
-            for name in self.originals.keys() & state.keys():
-                _put(state, name, self.originals[name])
+            for name in self._originals.keys() & state.keys():
+                _put(state, name, self._originals[name])
         return state
+
+    def hide(self, name: str) -> Callable[[], None]:
+        """Leave the coming patch of `name` out of copies. Call the result when that patch is undone."""
+        self._originals.setdefault(name, vars(self._target()).get(name, _ABSENT))
+        self._patch_count += 1
+        return self._release
+
+    def _release(self) -> None:
+        with _Layer.lock:
+            self._patch_count -= 1
+            attributes = getattr(self._target(), "__dict__", {})
+            if not self._patch_count and attributes.get("__getstate__") is self:
+                _put(attributes, "__getstate__", self._originals["__getstate__"])
 
 
 def _put(attributes: dict[str, Any], name: str, value: object) -> None:
@@ -151,3 +221,8 @@ def _put(attributes: dict[str, Any], name: str, value: object) -> None:
         del attributes[name]
     else:
         attributes[name] = value
+
+
+if hasattr(os, "register_at_fork"):
+    # The thread that held the lock does not exist in the child.
+    os.register_at_fork(after_in_child=lambda: setattr(_Layer, "lock", threading.RLock()))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Generator, Iterable, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 from .._core.guard import guarded
 from .._platform.probes.identity import started_jax_devices
 from .._platform.ranks.world import torch_distributed
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
+from .metric_names import MAX_METRIC_NAMES
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
@@ -62,6 +64,10 @@ class Loop:
     def end_step(self, finished: bool) -> None:
         training, fetched, loss = self._training, self._fetched, self._loss
         self._in_step, self._fetched, self._loss, self._aborted = False, [], None, not finished
+        if len(fetched) > _MAX_PENDING_FETCHES:
+            self._guard.note(
+                f"A step took over {_MAX_PENDING_FETCHES:,} batches, so it has no samples or tokens."
+            )
         if finished:
             self._undecided = not self._counts_by_one
             step = None if self._undecided else training.progress.step + 1
@@ -122,7 +128,8 @@ class Loop:
             return None
         if batch is None:  # what a collate function gives for a batch to skip
             return None
-        del self._fetched[_MAX_PENDING_FETCHES:]
+        if len(self._fetched) >= _MAX_PENDING_FETCHES:
+            self._fetched[_MAX_PENDING_FETCHES:] = [None]  # the step's counts are then unknown
         self._fetched.append(self._tools.count(batch))
         return self._fetched[-1]
 
@@ -175,13 +182,12 @@ class Loop:
 
     def _find_device(self, values: Mapping[str, Any]) -> None:
         """Follow the device of the recorded values: nothing else shows where the steps run."""
-        if "jax" in sys.modules and (
-            arrays := [v for v in values.values() if hasattr(v, "block_until_ready")]
-        ):
+        found = [value for value in islice(values.values(), MAX_METRIC_NAMES) if type(value) is not float]
+        if "jax" in sys.modules and (arrays := [v for v in found if hasattr(v, "block_until_ready")]):
             self._has_seen_arrays = True
             self._tools.follow_arrays(arrays)
         else:
-            for value in values.values():
+            for value in found:
                 if not getattr(value, "is_cpu", True):
                     self._tools.follow_device(value.device)
 

@@ -21,6 +21,7 @@ BUILTIN_PHASES = frozenset(
 )
 MAX_CUSTOM_PHASES = 100
 _MAX_NAME = 200
+_UNNAMED = f"{categories.CUSTOM_PREFIX}unnamed"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class UserPhase:
 class PhaseNames:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self._is_full = False
         self._categories = {name: name for name in BUILTIN_PHASES}
 
     def category(self, name: str) -> str | None:
@@ -40,11 +42,12 @@ class PhaseNames:
             self._guard.warn("phase name", f"A phase's name must be text of 1 to {_MAX_NAME} characters.")
             return None
         if name not in self._categories:
+            if self._is_full:
+                return _UNNAMED
             if len(self._categories) >= len(BUILTIN_PHASES) + MAX_CUSTOM_PHASES:
-                message = (
-                    f"Over {MAX_CUSTOM_PHASES} phase names were used; the later ones share custom/unnamed."
-                )
+                self._is_full = True
+                message = f"Over {MAX_CUSTOM_PHASES} phase names were used; the later ones share {_UNNAMED}."
                 self._guard.warn("phase names", message)
-                return f"{categories.CUSTOM_PREFIX}unnamed"
+                return _UNNAMED
             self._categories[name] = categories.CUSTOM_PREFIX + well_formed(name)
         return self._categories[name]

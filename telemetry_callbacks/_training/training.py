@@ -31,6 +31,7 @@ from .devices import Devices
 from .inputs import InputTimes
 from .instrumentation import Instrumentation
 from .job import Job, loader_settings, settings_of
+from .metric_names import MetricNames
 from .phases import PhaseNames, UserPhase
 from .preemption import Preemption
 from .progress import Progress
@@ -90,11 +91,14 @@ class Training:
         self._patches = self._tools.patches
         self._preemption = Preemption(session, self._patches)
         self.progress = Progress(session, self._preemption)
+        self._metric_names = MetricNames(self._guard)
         self._phase_names = PhaseNames(self._guard)
         self._compiles = CompileWatch(
             self._enter_compilation, self.leave, self._timeline, self._patches, self._guard
         )
-        self._chores = WindowChores(session, self.progress, self._devices, self._compiles, self._amounts)
+        self._chores = WindowChores(
+            session, self.progress, self._devices, self._compiles, self._amounts, self._metric_names
+        )
         self._job = Job(0)
         self._device = DeviceIdentity()
         self._trace: SlowdownTrace | None = None
@@ -291,13 +295,14 @@ class Training:
         Values that are not `averaged`, such as an evaluation's results, belong to the present step.
         They are not copied, so nothing may change them any more.
         """
-        mark_after = self._devices.mark_after
+        mark_after, names = self._devices.mark_after, self._metric_names.kept_of(values)
         if not averaged:
-            self._timeline.append(events.StepValues(dict(values), mark_after(values.values())))
+            kept = {name: values[name] for name in names}
+            self._timeline.append(events.StepValues(kept, mark_after(kept.values())))
         elif self._timeline.device is not None and is_capturing():
             self._guard.note("Values recorded while a CUDA graph is captured are left out.")
         else:
-            kept = {name: snapshot(value) for name, value in values.items()}
+            kept = {name: snapshot(values[name]) for name in names}
             self._timeline.append(events.Recorded(kept, mark_after(kept.values()), self.progress.evaluating))
 
     def stop_if_preempted(self) -> None:
@@ -380,7 +385,9 @@ class Training:
             self._amounts.stop_counting_flops()
 
     def _check_losses(self, logged: Mapping[str, Any]) -> None:
-        if losses := {name: snapshot(value) for name, value in logged.items() if is_loss(name)}:
+        if losses := {
+            name: snapshot(logged[name]) for name in self._metric_names.kept_of(logged) if is_loss(name)
+        }:
             self._timeline.append(events.LoggedLosses(losses, self._devices.mark_after(losses.values())))
 
     def _enter_compilation(self) -> Frame | None:

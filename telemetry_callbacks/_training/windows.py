@@ -13,6 +13,7 @@ from .amounts import AmountCounter
 from .compiling import CompileWatch
 from .devices import Devices
 from .job import Job
+from .metric_names import MetricNames
 from .progress import Progress
 
 _CROWDED_EVENTS = 8_000
@@ -28,11 +29,13 @@ class WindowChores:
         devices: Devices,
         compiles: CompileWatch,
         amounts: AmountCounter,
+        metric_names: MetricNames,
     ) -> None:
         self.job = Job(0)
         self.settings: dict[str, Setting] = {}  # as the journal has them
         self._session, self._timeline, self._guard = session, session.timeline, session.guard
         self._progress, self._devices, self._compiles, self._amounts = progress, devices, compiles, amounts
+        self._metric_names = metric_names
         self._first_step = 0
         self._has_ended_one = False
 
@@ -50,7 +53,8 @@ class WindowChores:
         values: dict[str, Any] = {}
         if self._progress.step > self._first_step:
             with self._guard("Reading the framework's figures"):
-                values = self.job.window_values(is_last)
+                given = self.job.window_values(is_last)
+                values = {name: given[name] for name in self._metric_names.kept_of(given)}
         if not self._has_ended_one:
             self._has_ended_one = True
             self.count_parameters()

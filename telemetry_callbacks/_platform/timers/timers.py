@@ -16,6 +16,7 @@ from .context import Context
 from .timer import IdleTimer, Timer
 
 MAX_NAMES = 256
+_TOO_MANY = f"There are {MAX_NAMES} timers already. Timers with further names measure nothing."
 _LEVELS = (0, 1, 2)
 _OPTIONS = ("max", "minmax", "all")
 
@@ -148,14 +149,11 @@ class Timers:
             return self._ignored
         if level > self._log_level:
             return self._above_level
+        if self._user_names >= MAX_NAMES:
+            self._context.guard.warn("timer names", _TOO_MANY)
+            return self._ignored
         if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
             self._context.misuse(TypeError, f"A timer's name must be text, not {name!r}.")
-            return self._ignored
-        if self._user_names >= MAX_NAMES:
-            self._context.guard.warn(
-                "timer names",
-                f"There are {MAX_NAMES} timers already. {name!r} and later names measure nothing.",
-            )
             return self._ignored
         self._user_names += 1
         return self._timers.setdefault(name, Timer(name, level, self._context))

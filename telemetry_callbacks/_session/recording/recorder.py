@@ -29,7 +29,7 @@ from .events import (
 )
 from .spans import SpanBook, category_of
 from .values import ValueReader
-from .windows import WindowBuilder
+from .windows import WindowBuilder, numbers_in
 
 # The states that each built-in timer covers, and its log level.
 BUILTIN_TIMERS = {
@@ -208,9 +208,9 @@ class Recorder:
                 at = self.at(self.progress_ns)
                 self._out.append(Event(at, self.step, event.name, event.message, detail=event.detail))
             case StepValues():
-                self._write_scalars(windows.evaluated.take() | windows.admitted(event.values), epoch=False)
+                self._write_scalars(windows.evaluated.take() | numbers_in(event.values), epoch=False)
             case EpochEnd():
-                self._write_scalars(windows.admitted(event.values) | self._end_epoch(), epoch=True)
+                self._write_scalars(numbers_in(event.values) | self._end_epoch(), epoch=True)
             case Renumber():
                 self._close_block()
                 self.step = event.step

@@ -70,6 +70,7 @@ class ValueReader:
 
         Tensors that do not `exist` yet, or that their device will not give up, are left out.
         """
+        others = [event for event in others if set(map(type, event.values.values())) != {float}]
         fields = [(b, name) for name in _FIELDS for b in _with_hard_values(batches, name)]
         raw = [getattr(batch, name) for batch, name in fields]
         raw += [value for event in others for value in event.values.values()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._core import metrics
@@ -15,8 +15,6 @@ from ..._core.text import well_formed
 from .events import BatchEnd
 from .losses import LossWatch, is_loss
 
-MAX_METRIC_NAMES = 1000
-MAX_NAME_LENGTH = 200
 _MOST_WEIGHT = 50  # of a running mean, so that a reset of the metrics makes no spike
 _MAX_HELD_BATCHES = 50_000  # of a step that never ends
 
@@ -24,15 +22,13 @@ _MAX_HELD_BATCHES = 50_000  # of a step that never ends
 class Means:
     """Running means of the user's metrics."""
 
-    def __init__(self, admit: Callable[[Any], bool], guard: Guard) -> None:
-        self._admit, self._guard = admit, guard
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         self._sums: dict[str, tuple[float, int]] = {}
 
     def add(self, values: Mapping[str, float | None]) -> None:
         sums = self._sums
         for name, value in values.items():
-            if name not in sums and not self._admit(name):
-                continue
             if value is None:
                 message = f"Values that are not scalars are left out, such as {name!r}."
                 self._guard.warn("not a scalar", message)
@@ -47,13 +43,11 @@ class Means:
 
 class WindowBuilder:
     def __init__(self, guard: Guard) -> None:
-        self.recorded = Means(self._admit, guard)
-        self.evaluated = Means(self._admit, guard)
+        self.recorded = Means(guard)
+        self.evaluated = Means(guard)
         self.inputs: defaultdict[str, list[int]] = defaultdict(list)  # nanoseconds
         self.batches: list[tuple[int, BatchEnd]] = []  # not yet looked at, each with the steps before it
         self.total_samples: float | None = 0.0
-        self._guard = guard
-        self._names: set[str] = set()
         self._amounts: list[float | None] = [0.0] * 4
         self._spreads: dict[str, Spread] = {}
         self._loss_sum = 0.0
@@ -65,8 +59,8 @@ class WindowBuilder:
 
     def add_logged_losses(self, step: int, values: Mapping[str, float | None]) -> None:
         if not self._has_own_loss:
-            for name, value in values.items():
-                if value is not None and is_loss(name):
+            for name in filter(is_loss, values):
+                if (value := values[name]) is not None:
                     self._logged_losses[name].append((step, value))
 
     def end_epoch(self) -> None:
@@ -114,7 +108,7 @@ class WindowBuilder:
             figures[metrics.LOSS] = self._loss_sum / self._loss_count
         elif "loss" in figures:
             figures.setdefault(metrics.LOSS, figures["loss"])
-        figures.update(self.admitted(values))
+        figures.update(numbers_in(values))
         samples, tokens, flops, positions = self._amounts if steps else (None,) * 4
         inputs = {
             name: Spread(count, total // 1000, shortest // 1000, longest // 1000)
@@ -124,13 +118,6 @@ class WindowBuilder:
         self._amounts, self._spreads = [0.0] * 4, {}
         self._loss_sum, self._loss_count = 0.0, 0
         return Window(step, steps, at, time, samples, tokens, flops, figures, timers, inputs, positions)
-
-    def admitted(self, values: Mapping[str, float | None]) -> dict[str, float]:
-        return {
-            well_formed(name): value
-            for name, value in values.items()
-            if self._admit(name) and value is not None
-        }
 
     def _add_losses(self, at: int, batches: Sequence[tuple[int, BatchEnd]]) -> list[Event]:
         given = [(step, batch) for step, batch in batches if batch.loss is not None]
@@ -153,22 +140,10 @@ class WindowBuilder:
             return mean
         return before + (mean - before) * min(self._batches_in_mean, _MOST_WEIGHT)
 
-    def _admit(self, name: Any) -> bool:
-        if name in self._names:
-            return True
-        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
-            self._guard.warn(
-                "metric name", f"A metric's name must be text of 1 to {MAX_NAME_LENGTH} characters."
-            )
-            return False
-        if len(self._names) >= MAX_METRIC_NAMES and metrics.describe(name) is None:
-            message = f"Over {MAX_METRIC_NAMES} metric names were used; {name!r} and later ones are left out."
-            self._guard.warn("metric names", message)
-            return False
-        if len(self._names) < 2 * MAX_METRIC_NAMES:
-            self._names.add(name)
-            return True
-        return False
+
+def numbers_in(values: Mapping[str, float | None]) -> dict[str, float]:
+    """The values that could be read, under names that can be written."""
+    return {well_formed(name): value for name, value in values.items() if value is not None}
 
 
 def _plus(a: float | None, b: float | None) -> float | None:
