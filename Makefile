@@ -39,6 +39,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.dev
+	$(BIN)/python -m tests.interop.traces.fuzz
 	$(BIN)/python -m tests.faults.soak $(ARGS)
 	$(BIN)/python -m tests.preemption.soak
 

@@ -20,7 +20,7 @@ from telemetry_callbacks._cli.terminal import PROGRAM, tell
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.version import __version__
 
-_COMMANDS = ("report", "runs", "compare", "analyze", "sync", "doctor.command")
+_COMMANDS = ("report", "runs", "compare", "profile", "analyze", "sync", "doctor.command")
 # A long run loads millions of objects that all stay, and collections would go over them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -34,6 +34,7 @@ examples:
   {PROGRAM} report                      where the latest run's time went
   {PROGRAM} runs                        where all runs' device-hours went
   {PROGRAM} compare RUN_A RUN_B         what changed between two runs
+  {PROGRAM} profile TRACE               where a GPU's time went, in a trace or a live job
   {PROGRAM} analyze 'metrics_*.txt'     summarize MaxText metrics files
   {PROGRAM} doctor                      check the library on this machine
   {PROGRAM} COMMAND --help              a command's options and examples
