@@ -28,6 +28,14 @@ class Clock:
 
             return max(0.0, time.time() - psutil.Process().create_time())
 
+    def cpu_wait_ns(self, native_id: int) -> int:
+        """How long a thread of this process has waited for a free processor. Only Linux says."""
+        try:
+            with open(f"/proc/self/task/{native_id}/schedstat", "rb") as statistics:
+                return int(statistics.read().split()[1])
+        except (OSError, ValueError, IndexError):
+            return 0
+
 
 class Marker(Protocol):
     """A point in a device's queue of work."""

@@ -106,12 +106,15 @@ class Beat(_Record, tag="beat"):
     """A sign of life, with the row still open. Any later `Steps`, `Beat` or `End` supersedes it."""
 
     open: Steps
+    clock_shift: float = 0.0  # seconds by which the wall clock has jumped since `origin`
 
 
 class End(_Record, tag="end"):
     status: Ending
     open: Steps
     error: str = ""  # the exception's type, never its text
+    clock_shift: float = 0.0
+    cpu_wait: float = 0.0  # the share of its time in which the training thread waited for a processor
 
 
 class Exit(_Record, tag="exit"):

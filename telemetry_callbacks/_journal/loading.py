@@ -168,5 +168,5 @@ def sources_of(
         is_followed = outline is not group[-1]
         stored = StoredAttempt(outline, earlier, is_over or is_followed, is_followed)
         sources.append(JournalSource(summaries, stored))
-        earlier += round((outline.last_seen - outline.start.origin) * 1e6)
+        earlier += outline.length
     return sources

@@ -98,6 +98,7 @@ class Outline:
     ending: str | None
     last_seen: float  # Unix time
     end_step: int | None = None
+    length: int = 0  # microseconds from its origin to its last record
 
 
 def outline(file: JournalFile) -> Outline | None:
@@ -114,12 +115,12 @@ def outline(file: JournalFile) -> Outline | None:
             start_step = record.step
             break
     for size in _TAIL_BYTES:
-        for record in map(decode, reversed(file.tail(size).split(b"\n"))):
-            if isinstance(record, Steps | Beat | End):
-                block = record if isinstance(record, Steps) else record.open
-                ending = record.status if isinstance(record, End) else None
-                last_seen = start.origin + (block.at + row_math.length(block)) / 1e6
-                return Outline(file, start, start_step, ending, last_seen, row_math.end_step(block))
+        tail = map(decode, reversed(file.tail(size).split(b"\n")))
+        if (last := next((each for each in tail if isinstance(each, Steps | Beat | End)), None)) is not None:
+            block, shift = (last, 0.0) if isinstance(last, Steps) else (last.open, last.clock_shift)
+            ending, length = last.status if isinstance(last, End) else None, block.at + row_math.length(block)
+            last_seen = start.origin + length / 1e6 + shift
+            return Outline(file, start, start_step, ending, last_seen, row_math.end_step(block), length)
         if size >= file.size:
             break
     return Outline(file, start, start_step, None, start.origin)

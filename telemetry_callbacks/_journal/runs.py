@@ -14,7 +14,7 @@ from . import storage
 from .reader import Outline, outline
 from .storage import JournalFile
 
-SILENCE_SECONDS = 30.0  # with no heartbeat for this long, an attempt is dead
+SILENCE_SECONDS = 30.0  # with no heartbeat for this long, an attempt on another host is dead
 CLOCK_SKEW_SECONDS = 60.0
 _PF_EXITING = 0x4  # among a process's flags in Linux
 
@@ -87,15 +87,18 @@ def are_rivals(earlier: Outline, later: Outline) -> bool:
 
 
 def is_running(attempt: Outline, now: float) -> bool:
-    if attempt.ending is not None or now - attempt.last_seen > SILENCE_SECONDS:
+    """Go by its process where that can be seen, since clocks jump. Elsewhere, go by its heartbeat."""
+    if attempt.ending is not None:
         return False
-    return process_is_alive(attempt.start) is not False
+    is_alive = process_is_alive(attempt.start)
+    return now - attempt.last_seen <= SILENCE_SECONDS if is_alive is None else is_alive
 
 
 def is_over(attempt: Outline, now: float) -> bool:
     """Whether no rank will write more, though those on a bucket write late and hosts' clocks differ."""
-    is_alone = attempt.start.world_size == 1
-    return (is_alone and attempt.ending is not None) or now - attempt.last_seen > 2 * CLOCK_SKEW_SECONDS
+    if attempt.start.world_size == 1 and attempt.ending is not None:
+        return True
+    return now - attempt.last_seen > 2 * CLOCK_SKEW_SECONDS and not is_running(attempt, now)
 
 
 def process_is_alive(start: Start) -> bool | None:

@@ -199,8 +199,7 @@ class Summaries:
                 summary.attempt.ledger.kept_until = kept_until
                 return name, summary
             self._forget(name)
-        length = round((outline.last_seen - outline.start.origin) * 1e6)
-        overview = Overview.empty(outline.start.world_size, kept_until, length // 2)
+        overview = Overview.empty(outline.start.world_size, kept_until, outline.length // 2)
         return None, Summary(Attempt(outline.start, kept_until), dump_state(overview))
 
     def _rank_folders(self, attempt: Attempt) -> int:

@@ -40,6 +40,11 @@ class Breakdown:
         return self.attempt.start_time + self.length / 1e6
 
     @property
+    def last_seen(self) -> float:
+        """What the wall clock showed at `end_time`. They differ if that clock jumped, or the host slept."""
+        return self.end_time + self.attempt.clock_shift
+
+    @property
     def end_step(self) -> int | None:
         if self.open_row is not None and self.attempt.start_step is not None:
             return self.open_row.step
@@ -179,7 +184,7 @@ def _last_attempt(account: Account) -> tuple[int, str, float, int] | None:
     """Its index, status, end and lost progress."""
     if account.breakdowns:
         last = account.breakdowns[-1]
-        return len(account.breakdowns) - 1, last.status, last.end_time, last.totals[categories.LOST_PROGRESS]
+        return len(account.breakdowns) - 1, last.status, last.last_seen, last.totals[categories.LOST_PROGRESS]
     carried = account.carried
     return None if carried is None else (-1, carried.attempts[-1][0], carried.saved, 0)
 

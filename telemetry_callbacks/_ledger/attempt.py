@@ -68,6 +68,8 @@ class Attempt:
     carried: Carried | None = None
     open_row: Steps | None = None
     lead: int = 0  # how much earlier than rank zero's origin the job began
+    clock_shift: float = 0.0  # seconds by which the wall clock jumped meanwhile
+    cpu_wait: float = 0.0  # the share of the time in which rank zero waited for a processor
     partial_steps: int = 0  # steps that some rank's figures are missing from
     missing_ranks: set[int] = field(default_factory=set)
     unrecorded: int = 0  # time whose rows were lost
@@ -119,7 +121,7 @@ class Attempt:
             self._accept(record)
         elif isinstance(record, Beat):
             if self.status == "running" and record.open.at >= self._frontier:
-                self.open_row = self._after_gap(record.open)
+                self.open_row, self.clock_shift = self._after_gap(record.open), record.clock_shift
         elif isinstance(record, End):
             self._end(record)
         elif isinstance(record, Scalars) and self._waiting:
@@ -158,7 +160,8 @@ class Attempt:
             exits += [exit for exit in find_exits() if exit.rank not in known]
         if self.status == "running":
             return
-        own = exit_from_ending(0, start.host, self.status, self.error, start.origin + self._end_at() / 1e6)
+        last_seen = start.origin + self._end_at() / 1e6 + self.clock_shift
+        own = exit_from_ending(0, start.host, self.status, self.error, last_seen)
         if own is not None and not any(exit.rank == 0 for exit in exits):
             exits.append(own)
         cause = first_cause(exits, start.world_size)
@@ -207,6 +210,7 @@ class Attempt:
         if self.status != "running" or end.open.at < self._frontier:
             return
         self.status, self.error = end.status, end.error
+        self.clock_shift, self.cpu_wait = end.clock_shift, end.cpu_wait
         self.unrecorded += end.open.at - self._frontier
         self.open_row = self._after_gap(end.open)
         if self._shares is not None:

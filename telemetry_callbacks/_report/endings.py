@@ -17,7 +17,7 @@ def cause_of(account: Account, index: int) -> FirstCause | None:
     attempt = breakdown.attempt
     start, exits = attempt.start, list(attempt.measurements.exits)
     if not any(exit.rank == 0 for exit in exits):
-        own = exit_from_ending(0, start.host, breakdown.status, attempt.error, breakdown.end_time)
+        own = exit_from_ending(0, start.host, breakdown.status, attempt.error, breakdown.last_seen)
         exits += [own] if own else []
     cause = first_cause(exits, start.world_size, _last_hang(breakdown))
     if cause is None or cause.kind != "killed":
@@ -51,5 +51,5 @@ def _last_hang(breakdown: Breakdown) -> Exit | None:
     rank = 0 if start.world_size == 1 else behind[-1] if behind else -1
     hosts = measurements.roster.hosts or [start.host]
     # It began a timeout before it was reported.
-    time = start.origin + hangs[0].at / 1e6 - hangs[0].seconds / 2
+    time = start.origin + breakdown.attempt.clock_shift + hangs[0].at / 1e6 - hangs[0].seconds / 2
     return Exit(rank, hosts[rank] if 0 <= rank < len(hosts) else "", "killed", time=time)

@@ -46,5 +46,5 @@ def make_killed(name="run"):
     path = journals(name)[-1]
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     lines[0]["process"] += "0"
-    lines = [{"type": "beat", "open": line["open"]} if line["type"] == "end" else line for line in lines]
+    lines = [line | {"type": "beat"} if line["type"] == "end" else line for line in lines]
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -98,7 +98,7 @@ def row_of(report: Report) -> Row:
         never_ended=figures.status == "killed",
         hanging=figures.status == "running" and _hangs(figures),
         start_time=first.attempt.start_time,
-        last_seen=last.end_time,
+        last_seen=last.last_seen,
         steps=figures.steps,
         total_steps=progress.total_steps,
         progress=min(1.0, figures.steps / progress.total_steps) if progress.total_steps else None,
