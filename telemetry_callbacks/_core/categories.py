@@ -16,6 +16,9 @@ LOST_PROGRESS = "lost_progress"
 DOWNTIME = "downtime"
 OTHER = "other"
 CUSTOM_PREFIX = "custom/"
+# What the profiler costs when we run it. These are no phases of the user's, and get no finding.
+SLOWDOWN_TRACE, REQUESTED_TRACE = "custom/trace_on_slowdown", "custom/telemetry_profile"
+TRACES = frozenset({SLOWDOWN_TRACE, REQUESTED_TRACE})
 
 # A step is a stall if it takes over this many typical steps, and over this much longer than one.
 STALL_RATIO = 5

@@ -281,6 +281,35 @@ class Profile(_Record, tag="profile"):
     found: list[CauseTime] = []
 
 
+class TracedStep(Struct, omit_defaults=True, gc=False):
+    """A mean step of one rank's trace. Communication and copies count where no compute ran beside them."""
+
+    has_device: bool
+    busy: int  # the device had work running or queued; without a device, an operator ran
+    communication: int = 0
+    copies: int = 0
+    host_copies: int = 0  # the part of `copies` that went to or from the host
+    costliest: list[tuple[str, float]] = []  # kernels, or else operators, with their shares
+
+
+class TraceNews(_Record, tag="trace"):
+    """How a trace of the `steps` steps after `first_step` stands on one rank."""
+
+    at: int
+    state: Literal["ordered", "refused", "kept", "timed"]
+    request: int = 0  # the id of the command's request, or 0 for a slowdown
+    rank: int = 0
+    first_step: int = 0
+    steps: int = 0
+    file: str = ""  # inside the run's folder
+    reason: str = ""  # why it was refused
+    figures: TracedStep | None = None
+    usual: int = 0  # the `compute` of a row just before, without the profiler
+    before: int = 0  # once it is timed: a median row before the trace, and after it
+    after: int = 0
+    is_slower: bool = False
+
+
 class Note(_Record, tag="note"):
     text: str
 
@@ -320,6 +349,7 @@ JournalRecord = (
     | Event
     | Causes
     | Profile
+    | TraceNews
     | Note
     | Dropped
     | Carried

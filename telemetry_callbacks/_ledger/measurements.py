@@ -18,7 +18,7 @@ from .trend import Trend
 
 _MAX_EVENTS = 100
 _MAX_NOTES = 200
-_MAX_EXITS = 64
+_MAX_EXITS = _MAX_TRACES = 64
 AMOUNTS = ("samples", "tokens", "flops")
 
 
@@ -56,6 +56,7 @@ class Measurements(Struct):
     step_trend: Trend = field(default_factory=Trend)  # time per step, by step
     memory: Memory = field(default_factory=Memory)
     causes: CauseTotals = field(default_factory=CauseTotals)
+    traces: list[records.TraceNews] = []  # the latest that were kept, one for each rank
     exits: list[records.Exit] = []
     lags: LagTotals = field(default_factory=LagTotals)
     spike_time: int = 0  # the ranks' stall-like lags, added up
@@ -109,6 +110,8 @@ class Measurements(Struct):
             self.pipelines[record.rank] = record.values
         elif isinstance(record, records.Causes | records.Profile):
             self.causes.add(record)
+        elif isinstance(record, records.TraceNews) and record.state == "kept":
+            self.traces = [*self.traces, record][-_MAX_TRACES:]
         elif isinstance(record, records.Scalars):
             self.values.update(record.values)
         elif isinstance(record, records.Begin | records.Settings):

@@ -52,7 +52,7 @@ def remaining_time(account: Account) -> tuple[float, float] | None:
         return None
     time = (total - step) * paced.ledger.steady_time(paced.rules) / paced.ledger.steps
     recent = account.breakdowns[-_ATTEMPTS_TO_LEARN_FROM:]
-    for category in {category for breakdown in recent for category in breakdown.totals}:
+    for category in {category for breakdown in recent for category in breakdown.totals} - categories.TRACES:
         if category in (categories.CHECKPOINT_SAVE, categories.EVALUATION) or category.startswith(
             categories.CUSTOM_PREFIX
         ):

@@ -24,6 +24,7 @@ from .._core.records import (
     RankSums,
     Roster,
     System,
+    TraceNews,
 )
 from .._core.text import duration
 from .._ledger.reduction.reduction import Reducer
@@ -215,7 +216,7 @@ class Leader(Connected):
             sampler = self._samplers[record.host] = min(rank, self._samplers.get(record.host, rank))
             if rank == sampler:
                 records.append(self._narrowed(record))
-        elif isinstance(record, Pipeline | Causes | Profile):
+        elif isinstance(record, Pipeline | Causes | Profile | TraceNews):
             records.append(record)
         elif isinstance(record, Exit):
             records += self._roll.hear_exit(record)

@@ -20,12 +20,14 @@ from .._core.records import (
     Pipeline,
     Profile,
     System,
+    TraceNews,
 )
 from .._ledger.reduction.shares import Share, ShareBuilder
 from .._platform.ranks.flight_recorder import Collective
 from .._platform.ranks.mailbox import Mailbox
 from .._platform.ranks.world import World
 from .recording.events import State
+from .traces.orders import TraceOrder
 
 _PIPELINE_RANKS = 64
 _NAME_WAIT_SECONDS = 30.0
@@ -56,7 +58,7 @@ class Present(Struct, array_like=True, tag="present"):
     """The answer to a roll call."""
 
 
-_Forwardable = System | Pipeline | Event | Note | Dropped | Exit | Causes | Profile
+_Forwardable = System | Pipeline | Event | Note | Dropped | Exit | Causes | Profile | TraceNews
 
 
 class Forwarded(Struct, array_like=True, tag="forwarded"):
@@ -69,6 +71,7 @@ class Bulletin(Struct, frozen=True, omit_defaults=True):
     run_name: str | None = None
     roll_call: bool = False
     slowdowns: int = 0  # so far; at a new one, each rank looks for its cause
+    trace: TraceOrder | None = None  # the latest
 
 
 encode_message = msgspec.msgpack.Encoder().encode

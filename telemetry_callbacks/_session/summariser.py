@@ -15,12 +15,10 @@ from .._journal.loading import JournalSource, fold_all, open_runs, sources_of
 from .._journal.reader import Outline
 from .._journal.summaries import Summaries
 from .._report.build import report_on
+from .children import start_child
 from .page import write_page
 
 _LOWEST_PRIORITY = 19
-# It lets go of the job's folder and descriptors by itself. Asked to do that, `Popen` would wait for a pipe to
-# close, which a loader worker that is forked just then keeps open.
-_PROGRAM = f"import os; os.chdir(os.sep); os.closerange(3, 1 << 16); from {__name__} import main; main()"
 
 
 def sources_up_to(summaries: Summaries, own: Outline) -> tuple[list[JournalSource], int]:
@@ -45,27 +43,11 @@ def write_page_later(run_dir: str, token: str) -> None:
 
 
 def _start(*arguments: str) -> subprocess.Popen[bytes]:
-    if getattr(sys, "frozen", False):
-        raise OSError("This program is not run by a Python that could be started again.")
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    process = subprocess.Popen(
-        [sys.executable, "-c", _PROGRAM, *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        close_fds=False,
-        env={**os.environ, "PYTHONPATH": path},
-    )
-    with contextlib.suppress(OSError, AttributeError):
-        os.setpriority(os.PRIO_PROCESS, process.pid, _LOWEST_PRIORITY)
-    return process
+    return start_child(__name__, arguments, _LOWEST_PRIORITY)
 
 
 def main() -> None:
     run_dir, token, task = sys.argv[1:]
-    with contextlib.suppress(OSError, AttributeError):
-        # Out of reach of a signal to the job's group. A session of its own would undo its low priority.
-        os.setpgid(0, 0)
     with contextlib.suppress(OSError, ImportError):
         import fcntl
 

@@ -33,7 +33,7 @@ def stop_findings(case: FindingInputs) -> Iterator[Finding]:
         yield Finding(c.EVALUATION, time[c.EVALUATION], title, evidence, on_evaluation(case))
 
     for category, seconds in time.items():
-        if category.startswith(c.CUSTOM_PREFIX) and case.matters(seconds):
+        if category.startswith(c.CUSTOM_PREFIX) and category not in c.TRACES and case.matters(seconds):
             name = category.removeprefix(c.CUSTOM_PREFIX)
             evidence = f"It took {case.share(seconds)}, in {counted(max(1, stops[category]), 'stop')}."
             yield Finding(category, seconds, f'Your phase "{name}" blocks training', evidence, CUSTOM)

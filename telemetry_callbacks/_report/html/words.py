@@ -73,6 +73,9 @@ def category(name: str, compiler_ran: bool = True) -> Category:
         return _WARM_UP
     if name in CATEGORIES:
         return CATEGORIES[name]
+    if name in categories.TRACES:
+        title = "Trace of a slowdown" if name == categories.SLOWDOWN_TRACE else "Requested trace"
+        return Category(title, "other", "What the profiler cost when telemetry-callbacks ran it")
     if name.startswith(categories.CUSTOM_PREFIX):
         tone = f"custom{zlib.crc32(name.encode(errors='replace')) % _CUSTOM_TONES}"
         return Category(label(name.removeprefix(categories.CUSTOM_PREFIX)), tone, "Your own phase")
