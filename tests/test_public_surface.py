@@ -38,7 +38,7 @@ def test_names():
     assert public(sinks) == set(sinks.__all__) == {
         "Record", "RetryableError", "RunInfo", "Sink", "CloudLoggingSink", "CloudMonitoringSink",
         "ConsoleSink", "MLDiagnosticsSink", "MaxTextSink", "TensorBoardSink", "WandbSink", "PrometheusSink",
-        "WebhookSink",
+        "WebhookSink", "MLflowSink", "OpenTelemetrySink",
     }  # fmt: skip
     assert public(Telemetry()) == {
         "close", "load_state_dict", "phase", "record", "run_dir", "should_stop", "state_dict", "step",
@@ -86,6 +86,8 @@ def test_names():
         (sinks.TensorBoardSink, "log_dir"),
         (sinks.WandbSink, "commit project entity name tags mode dir alerts"),
         (sinks.PrometheusSink, "path port address"),
+        (sinks.MLflowSink, "run_id experiment tracking_uri"),
+        (sinks.OpenTelemetrySink, "endpoint"),
         (sinks.WebhookSink, "url format"),
     ],
 )
@@ -128,6 +130,8 @@ def test_imports_and_reports_load_no_framework_and_no_vendor(clock):
         "tensorflow",
         "numpy",
         "wandb",
+        "mlflow",
+        "opentelemetry",
         "tensorboard",
         "grpc",
         "ray",

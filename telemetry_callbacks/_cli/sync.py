@@ -29,8 +29,8 @@ def add_parser(subparsers: Any) -> None:
         action="append",
         required=True,
         metavar="NAME",
-        help="tensorboard, wandb, cloud_logging, ml_diagnostics, cloud_monitoring, maxtext, prometheus, "
-        "webhook or console",
+        help="tensorboard, wandb, mlflow, cloud_logging, ml_diagnostics, cloud_monitoring, maxtext, "
+        "prometheus, otel, webhook or console",
     )
     parser.add_argument(
         "--run",

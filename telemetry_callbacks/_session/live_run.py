@@ -6,6 +6,7 @@ For the worker thread alone, but for the jobs at the end, which touch the log fo
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ from .._ledger.account import Account, build_account, carry, judge_all
 from .._ledger.attempt import Attempt
 from .._report.build import build_report, dropped_records
 from .._report.fleet.stored import keep_row
-from .._report.model import Report
+from .._report.model import Report, render_html
 from .._report.publishing.publisher import Publisher, run_info, summary_record
 from ..sinks import Record, TensorBoardSink, _details
 from . import summariser
@@ -31,7 +32,7 @@ from .history import History, HistoryReader
 from .journal import Journal, Place
 from .messages import Close, Launch
 from .options import Options
-from .page import mark_out_of_date, write_page
+from .page import mark_out_of_date, read_page, write_page
 from .repeats import EVERY_SECONDS, Repeats, repeats_in
 
 _HISTORY_WAIT_SECONDS = 20.0
@@ -62,6 +63,7 @@ class LiveRun:
         self._repeats = Repeats()
         self._is_due = True  # its summary and page
         self._report: Report | None = None
+        self._figures_on_page: object = None
         self._notes_in_report = 0
         self._made_at = time.monotonic()
         journal.submit(self._enter_folder)
@@ -127,7 +129,7 @@ class LiveRun:
         account = self._account(afresh=True)
         return summary_record(account, build_report(self._run, account))
 
-    def finish(self) -> None:
+    def finish(self, closing: Close) -> None:
         """Make the report, from memory so that it needs no readable folder, and send the last records."""
         assert self._publisher is not None
         self._attempt.finish()
@@ -146,6 +148,8 @@ class LiveRun:
             self._make_report()
         if self._dispatcher is not None:
             self._publisher.finish(account, self._report)
+            if closing.page and (report := self._report) is not None:
+                self._publisher.offer_page(lambda: self._page_for_sink(report, closing))
         self._attempt.listener = None
 
     def close_sinks(self, timeout: float) -> None:
@@ -240,6 +244,16 @@ class LiveRun:
         if self._dispatcher is not None:
             self._dispatcher.publish(records)
 
+    def _page_for_sink(self, report: Report, closing: Close) -> str | None:
+        """On a sink's thread: have the page written ahead of its time, and give it."""
+        is_done = threading.Event()
+        self.stop()
+        self._journal.submit(lambda: self._leave_folder(report, page=True))
+        self._journal.submit(is_done.set)
+        if is_done.wait(closing.left(0.7)) and self._figures_on_page is not None:
+            return read_page(report)
+        return render_html(report)  # with no folder to read the charts from
+
     # On the journal's thread, or at exit
 
     def _enter_folder(self) -> None:
@@ -257,9 +271,10 @@ class LiveRun:
         with self._guard.outside("Keeping the run's row for `runs`"):
             if self._history is not None:
                 keep_row(report)
-        if page:
+        if page and report._figures != self._figures_on_page:
             try:
                 self._write_page(report)
+                self._figures_on_page = report._figures
             except OSError as error:
                 self._guard.fault("Writing the HTML report", error)
 

@@ -22,6 +22,11 @@ def write_page(report: Report) -> None:
     storage.write_whole(storage.join(report._run.folder, HTML_NAME), page)
 
 
+def read_page(report: Report) -> str:
+    assert report._run.folder is not None
+    return storage.read(storage.join(report._run.folder, HTML_NAME)).decode()
+
+
 def mark_out_of_date(run_dir: str) -> None:
     """As an attempt starts, since it may be killed, or run out of time, before it can write a new page."""
     location = storage.join(run_dir, HTML_NAME)

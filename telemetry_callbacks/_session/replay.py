@@ -12,6 +12,7 @@ from .._journal.loading import Run, read_into
 from .._ledger.account import build_account
 from .._ledger.attempt import Attempt
 from .._report.build import report_on
+from .._report.model import render_html
 from .._report.publishing.publisher import Publisher, run_info
 from ..sinks import Sink, _details
 from ..sinks._dispatcher import Dispatcher
@@ -46,6 +47,8 @@ def replay(run: Run, sinks: Sequence[Sink | str]) -> Outcome:
                 publisher.account(status=breakdowns[index].status),
                 report if source is run.sources[-1] else None,
             )
+            if source is run.sources[-1]:
+                publisher.offer_page(lambda: render_html(report))
         except BaseException:
             dispatcher.close(0)
             raise

@@ -280,7 +280,7 @@ class Worker:
             with self._guard("Making the report"):
                 run.await_history(closing.until(0.55))
                 self._keep_notes()
-                run.finish()
+                run.finish(closing)
             run.close_sinks(closing.left(0.85))
         self._keep_notes()
         # Said again, so that a reader finds it in the journal's last line.

@@ -6,6 +6,8 @@ from ._cloud_monitoring import CloudMonitoringSink
 from ._console import ConsoleSink
 from ._maxtext import MaxTextSink
 from ._ml_diagnostics import MLDiagnosticsSink
+from ._mlflow import MLflowSink
+from ._opentelemetry import OpenTelemetrySink
 from ._prometheus import PrometheusSink
 from ._tensorboard import TensorBoardSink
 from ._wandb import WandbSink
@@ -16,7 +18,9 @@ __all__ = [
     "CloudMonitoringSink",
     "ConsoleSink",
     "MLDiagnosticsSink",
+    "MLflowSink",
     "MaxTextSink",
+    "OpenTelemetrySink",
     "PrometheusSink",
     "Record",
     "RetryableError",

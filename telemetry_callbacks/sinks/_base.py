@@ -74,6 +74,9 @@ class Sink(abc.ABC):
         for module in self._modules_to_preload:
             importlib.import_module(module)
 
+    def _look_around(self) -> None:  # noqa: B027
+        """Note what only the training thread can see. It calls this once a window."""
+
     def open(self, run: RunInfo) -> None:  # noqa: B027
         """Connect. Constructors only store settings, so that a sink can be pickled."""
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 TIMELINE = "timeline"  # a list of `Row`, in order, each row once
 TOTALS = "totals"  # `Totals`, whenever a goodput record is sent
 ENDING = "ending"  # the attempt's status as text, after its last row; a killed attempt has none
+PAGE = "page"  # after the summary, a function that gives the HTML report, or None if it cannot be made
 
 
 class Piece(NamedTuple):

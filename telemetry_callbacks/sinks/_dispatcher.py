@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 
 from .._core.guard import Guard
 from ._base import Record, RunInfo, Sink
-from ._details import ENDING, TIMELINE, TOTALS
+from ._details import ENDING, PAGE, TIMELINE, TOTALS
 from ._queue import SinkQueue, size_of
 from ._registry import name_of
 
-_PRIVATE_KINDS = frozenset({TIMELINE, TOTALS, ENDING})
+_PRIVATE_KINDS = frozenset({TIMELINE, TOTALS, ENDING, PAGE})
 _FLUSH_AT_EXIT_SECONDS = 10.0
 _OPENING_SECONDS = 10.0
 
@@ -89,6 +89,8 @@ class Dispatcher:
 
     def write_inline(self) -> None:
         """Write, on this thread, to the sinks that only the training thread may use. Works after `close`."""
+        for queue in self._threaded:
+            queue.sink._look_around()
         if not self._inline or os.getpid() != self._pid:
             return
         self._training_thread = threading.get_ident()

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._core import metrics
-from .._core.categories import PRODUCTIVE
 from .._core.extras import require
 from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, SetupError, Sink
-from ._details import ENDING, TOTALS, Totals
+from ._details import ENDING, TOTALS
 from ._files import checked_path
-from ._scalars import numbers
+from ._gauges import Gauges
 
 _PREFIX = "telemetry_"
 
-# All are gauges. After a restart productive seconds become lost progress and the step goes back, and
-# Prometheus would take the fall of a counter for a reset, and count its whole value a second time.
 _HELP = {
     "category_seconds": "The run's wall time in each category, over all attempts",
     "goodput_ratio": "Productive share of the run's wall time",
@@ -39,14 +36,6 @@ _HELP = {
     "tokens_per_second": "The whole job's tokens in the latest window",
     "mfu_ratio": "Model FLOPs utilization in the latest window",
     "loss": "Mean loss in the latest window",
-}
-_FROM_WINDOWS = {
-    "perf/remaining_seconds": "remaining_seconds",
-    metrics.STEP_TIME: "step_time_seconds",
-    metrics.SAMPLES_PER_SECOND: "samples_per_second",
-    metrics.TOKENS_PER_SECOND: "tokens_per_second",
-    metrics.MFU: "mfu_ratio",
-    metrics.LOSS: "loss",
 }
 
 
@@ -80,12 +69,12 @@ class PrometheusSink(Sink):
         if not (isinstance(address, str) and address):
             raise ValueError(f'address must be an interface such as "0.0.0.0", not {address!r}')
         self._port, self._address = port, address
-        self._gauges: _Gauges | None = None
+        self._collector: _Collector | None = None
         self._file: str | None = None
         self._server: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_gauges": None, "_server": None}
+        return {**vars(self), "_collector": None, "_server": None}
 
     def open(self, run: RunInfo) -> None:
         from prometheus_client import start_http_server
@@ -93,11 +82,11 @@ class PrometheusSink(Sink):
         self._file = self._path or (None if self._port else storage.join(run.folder, "metrics.prom"))
         if self._file is not None and storage.is_url(self._file):
             raise SetupError("The prometheus sink is off: log_dir is a URL, so give it a path or a port.")
-        self._gauges = _Gauges(run)
-        self._write_file(self._gauges)
+        self._collector = _Collector(run)
+        self._write_file(self._collector)
         if self._port is not None:
             try:
-                self._server, thread = start_http_server(self._port, self._address, self._gauges.registry)
+                self._server, thread = start_http_server(self._port, self._address, self._collector.registry)
             except OSError as error:
                 raise SetupError(
                     f"The prometheus sink is off: it cannot serve on {self._address}, port {self._port} "
@@ -107,20 +96,20 @@ class PrometheusSink(Sink):
             self._server.handle_error = lambda *request: None  # a scraper that hangs up is no news
 
     def write(self, records: Sequence[Record]) -> None:
-        assert self._gauges is not None, "open comes first"
-        self._gauges.update(records)
-        self._write_file(self._gauges)
+        assert self._collector is not None, "open comes first"
+        self._collector.update(records)
+        self._write_file(self._collector)
 
     def close(self) -> None:
-        server, self._server, self._gauges = self._server, None, None
+        server, self._server, self._collector = self._server, None, None
         if server is not None:
             _stop(server)
 
-    def _write_file(self, gauges: _Gauges) -> None:
+    def _write_file(self, collector: _Collector) -> None:
         from prometheus_client import generate_latest
 
         if self._file is not None:
-            storage.write_whole(storage.absolute(self._file), generate_latest(gauges.registry))
+            storage.write_whole(storage.absolute(self._file), generate_latest(collector.registry))
 
 
 def _stop(server: Any) -> None:
@@ -133,65 +122,31 @@ def _stop(server: Any) -> None:
     server.server_close()
 
 
-class _Gauges:
-    """A collector, in the client's terms. The sink's thread replaces its state, and scrapes only read it."""
+class _Collector:
+    """Gives the client the latest gauges. The sink's thread replaces them, and scrapes only read them."""
 
     def __init__(self, run: RunInfo) -> None:
         from prometheus_client import CollectorRegistry
 
-        self._run = printable(run.name)
-        first = {
-            "attempt": run.attempt,
-            "attempt_start_timestamp_seconds": run.start_time or None,
-            "heartbeat_timestamp_seconds": run.start_time,
-            "running": 1,
-            "steps": run.start_step,
-        }
-        self._state: tuple[dict[str, float], dict[str, float]] = numbers(first), {}
+        self._run, self._gauges = printable(run.name), Gauges.at_start_of(run)
         self.registry = CollectorRegistry()  # the client's global one is the user's
         self.registry.register(self)
 
     def update(self, records: Sequence[Record]) -> None:
-        values, seconds = dict(self._state[0]), self._state[1]
-        for record in records:
-            values["steps"] = max(values["steps"], record.step)
-            # The record's time rather than the present, so that `sync` makes no dead job look alive.
-            values["heartbeat_timestamp_seconds"] = max(values["heartbeat_timestamp_seconds"], record.time)
-            if record.kind == "metrics":
-                values |= numbers({name: record.values.get(key) for key, name in _FROM_WINDOWS.items()})
-            elif record.kind == TOTALS:
-                totals: Totals = record.values["detail"]
-                # A category that has emptied reads 0, so that its series does not end.
-                seconds = dict.fromkeys([PRODUCTIVE, *seconds], 0.0) | numbers(totals.seconds)
-                values |= numbers(_of_totals(totals))
-            elif record.kind == ENDING:
-                values["running"] = 0
-        if not values["running"]:
-            # The file outlives the job, and a sum of rates over jobs must not count those that have ended.
-            values = {name: value for name, value in values.items() if name not in _FROM_WINDOWS.values()}
-        self._state = values, seconds
+        gauges = functools.reduce(Gauges.after, records, self._gauges)
+        # The file outlives the job, and a sum of rates over jobs must not count those that have ended.
+        self._gauges = gauges if gauges.values["running"] else gauges.without_rates()
 
     def collect(self) -> Iterator[Any]:
         from prometheus_client.core import GaugeMetricFamily
 
-        values, seconds = self._state
+        gauges = self._gauges
         name = "category_seconds"
         family = GaugeMetricFamily(_PREFIX + name, _HELP[name], labels=["run", "category"])
-        for category, amount in seconds.items():
+        for category, amount in gauges.seconds.items():
             family.add_metric([self._run, category], amount)
         yield family
-        for name, value in values.items():
+        for name, value in gauges.values.items():
             family = GaugeMetricFamily(_PREFIX + name, _HELP[name], labels=["run"])
             family.add_metric([self._run], value)
             yield family
-
-
-def _of_totals(totals: Totals) -> dict[str, float | None]:
-    wall = sum(totals.seconds.values())
-    return {
-        "goodput_ratio": totals.seconds.get(PRODUCTIVE, 0.0) / wall if wall else None,
-        "disruptions": totals.disruptions,
-        "devices": totals.devices,
-        "planned_steps": totals.total_steps,
-        "last_step_timestamp_seconds": totals.last_step_time,
-    }

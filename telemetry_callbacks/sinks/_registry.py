@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from ._console import ConsoleSink
 from ._logger import LoggerSink
 from ._maxtext import MaxTextSink
 from ._ml_diagnostics import MLDiagnosticsSink
+from ._mlflow import MLflowSink
+from ._mlflow_run import RUN_VARIABLE, is_mlflow_logger
+from ._opentelemetry import OpenTelemetrySink
 from ._prometheus import PrometheusSink
 from ._tensorboard import TensorBoardSink
 from ._wandb import WandbContext, WandbSink, is_wandb_logger
@@ -27,11 +31,13 @@ LOGGER = "logger"
 _CLASSES: dict[str, type[Sink]] = {
     "tensorboard": TensorBoardSink,
     "wandb": WandbSink,
+    "mlflow": MLflowSink,
     "cloud_logging": CloudLoggingSink,
     "ml_diagnostics": MLDiagnosticsSink,
     "cloud_monitoring": CloudMonitoringSink,
     "maxtext": MaxTextSink,
     "prometheus": PrometheusSink,
+    "otel": OpenTelemetrySink,
     "webhook": WebhookSink,
     "console": ConsoleSink,
     LOGGER: LoggerSink,
@@ -79,7 +85,9 @@ def _check_name(name: str) -> None:
     if name not in _CLASSES:
         near = difflib.get_close_matches(name.lower(), NAMES, n=1)
         hint = f' Did you mean "{near[0]}"?' if near else ""
-        if name.lower() in ("mlflow", "comet", "csv", "neptune"):
+        if name.lower() in ("opentelemetry", "otlp"):
+            hint = ' Did you mean "otel"?'
+        elif name.lower() in ("comet", "csv", "neptune"):
             hint = f' Give the Trainer that logger and use "{LOGGER}".'
         raise ValueError(f"Unknown sink {name!r}.{hint} The names are {', '.join(NAMES)}.")
     if name != LOGGER:
@@ -97,6 +105,7 @@ def make_sinks(
     It imports what the sinks need: on their own threads an import would hold the GIL in the midst of steps.
     """
     wandb_logger = next(filter(is_wandb_logger, surroundings.loggers), None)
+    mlflow_logger = next(filter(is_mlflow_logger, surroundings.loggers), None)
     sinks: list[Sink] = []
     if checked is None:
         if installed("tensorboard"):
@@ -104,6 +113,8 @@ def make_sinks(
         # Whoever has imported wandb may still call `wandb.init`. Until then this sink does nothing.
         if (wandb_logger is not None or "wandb" in sys.modules) and installed("wandb"):
             sinks.append(WandbSink())
+        if ("mlflow" in sys.modules or os.environ.get(RUN_VARIABLE)) and installed("mlflow"):
+            sinks.append(MLflowSink())
     else:
         sinks = [_CLASSES[sink]() if isinstance(sink, str) else sink for sink in checked if sink != LOGGER]
 
@@ -113,6 +124,11 @@ def make_sinks(
             wandb_logger, surroundings.axis, surroundings.logged, surroundings.wandb_step_key, catch_up
         )
         sink._surround(context, guard, may_start=checked is not None)
+
+    to_mlflow = [sink for sink in sinks if isinstance(sink, MLflowSink)]
+    for each in to_mlflow:
+        with guard.outside("finding the MLflow run"):
+            each._surround(mlflow_logger, surroundings.logged, may_start=checked is not None)
 
     if checked is not None and LOGGER in checked:
         if not surroundings.loggers:
@@ -124,10 +140,10 @@ def make_sinks(
         sinks += [
             LoggerSink(logger, surroundings.logged)
             for logger in surroundings.loggers
-            if not (to_wandb and logger is wandb_logger)
+            if not (to_wandb and logger is wandb_logger) and not (to_mlflow and logger is mlflow_logger)
         ]
-    for each in sinks:
+    for made in sinks:
         # What is missing or unknown is reported once, when the sink opens.
-        with guard.outside(f"loading the {name_of(each)} sink"), contextlib.suppress(ImportError, ValueError):
-            each._preload_imports()
+        with guard.outside(f"loading the {name_of(made)} sink"), contextlib.suppress(ImportError, ValueError):
+            made._preload_imports()
     return sinks

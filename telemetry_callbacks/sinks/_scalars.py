@@ -35,6 +35,15 @@ def numbers(values: Mapping[str, Any]) -> dict[str, float]:
     return found
 
 
+def summary_figures(report: Mapping[str, Any]) -> dict[str, float]:
+    """Give the report's main figures by name, for a tracker's table of runs."""
+    totals = ("goodput", "wall_seconds", "steps", "disruption_cost_seconds", "dropped_records")
+    found = {key: report.get(key) for key in totals} | {"attempts": len(report.get("attempts") or ()) or None}
+    for group in ("seconds", "step_time", "throughput"):
+        found |= {f"{group}/{key}": value for key, value in (report.get(group) or {}).items()}
+    return numbers(found)
+
+
 def timer_names(values: Mapping[str, float]) -> list[str]:
     return [match[1] for key in values if (match := _TIMER.fullmatch(key))]
 

@@ -16,7 +16,7 @@ from .._core.text import printable
 from ._alerts import AlertFilter, slack_text
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._files import checked_path
-from ._scalars import Scalars, numbers
+from ._scalars import Scalars, numbers, summary_figures
 from ._wandb_run import is_finished, run_of_logger, share, start_run, writes_trainer_step
 
 AXIS = "telemetry/step"
@@ -257,16 +257,8 @@ class _Rows:
         report: Mapping[str, Any] = record.values.get("report") or {}
         self.status, self.summarised_step = str(report.get("status", self.status)), record.step
         seconds = numbers(report.get("seconds") or {})
-        totals = ("goodput", "wall_seconds", "steps", "disruption_cost_seconds", "dropped_records")
-        summary: dict[str, Any] = {
-            "status": self.status,
-            "attempts": len(report.get("attempts") or ()) or None,
-            **numbers({key: report.get(key) for key in totals}),
-            **{f"seconds/{category}": value for category, value in seconds.items()},
-        }
-        for group in ("step_time", "throughput"):
-            summary |= {f"{group}/{key}": value for key, value in numbers(report.get(group) or {}).items()}
-        self.run.summary.update({f"telemetry/{k}": v for k, v in summary.items() if v is not None})
+        summary = {"status": self.status, **summary_figures(report)}
+        self.run.summary.update({f"telemetry/{key}": value for key, value in summary.items()})
         if seconds:
             bars = [list(pair) for pair in sorted(seconds.items(), key=lambda pair: -pair[1])]
             table = wandb.Table(columns=["category", "seconds"], data=bars)

@@ -36,10 +36,12 @@ print("late:", *sorted(set(sys.modules) - loaded))
         ('["console", MaxTextSink("memory://run/metrics.txt"), "prometheus"]', 60),
         ('["webhook"]', 1),
         ('["wandb"]', 60),
+        ('[OpenTelemetrySink("http://127.0.0.1:9")]', 1),
+        ('[MLflowSink(run_id="a", tracking_uri="http://127.0.0.1:9")]', 1),
         # With no credentials these stop early, but only after looking for them.
         ('["cloud_logging", "cloud_monitoring"]', 60),
     ],
-    ids=["tensorboard", "files", "webhook", "wandb", "google"],
+    ids=["tensorboard", "files", "webhook", "wandb", "otel", "mlflow", "google"],
 )
 def test_a_sinks_thread_imports_nothing(sinks, seconds, tmp_path, monkeypatch):
     for name in ("HOME", "CLOUDSDK_CONFIG", "WANDB_DIR"):

@@ -25,7 +25,8 @@ def test_names_and_objects_are_taken_alone_or_listed():
     ("given", "error", "advice"),
     [
         (["tensorbord"], ValueError, 'Did you mean "tensorboard"'),
-        (["mlflow"], ValueError, 'use "logger"'),
+        (["comet"], ValueError, 'use "logger"'),
+        (["opentelemetry"], ValueError, 'Did you mean "otel"'),
         (["console", "console"], ValueError, "twice"),
         ([ConsoleSink], TypeError, r"pass ConsoleSink\(\)"),
         ([None], TypeError, "subclass"),
@@ -86,6 +87,8 @@ def test_the_public_names():
         "Console",
         "Prometheus",
         "Webhook",
+        "MLflow",
+        "OpenTelemetry",
     ]
     assert set(sinks.__all__) == {
         "Record",

@@ -37,7 +37,8 @@ class Publisher(Listener):
         publish: Callable[[Sequence[Record]], None],
         rolling: Rolling | None = None,
     ) -> None:
-        self._attempt, self._earlier, self._details, self._publish = attempt, list(earlier), details, publish
+        self._attempt, self._earlier, self._publish = attempt, list(earlier), publish
+        self._details = details - {_details.PAGE}  # the others all need each row to be placed
         self._lenders = [breakdown.attempt for breakdown in reversed(earlier)]
         self._rolling = rolling or Rolling()
         self._step_times: list[int] = []
@@ -163,6 +164,10 @@ class Publisher(Listener):
         self._release()
         if report is not None:
             self._publish([summary_record(account, report)])
+
+    def offer_page(self, make: Callable[[], str | None]) -> None:
+        """After `finish`. A sink that wants the page calls `make`, on its own thread."""
+        self._publish([Record(_details.PAGE, 0, self._attempt.start_time, {"detail": make})])
 
     def _alert_of_crash_loop(self) -> None:
         """It does not wait for a step, as the next kill may come first."""
