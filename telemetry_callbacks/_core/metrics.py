@@ -27,6 +27,10 @@ DEVICE_TFLOPS_PER_SECOND = "perf/per_device_tflops_per_sec"
 MFU = "perf/mfu"
 TOTAL_SAMPLES = "perf/total_samples"
 TOTAL_TOKENS = "perf/total_tokens"
+GENERATION_RATE = "rollout/tokens_per_sec"
+COMPLETION_LENGTH = "rollout/mean_length"
+LONGEST_COMPLETION = "rollout/longest_length"
+WAIT_FOR_LONGEST = "rollout/wait_for_longest"
 LOSS = "learning/loss"
 LEARNING_RATE = "learning/current_learning_rate"
 GRAD_NORM = "learning/raw_grad_norm"
@@ -53,6 +57,12 @@ _TRAINING = [
     Metric("perf/epoch_seconds", "seconds", "That epoch's wall time in this attempt"),
     Metric("perf/epoch_steps", "count", "Its optimizer steps"),
     Metric("perf/epoch_samples", "count", "Its samples, for the whole job"),
+    Metric(GENERATION_RATE, "1/second", "The whole job's generated tokens over the time in rollouts"),
+    Metric(COMPLETION_LENGTH, "count", "Tokens in the mean completion"),
+    Metric(LONGEST_COMPLETION, "count", "Tokens in the longest completion of a rank's rollout, on average"),
+    Metric(
+        WAIT_FOR_LONGEST, "fraction", "The share of rollouts' time that the mean completion spent finished"
+    ),
     Metric(LOSS, "1", "The window's mean loss"),
     Metric(LEARNING_RATE, "1", "The rate that the window's last step used"),
     Metric(GRAD_NORM, "1", "L2 norm of that step's gradient, unscaled and before clipping"),

@@ -83,6 +83,13 @@ class Phase(Struct, array_like=True, gc=False):
     duration: int
 
 
+class Column(Struct, array_like=True, gc=False):
+    """One named value for each row."""
+
+    name: str
+    values: list[int]
+
+
 class Steps(_Record, tag="steps"):
     """Consecutive rows. A row holds all time from the end of one step to the end of the next.
 
@@ -100,6 +107,8 @@ class Steps(_Record, tag="steps"):
     stride: int = 1  # steps that each row finishes; 0 for the row still open
     batches: int = 1  # micro-batches that each row accumulated
     sizes: list[int] = []  # each row's work, such as its tokens; one value stands for all; 0 is unknown
+    parts: list[Column] = []  # of `compute`, such as the rollout; `parts.py` has the names
+    tallies: list[Column] = []  # of the rollouts in each row
 
 
 class Beat(_Record, tag="beat"):

@@ -7,9 +7,11 @@ from operator import add
 
 from msgspec.structs import replace
 
-from .records import Phase, Steps
+from .parts import is_member
+from .records import Column, Phase, Steps
 
 _COLUMNS = ("compute", "data", "other", "wait", "sync")
+_NAMED_COLUMNS = ("parts", "tallies")
 
 
 def filled(block: Steps, column: list[int]) -> list[int]:
@@ -32,6 +34,14 @@ def step_times(block: Steps) -> list[int]:
         if column:
             times = list(map(add, times, column))
     return times
+
+
+def in_parts(block: Steps) -> list[int]:
+    """Give how much of each row's compute lies in productive parts, such as a rollout."""
+    wholes = [column.values for column in block.parts if not is_member(column.name)]
+    if not wholes:
+        return [0] * len(block.compute)
+    return list(map(min, block.compute, map(sum, zip(*wholes, strict=True))))
 
 
 def sizes(block: Steps) -> list[int]:
@@ -66,8 +76,23 @@ def cut(block: Steps, first: int, last: int | None = None, *, at: int | None = N
         step=block.step + first * block.stride,
         phases=[replace(phase, row=phase.row - first) for phase in block.phases if first <= phase.row < last],
         sizes=block.sizes if len(block.sizes) < 2 else packed(block.sizes[first:last]),
+        parts=block.parts and _cut_named(block.parts, first, last),
+        tallies=block.tallies and _cut_named(block.tallies, first, last),
         **{name: getattr(block, name)[first:last] for name in _COLUMNS},
     )
+
+
+def _cut_named(columns: list[Column], first: int, last: int) -> list[Column]:
+    return [Column(column.name, values) for column in columns if any(values := column.values[first:last])]
+
+
+def _join_named(blocks: Sequence[Steps], kind: str) -> list[Column]:
+    by_name = [{column.name: column.values for column in getattr(block, kind)} for block in blocks]
+    pairs = list(zip(blocks, by_name, strict=True))
+    return [
+        Column(name, [value for block, own in pairs for value in filled(block, own.get(name, []))])
+        for name in dict.fromkeys(name for own in by_name for name in own)
+    ]
 
 
 def join(blocks: Sequence[Steps]) -> Steps:
@@ -86,7 +111,10 @@ def join(blocks: Sequence[Steps]) -> Steps:
     for block in blocks:
         phases += [replace(phase, row=phase.row + rows) for phase in block.phases]
         rows += len(block.compute)
-    return replace(blocks[0], phases=phases, **columns)
+    named = {
+        kind: _join_named(blocks, kind) for kind in _NAMED_COLUMNS if any(getattr(b, kind) for b in blocks)
+    }
+    return replace(blocks[0], phases=phases, **columns, **named)
 
 
 def is_sound(block: Steps) -> bool:
@@ -98,6 +126,9 @@ def is_sound(block: Steps) -> bool:
         return False
     for column in (block.compute, block.data, block.other, block.wait, block.sync):
         if column and (len(column) != rows or min(column) < 0):
+            return False
+    for named in (*block.parts, *block.tallies):
+        if len(named.values) != rows or min(named.values) < 0 or max(named.values) >= 2**53:
             return False
     if block.sizes and (
         len(block.sizes) not in (1, rows) or min(block.sizes) < 0 or max(block.sizes) >= 2**53

@@ -277,7 +277,7 @@ class Attempt:
             self._fold_other(event)
 
     def _fold_window(self, window: Window, timers: Mapping[str, TimerRange] | None, ranks: int) -> None:
-        window = self.ledger.close_window(window)
+        window = self.ledger.close_window(window, self.measurements.data_parallel_size)
         self.measurements.add_window(window)
         if self.listener is not None:
             if timers is None:

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections import Counter
 from itertools import accumulate
+from operator import sub
 from statistics import median_low
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from .._core.records import Event, Phase, Steps, Window
 from .histogram import Histogram, quantiles
 from .rules import StepRules, add_fixed_totals
 from .steps.model import StepModel
+from .steps.parts import PartModel, WholeCycles
 from .steps.starvation import Starvation
 
 WARM_UP_ROWS = 10  # warm-up ends here at the latest
@@ -42,9 +44,10 @@ class _Row(NamedTuple):
     step: int
     stride: int
     batches: int
-    compute: int
+    compute: int  # without its productive parts
     waits: int = 0  # for input and ranks
     other: int = 0
+    parts: int = 0
 
 
 class Ledger(Struct):
@@ -64,6 +67,7 @@ class Ledger(Struct):
     _steps_by_batches: Counter[int] = field(default_factory=Counter)
     _head: list[_Row] = []
     model: StepModel = field(default_factory=StepModel)
+    parts: PartModel = field(default_factory=PartModel)
     _starvation: Starvation = field(default_factory=Starvation)
     # The rows after the head, by stride and batches.
     _compute: dict[tuple[int, int], Histogram] = {}
@@ -75,6 +79,7 @@ class Ledger(Struct):
         twin.recent_stops, twin._gaps = dict(self.recent_stops), self._gaps.copy()
         twin._steps_by_batches = self._steps_by_batches.copy()
         twin._head, twin.model = list(self._head), self.model.copy()
+        twin.parts = self.parts.copy()
         twin._starvation = copy.copy(self._starvation)
         twin._compute = {key: histogram.copy() for key, histogram in self._compute.items()}
         twin._step_times = {key: histogram.copy() for key, histogram in self._step_times.items()}
@@ -92,10 +97,12 @@ class Ledger(Struct):
         self.end_step, self._shape = row_math.end_step(block), (stride, block.batches)
         self._steps_by_batches[block.batches] += stride * len(compute)
         head = min(len(compute), WARM_UP_ROWS - len(self._head))
-        for index, value in enumerate(compute[:head]):
-            step, other = block.step + index * stride, block.other[index] if block.other else 0
-            self._head.append(_Row(step, stride, block.batches, value, times[index] - value - other, other))
-        events = self.model.add(block, times, slowest) if stride else []
+        if head:
+            self._head += _first_rows(block, times, head)
+        if block.parts or block.tallies:
+            compute, events = self._add_rows_with_parts(block, times, slowest)
+        else:
+            events = self.model.add(block, times, slowest) if stride else []
         if message := self._starvation.check(
             self.steps, self.step_time, self._totals[categories.DATA_LOADING]
         ):
@@ -117,11 +124,22 @@ class Ledger(Struct):
         self._step_times[stride].add(times[head:])
         return events
 
-    def close_window(self, window: Window) -> Window:
-        """The window with the step time of its rows, since its own `time` leaves out `other`."""
+    def close_window(self, window: Window, replicas: float = 1) -> Window:
+        """Give the window with its rollouts' metrics, and with the step time of its rows.
+
+        Its own `time` leaves out `other`. `replicas` is the data-parallel size.
+        """
         steps, time = self.steps - self._window_start[0], self.step_time - self._window_start[1]
         self._window_start = (self.steps, self.step_time)
-        return replace(window, time=time * window.steps // steps) if steps else window
+        if not steps:
+            return window
+        if of_rollouts := self.parts.close_window(steps, self.end_step or 0, replicas):
+            window = replace(window, values=window.values | of_rollouts)
+        return replace(window, time=time * window.steps // steps)
+
+    def whole_cycles(self) -> WholeCycles:
+        """Give what turns the attempt's figures into those of whole cycles, from rollout to rollout."""
+        return self.parts.whole_cycles(self.steps, self.end_step or 0)
 
     def stops(self, category: str, open_row: Steps | None) -> int:
         """How often training stopped for a phase. Two saves with no step between them are one stop."""
@@ -155,7 +173,8 @@ class Ledger(Struct):
         open_shape = (self._shape[0], max(self._shape[1], batches))
         candidates = [(row.step, row.stride, row.batches, row.compute) for row in self._head]
         if open_row is not None and len(candidates) < _ALWAYS_WARM_ROWS:
-            candidates.append((open_row.step, *open_shape, open_row.compute[0]))
+            compute = open_row.compute[0] - row_math.in_parts(open_row)[0]
+            candidates.append((open_row.step, *open_shape, compute))
         long, expected = self.model.long_rows(), self.model.expected_in_opening((typical or 0) / batches)
         if open_row is not None and open_row.compute[0] > STALL_EXCESS:
             expected |= self.model.expected_next(open_row.step)
@@ -168,7 +187,10 @@ class Ledger(Struct):
                 warm_until = step + stride
             elif index + 1 >= _ALWAYS_WARM_ROWS:
                 break
-        return dataclasses.replace(rules, warm_until=warm_until)
+        part_stalls = {step: excess for step, excess in self.parts.stalls.items() if step >= warm_until}
+        if open_row is not None and (excess := self.parts.stall_in_open_row(open_row)):
+            part_stalls[open_row.step] = excess
+        return dataclasses.replace(rules, warm_until=warm_until, part_stalls=part_stalls)
 
     def totals(self, rules: StepRules, open_row: Steps | None = None) -> Counter[str]:
         """Microseconds by category. They add up to the rows' length exactly."""
@@ -190,18 +212,24 @@ class Ledger(Struct):
         counts = _scaled([(stride, 1, histogram) for stride, histogram in self._step_times.items()])
         settled = [row for row in self._head[1:] if row.step >= rules.warm_until]
         for row in settled or ([] if counts else self._head[-1:]):
-            counts[(row.compute + row.waits + row.other) // row.stride] += row.stride
+            counts[(row.compute + row.parts + row.waits + row.other) // row.stride] += row.stride
+        for row in self._head if settled and rules.typical is not None else ():
+            # To leave out a first rollout would make the rest of its cycle look too quick.
+            if row.parts and row not in settled:
+                usual = rules.usual(row.step, row.stride, row.batches)
+                counts[(usual + row.parts) // row.stride] += row.stride
         return counts
 
     def steady_time(self, rules: StepRules) -> int:
-        """All step time, less stalls and what the first steps took on top."""
+        """Give all step time, less stalls and what the first steps took on top, as if in whole cycles."""
         stalls = sum(excess for _, excess in self._stalls(rules))
         stalls += sum(
             rules.split(row.step, row.stride, row.batches, row.compute)[1]
             for row in self._head
             if row.step >= rules.warm_until
         )
-        return self.step_time - stalls - self.start_up_excess(rules, None, None)
+        start_up = self.start_up_excess(rules, None, None)
+        return self.step_time - stalls - start_up + self.whole_cycles().extra_time
 
     def ordinary_compute_since(self, stop: Stop, rules: StepRules) -> int:
         """The compute of the steps after a stop, less their stalls and warm-up."""
@@ -234,6 +262,20 @@ class Ledger(Struct):
         warm = [row for row in rows if row.step < rules.warm_until]
         return sum(rules.split(row.step, row.stride, row.batches, row.compute)[1] for row in warm)
 
+    def _add_rows_with_parts(
+        self, block: Steps, times: list[int], slowest: dict[int, int] | None
+    ) -> tuple[list[int], list[Event]]:
+        """Book the rows' productive parts, and show the step model only the rest, which it gives back."""
+        parts = row_math.in_parts(block)
+        for row, time in enumerate(parts, 1):
+            is_kept = self.kept_until is None or block.step + row * block.stride <= self.kept_until
+            self._totals[categories.PRODUCTIVE if is_kept else categories.LOST_PROGRESS] += time
+        rest = replace(block, compute=list(map(sub, block.compute, parts)))
+        events = self.model.add(rest, list(map(sub, times, parts)), slowest)
+        for event in events:
+            event.at += sum(parts)
+        return rest.compute, events + self.parts.add(block)
+
     def _add_stops(self, block: Steps) -> None:
         first_step = self._head[0].step if self._head else block.step
         by_stop: dict[tuple[int, str], list[Phase]] = {}
@@ -265,10 +307,21 @@ class Ledger(Struct):
             for step, row in rules.long.items()
             if step > self._head[-1].step and step >= since
         ]
-        for step, excess in self.model.unlisted_stalls:
+        in_parts = [(step, excess) for step, excess in rules.part_stalls.items() if step in self.parts.stalls]
+        for step, excess in (*self.model.unlisted_stalls, *in_parts):
             if step >= since:
                 stalls.append((rules.split(step, 1, 1, 0)[0], excess))
         return stalls
+
+
+def _first_rows(block: Steps, times: list[int], count: int) -> list[_Row]:
+    rows = []
+    for index, parts in enumerate(row_math.in_parts(block)[:count]):
+        step, compute = block.step + index * block.stride, block.compute[index]
+        other = block.other[index] if block.other else 0
+        waits = times[index] - compute - other
+        rows.append(_Row(step, block.stride, block.batches, compute - parts, waits, other, parts))
+    return rows
 
 
 def _scaled(histograms: list[tuple[int, float, Histogram]]) -> Counter[int]:

@@ -28,6 +28,7 @@ class StepRules:
     expected: Mapping[int, int] = field(
         default_factory=dict
     )  # by step: one step's compute, going by its size
+    part_stalls: Mapping[int, int] = field(default_factory=dict)  # by step: the excess of a productive part
 
     def usual(self, step: int, stride: int, batches: int) -> int:
         """The compute of that row, had it been ordinary. There must be a typical step."""
@@ -57,10 +58,9 @@ class StepRules:
     def totals(self, block: Steps) -> Counter[str]:
         totals = fixed_totals(block)
         if block.stride and self._is_plain(block):
-            totals[self._split_row(block, 0, 0)[0]] += sum(block.compute)
+            totals[self.split(block.step, block.stride, block.batches, 0)[0]] += sum(block.compute)
             return totals
-        for index, compute in enumerate(block.compute):
-            ordinary, excess, category = self._split_row(block, index, compute)
+        for compute, (ordinary, excess, category) in zip(block.compute, self._split_rows(block), strict=True):
             totals[ordinary] += compute - excess
             totals[category] += excess
         return totals
@@ -71,8 +71,9 @@ class StepRules:
         for phase in block.phases:
             phases.setdefault(phase.row, []).append(phase)
         columns = (row_math.filled(block, column) for column in (block.other, block.data, block.wait))
+        splits = self._split_rows(block)
         for index, (compute, other, data, wait) in enumerate(zip(block.compute, *columns, strict=True)):
-            ordinary, excess, category = self._split_row(block, index, compute)
+            ordinary, excess, category = next(splits)
             parts = [
                 (categories.OTHER, other),
                 (categories.DATA_LOADING, data),
@@ -84,16 +85,21 @@ class StepRules:
             yield row
             start = row[-1][2] if row else start
 
-    def _split_row(self, block: Steps, index: int, compute: int) -> tuple[str, int, str]:
-        return self.split(block.step + index * block.stride, block.stride, block.batches, compute)
+    def _split_rows(self, block: Steps) -> Iterator[tuple[str, int, str]]:
+        """Split each row. Its productive parts, such as a rollout, have been judged apart from the rest."""
+        for index, (compute, parts) in enumerate(zip(block.compute, row_math.in_parts(block), strict=True)):
+            step = block.step + index * block.stride
+            ordinary, excess, category = self.split(step, block.stride, block.batches, compute - parts)
+            yield ordinary, excess + min(parts, self.part_stalls.get(step, 0)), category
 
     def _is_plain(self, block: Steps) -> bool:
         """Whether all rows are alike: no warm-up, no stall, and all kept or all lost."""
         end, limit = row_math.end_step(block), self.kept_until
         if block.step < self.warm_until:
             return False
-        if self.long and not self.long.keys().isdisjoint(range(block.step, end, block.stride)):
-            return False
+        for unusual in (self.long, self.part_stalls):
+            if unusual and not unusual.keys().isdisjoint(range(block.step, end, block.stride)):
+                return False
         return limit is None or end <= limit or block.step >= limit
 
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from ..._core import row_math
-from ..._core.records import Phase, Steps
+from ..._core.records import Column, Phase, Steps
 
 Row = tuple[list[int], list[int], list[int], list[int]]  # compute, data, other and sync, each by rank
 
@@ -28,6 +29,9 @@ class Columns:
         self._flat = [array("q") for _ in range(4)]
         self._phase_totals: dict[tuple[int, str], int] = {}
         self._away: dict[int, dict[int, int]] = {}  # by row, then by place in `ranks`
+        self._in_parts: dict[int, array[int]] = {}  # by place in `ranks`
+        self._part_totals: dict[str, list[int]] = {}
+        self._tally_totals: dict[str, list[int]] = {}
 
     def add(self, rank: int, block: Steps) -> None:
         rows, index = len(block.compute), len(self.ranks)
@@ -45,6 +49,12 @@ class Columns:
             key, away = (phase.row, phase.category), self._away.setdefault(phase.row, {})
             self._phase_totals[key] = self._phase_totals.get(key, 0) + phase.duration
             away[index] = away.get(index, 0) + phase.duration
+        if block.parts:
+            self._in_parts[index] = array("q", row_math.in_parts(block))
+        for totals, named in ((self._part_totals, block.parts), (self._tally_totals, block.tallies)):
+            for each in named:
+                pairs = zip_longest(totals.get(each.name, ()), each.values, fillvalue=0)
+                totals[each.name] = list(map(sum, pairs))
         if self.own.at == 0:
             self.first_lengths.append(row_math.length(row_math.cut(block, 0, 1)))
 
@@ -57,6 +67,19 @@ class Columns:
         """Each rank's time in phases."""
         times = self._away.get(row)
         return None if times is None else [times.get(index, 0) for index in range(len(self.ranks))]
+
+    def outside_parts(self, row: int, times: list[int]) -> list[int]:
+        """Take each rank's productive parts off its time in a row."""
+        if not (in_parts := self._in_parts):
+            return times
+        return [max(0, time - in_parts[i][row]) if i in in_parts else time for i, time in enumerate(times)]
+
+    def mean_parts_and_tallies(self) -> list[list[Column]]:
+        ranks = len(self.ranks)
+        return [
+            [Column(name, [round(total / ranks) for total in totals[name][: self.common]]) for name in totals]
+            for totals in (self._part_totals, self._tally_totals)
+        ]
 
     def mean_phases(self, extra: dict[tuple[int, str], int]) -> list[Phase]:
         """Each is placed where rank zero had it. `extra` adds to the totals over ranks."""

@@ -33,6 +33,7 @@ def mean_rows(columns: Columns, padding: Sequence[int] | None, lags: Lags | None
     phases = columns.mean_phases({} if padding is None else {(0, categories.STARTUP): sum(padding)})
     result = MeanRows(Steps(own.at, own.step, [], [], [], [], [], phases, own.stride))
     mean = result.block
+    mean.parts, mean.tallies = columns.mean_parts_and_tallies()
     if len(columns.sizes) >= columns.common:
         mean.sizes = row_math.packed(columns.sizes[: columns.common])
     for row, (compute, data, other, sync) in enumerate(columns.rows()):
@@ -46,7 +47,8 @@ def mean_rows(columns: Columns, padding: Sequence[int] | None, lags: Lags | None
         mean.wait.append(round((sum(compute) - total) / ranks))
         mean.data.append(round(sum(data) / ranks))
         mean.other.append(round(sum(other) / ranks))
-        if (longest := max(working)) > max(STALL_EXCESS, _UNEVEN_RATIO * mean.compute[-1]):
+        judged = columns.outside_parts(row, working)
+        if (longest := max(judged)) > STALL_EXCESS and longest > _UNEVEN_RATIO * round(sum(judged) / ranks):
             result.slowest.append((row, longest))
         if lags is not None and not is_first:
             length = mean.compute[-1] + mean.wait[-1] + mean.data[-1] + mean.other[-1]
