@@ -57,6 +57,10 @@ class Row(Struct):
     total_steps: int | None = None
     progress: float | None = None
     remaining_seconds: float | None = None
+    step_seconds: float | None = None
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
     goodput: float | None = None
     wall_seconds: float | None = None
     device_seconds: float | None = None
@@ -103,6 +107,10 @@ def row_of(report: Report) -> Row:
         total_steps=progress.total_steps,
         progress=min(1.0, figures.steps / progress.total_steps) if progress.total_steps else None,
         remaining_seconds=progress.remaining_seconds,
+        step_seconds=figures.step_time.median_seconds,
+        samples_per_second=figures.throughput.samples_per_second,
+        tokens_per_second=figures.throughput.tokens_per_second,
+        mfu=figures.throughput.mfu,
         goodput=figures.goodput,
         wall_seconds=figures.wall_seconds,
         device_seconds=float(figures.device_seconds),

@@ -8,7 +8,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from ..._core import categories
-from ..._core.text import counted
+from ..._core.text import counted, duration
 from ..html.words import label, money, percent
 from ..text.summary import WIDTH, Line, wrapped
 from . import words
@@ -39,11 +39,15 @@ def fleet_lines(rows: Sequence[Row], summary: dict[str, Any], now: float, width:
 
 
 def _table(
-    headings: Sequence[str], rows: Sequence[tuple[Sequence[str], str]], width: int | None
+    headings: Sequence[str],
+    rows: Sequence[tuple[Sequence[str], str]],
+    width: int | None,
+    spare: Sequence[str] = (),
 ) -> list[Line]:
     """A heading that starts with ">" is over figures. Each row has cells and a style.
 
-    A column with nothing in it is left out, and the first and last are cut to fit `width`.
+    A column with nothing in it is left out, and the first and last are cut to fit `width`. If that is not
+    enough, the `spare` columns go, in their order.
     """
     kept = [
         at
@@ -53,6 +57,10 @@ def _table(
     table = [[label(cells[at], _LONGEST_CELL) for at in kept] for cells, _ in rows]
     table.insert(0, [headings[at].removeprefix(">") for at in kept])
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    if width is not None and spare and sum(widths[1:-1]) + 2 * len(widths) + _NARROW_NAME > width:
+        gone = headings.index(spare[0])
+        emptied = [([*cells[:gone], "", *cells[gone + 1 :]], style) for cells, style in rows]
+        return _table(headings, emptied, width, spare[1:])
     if width is not None:
         for at, narrowest in ((-1, _NARROW_TEXT), (0, _NARROW_NAME), (-1, 0)):
             excess = sum(widths) + 2 * (len(widths) - 1) - width
@@ -96,6 +104,8 @@ def _runs(rows: Sequence[Row], now: float, width: int | None) -> list[Line]:
         "Status",
         ">Steps",
         ">Done",
+        ">Step time",
+        ">Throughput",
         ">Goodput",
         ">Device-h",
         ">Cost",
@@ -107,13 +117,15 @@ def _runs(rows: Sequence[Row], now: float, width: int | None) -> list[Line]:
         state = words.state(row)
         cells = [words.name(row), state.upper() if state in _ALARMING else state]
         if row.status == DAMAGED:
-            cells += [*[_ABSENT] * 6, row.reason or ""]
+            cells += [*[_ABSENT] * 8, row.reason or ""]
         else:
             done = _ABSENT if row.progress is None else f"{int(row.progress * 100 + 1e-9)}%"
-            cells += [f"{row.steps:,}", done, _percent(row.goodput), words.hours(row.device_seconds or 0)]
+            pace = _ABSENT if row.step_seconds is None else duration(row.step_seconds)
+            cells += [f"{row.steps:,}", done, pace, words.throughput(row) or _ABSENT]
+            cells += [_percent(row.goodput), words.hours(row.device_seconds or 0)]
             cells += [_money(row.cost), words.ago(row, now), row.first_finding or ""]
         table.append((cells, "bold red" if state in _ALARMING else "yellow" if state == "failed" else ""))
-    return _table(headings, table, width)
+    return _table(headings, table, width, spare=(">Done", ">Last seen", ">Device-h", ">Cost"))
 
 
 def _totals(rows: Sequence[Row], summary: dict[str, Any], width: int) -> Iterator[Line]:

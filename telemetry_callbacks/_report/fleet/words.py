@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._core import categories
 from ..._core.text import counted
-from ..html.words import duration
+from ..html.words import duration, number
 from .row import DAMAGED, Row
 
 DEAD, HANGING = "dead", "hanging"
@@ -33,6 +33,13 @@ def state(row: Row) -> str:
 
 def steps(row: Row) -> str:
     return f"{row.steps:,}" + (f" of {row.total_steps:,}" if row.total_steps else "")
+
+
+def throughput(row: Row) -> str | None:
+    """Such as "1,200 tokens/s", or samples where tokens are not counted."""
+    if row.tokens_per_second is not None:
+        return f"{number(row.tokens_per_second)} tokens/s"
+    return None if row.samples_per_second is None else f"{number(row.samples_per_second)} samples/s"
 
 
 def ago(row: Row, now: float) -> str:

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from telemetry_callbacks._report.fleet import listing, text, totals
 from tests.report.fleet.journals import HOUR, NOW, attempt
+from tests.report.runs import job
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -35,17 +36,19 @@ def test_the_table_and_its_totals(command, two_runs):
         "Status",
         "Steps",
         "Done",
+        "Step time",
         "Goodput",
         "Device-h",
         "Cost",
         "Last seen",
         "First finding",
     ]
-    assert cells[1] == ["small", "completed", "100", "100%", "100.0%", "1.0", "2.00", "47.0 h ago"]
+    assert cells[1] == ["small", "completed", "100", "100%", "36.0 s", "100.0%", "1.0", "2.00", "47.0 h ago"]
     assert cells[2][1:] == [
         "failed",
         "100",
         "33%",
+        "36.0 s",
         "50.0%",
         "9.0",
         "-",
@@ -57,6 +60,24 @@ def test_the_table_and_its_totals(command, two_runs):
     assert ["Cost", "2.00, for the 1 run with a price"] in cells
     assert ["(none)", "1", "9.0", "90.0%", "50.0%", "-", "data_loading 50.0%"] in cells
     assert ["node", "2.0", "1", "0", "1.0", "1 exception, in 1 run"] in cells
+
+
+def test_a_slower_step_shows_though_it_has_the_better_goodput(clock, command):
+    job(clock, "quick", step=0.1, age=5)
+    job(clock, "slow", step=0.175, age=5)
+    job(clock, "text", step=0.1, tokens_per_batch=1000)
+    quick, slow, _ = command("runs", "--json").json["runs"]
+    assert slow["goodput"] > quick["goodput"]
+    assert (slow["step_seconds"], slow["samples_per_second"]) == pytest.approx((0.175, 4 / 0.175), rel=0.002)
+    cells = [re.split(r"\s{2,}", line)[3:5] for line in command("runs").out.splitlines()[:4]]
+    assert cells[1:] == [
+        ["100 ms", "40 samples/s"],
+        ["175 ms", "22.86 samples/s"],
+        ["100 ms", "10,000 tokens/s"],
+    ]
+    rows = listing.read_rows(["telemetry"])
+    narrow = text.fleet_lines(rows, {"last_seconds": None} | totals.summary(rows), NOW, 80)[:4]
+    assert "Throughput" in narrow[0].text and max(len(line.text) for line in narrow) <= 80
 
 
 @pytest.mark.parametrize("width", [80, 100])
