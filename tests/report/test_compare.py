@@ -26,7 +26,8 @@ def test_the_cause_is_named_though_lengths_differ(clock, command, change, cause,
     assert [row["category"] for row in comparison["training"] if row["beyond_noise"]] == [cause]
     assert f"B is slower: +{percent}.0%" in command(*PAIR, "--fail-if-slower", percent - 1, expect=1).out
     command(*PAIR, "--fail-if-slower", f"{percent + 1}%")
-    assert "B is faster" in command("compare", "telemetry/b", "telemetry/a", "--fail-if-slower", 0).out
+    faster = command("compare", "telemetry/b", "telemetry/a", "--fail-if-slower", 0, "--allow-shorter")
+    assert "B is faster" in faster.out
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -34,7 +35,8 @@ def test_noise_is_no_change_and_does_not_hide_one(clock, command, seed):
     noise = random.Random(seed)
     for name, steps, mean in (("a", 80, 0.1), ("b", 300, 0.1), ("c", 120, 0.125)):
         job(clock, name, steps, step=lambda _, mean=mean: mean * noise.lognormvariate(0, 0.2), age=3)
-    assert command(*PAIR, "--json", "--fail-if-slower", 0).json["verdict"] == "same"
+    assert command(*PAIR, "--json").json["verdict"] == "same"
+    command(*PAIR, "--fail-if-slower", 15)
     command("compare", "telemetry/a", "telemetry/c", "--fail-if-slower", 10, expect=1)
 
 

@@ -1,90 +1,113 @@
-"""A comparison for a terminal or a CI log."""
+"""A comparison as lines for a terminal or a CI log."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+
+from msgspec import structs
 
 from ..._core.text import counted, duration, printable
 from ..text.details import table
 from ..text.phrases import category_name
 from ..text.summary import Line, labelled, number, shortened, wrapped
+from .figures import labels
+from .schema import CategoryChange, Comparison, GateResult, RunInBrief
 
-_STYLES = {"slower": "bold red", "faster": "bold green", "same": "bold"}
+_STYLES = {
+    "slower": "bold red",
+    "failed": "bold red",
+    "faster": "bold green",
+    "passed": "bold green",
+    "same": "bold",
+    "inconclusive": "bold yellow",
+}
+_MOST_COLUMNS = 5  # of baselines
 
 
-def comparison_lines(comparison: dict[str, Any], width: int) -> list[Line]:
-    a, b = comparison["a"], comparison["b"]
-    compiler_ran = a["compiler_ran"] or b["compiler_ran"]
+def comparison_lines(comparison: Comparison, width: int) -> list[Line]:
+    runs = dict(zip(labels(len(comparison.baselines)), comparison.baselines, strict=True)) | {
+        "B": comparison.b
+    }
+    compiler_ran = any(run.compiler_ran for run in runs.values())
     apart = [
-        row | {"category": category_name(row["category"], compiler_ran)}
-        for row in comparison["start_and_restarts"]
+        structs.replace(row, category=category_name(row.category, compiler_ran))
+        for row in comparison.start_and_restarts
     ]
     changed = ", ".join(
-        f"{name} {' -> '.join('unset' if value is None else str(value) for value in values.values())}"
-        for name, values in comparison["settings"].items()
+        f"{name} {' -> '.join('unset' if value is None else str(value) for value in (change.a, change.b))}"
+        for name, change in comparison.settings.items()
     )
-    work = counted(a["steps"], "step") if comparison["unit"] == "step" else f"{comparison['unit']}s"
+    work = counted(comparison.a.steps, "step") if comparison.unit == "step" else f"{comparison.unit}s"
     sections = [
-        [_name("A", a), _name("B", b)],
-        wrapped(_verdict(comparison) + _apart(apart), width, style=_STYLES[comparison["verdict"]]),
-        _overview(a, b),
-        _changes(f"Training, for A's {work}", comparison["training"]),
+        [_name(label, run) for label, run in runs.items()],
+        wrapped(_verdict(comparison) + _apart(apart), width, style=_STYLES[comparison.verdict]),
+        _overview(dict(list(runs.items())[-_MOST_COLUMNS - 1 :])),
+        _changes(f"Training, for {next(iter(runs))}'s {work}", comparison.training),
         _changes("Not in the verdict", apart),
         labelled("Settings", changed, width),
-        [line for note in comparison["notes"] for line in wrapped(note, width, "Note: ")],
+        [line for note in comparison.notes for line in wrapped(note, width, "Note: ")],
+        wrapped(gate_in_words(gate), width, style=_STYLES[gate.outcome]) if (gate := comparison.gate) else [],
     ]
     return [line for section in sections if section for line in (*section, Line(""))][:-1]
 
 
-def _name(label: str, run: dict[str, Any]) -> Line:
-    which = f", run {run['run']} of {run['runs_in_folder']}" if run["runs_in_folder"] > 1 else ""
-    return Line(printable(f"{label}: {run['run_dir'] or run['run_name']}{which}"))
-
-
-def _apart(rows: list[dict[str, Any]]) -> str:
-    for row in rows:
-        if row["beyond_noise"]:
-            how = "more" if row["change_seconds"] > 0 else "less"
-            return f" Apart from that, {row['category']} took {duration(abs(row['change_seconds']))} {how}."
-    return ""
-
-
-def _verdict(comparison: dict[str, Any]) -> str:
-    change, noise, unit = comparison["change_percent"], comparison["noise_percent"], comparison["unit"]
-    if comparison["verdict"] == "same":
-        return f"No change beyond noise: {change:+.1f}% time per {unit}, and noise is {noise:.1f}%."
-    cause = "the steps themselves" if comparison["cause"] == "productive" else comparison["cause"]
+def gate_in_words(gate: GateResult) -> str:
+    if gate.outcome == "passed":
+        return f"The check passed: B is not slower by over {gate.limit_percent:g}%."
     return (
-        f"B is {comparison['verdict']}: {change:+.1f}% time per {unit}, and noise is {noise:.1f}%. "
-        f"The largest part is in {cause}."
+        f"The check {'failed' if gate.outcome == 'failed' else 'is inconclusive'}: {' '.join(gate.reasons)}"
     )
 
 
-def _overview(*runs: dict[str, Any]) -> list[Line]:
-    rows = [
-        ["Whole runs", "A", "B"],
-        ["steps", *(f"{run['steps']:,}" for run in runs)],
-        ["wall time", *(duration(run["wall_seconds"]) for run in runs)],
-        ["goodput", *(f"{run['goodput']:.1%}" for run in runs)],
-        ["median step", *(duration(run["step_time"]["median_seconds"]) for run in runs)],
+def _name(label: str, run: RunInBrief) -> Line:
+    which = f", run {run.run} of {run.runs_in_folder}" if run.runs_in_folder > 1 else ""
+    return Line(printable(f"{label}: {run.run_dir or run.run_name}{which}"))
+
+
+def _apart(rows: list[CategoryChange]) -> str:
+    for row in rows:
+        if row.beyond_noise:
+            how = "more" if row.change_seconds > 0 else "less"
+            return f" Apart from that, {row.category} took {duration(abs(row.change_seconds))} {how}."
+    return ""
+
+
+def _verdict(comparison: Comparison) -> str:
+    change, noise = comparison.change_percent, comparison.noise_percent
+    if change is None or noise is None:
+        return "B finished no step, so its speed is unknown."
+    against = " against the baselines' mean" if comparison.baselines[1:] else ""
+    figures = f"{change:+.1f}% time per {comparison.unit}{against}, and noise is {noise:.1f}%."
+    if comparison.cause is None:
+        return f"{'No change beyond noise' if comparison.verdict == 'same' else 'Inconclusive'}: {figures}"
+    cause = "the steps themselves" if comparison.cause == "productive" else comparison.cause
+    return f"B is {comparison.verdict}: {figures} The largest part is in {cause}."
+
+
+def _overview(runs: dict[str, RunInBrief]) -> list[Line]:
+    percent = "{:.1%}".format
+    figures: list[tuple[str, Callable[[RunInBrief], float | None], Callable[[float], str]]] = [
+        ("steps", lambda run: run.steps, "{:,}".format),
+        ("wall time", lambda run: run.wall_seconds, duration),
+        ("goodput", lambda run: run.goodput, percent),
+        ("median step", lambda run: run.step_time.median_seconds, duration),
+        ("samples/s", lambda run: run.throughput.samples_per_second, number),
+        ("tokens/s", lambda run: run.throughput.tokens_per_second, number),
+        ("MFU", lambda run: run.throughput.mfu, percent),
     ]
-    for label, key in (
-        ("samples/s", "samples_per_second"),
-        ("tokens/s", "tokens_per_second"),
-        ("MFU", "mfu"),
-    ):
-        values = [run["throughput"][key] for run in runs]
-        if None not in values:
-            rows.append([label, *(f"{value:.1%}" if key == "mfu" else number(value) for value in values)])
+    rows = [["Whole runs", *runs]]
+    for label, read, spell in figures:
+        values = [value for run in runs.values() if (value := read(run)) is not None]
+        if len(values) == len(runs):
+            rows.append([label, *map(spell, values)])
     return table(rows)
 
 
-def _changes(heading: str, changes: list[dict[str, Any]]) -> list[Line]:
+def _changes(heading: str, changes: list[CategoryChange]) -> list[Line]:
     rows = [[heading, "A", "B", "change", ""]]
     for row in changes:
-        change = row["change_seconds"]
+        change = row.change_seconds
         signed = ("-" if change < 0 else "+") + duration(abs(change)) if abs(change) >= 1e-6 else "none"
-        mark = "" if row["beyond_noise"] or signed == "none" else "noise"
-        times = (duration(row[f"{side}_seconds"]) for side in "ab")
-        rows.append([shortened(row["category"]), *times, signed, mark])
+        mark = "" if row.beyond_noise or signed == "none" else "noise"
+        rows.append([shortened(row.category), duration(row.a_seconds), duration(row.b_seconds), signed, mark])
     return table(rows) if changes else []

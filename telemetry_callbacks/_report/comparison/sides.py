@@ -1,0 +1,85 @@
+"""One run as a comparison sees it: its time, its amount of work, and how steady its steps were."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+
+from ..._core import categories as c
+from ..._ledger.account import Breakdown
+from ..model import Report
+from ..spending import spending
+from .schema import RunInBrief
+
+_MIN_WINDOWS = 4
+
+
+class ComparedRun:
+    """Times are seconds. `training` has the costs that recur, and `apart` those of starts and restarts."""
+
+    def __init__(self, report: Report) -> None:
+        self.figures, self._breakdowns = report._figures, report._account.breakdowns
+        spent = spending(report._account)
+        self.steps, self.stops = spent.steps, spent.stops
+        self.is_timed = bool(spent.steps and spent.stepping)
+        # A step that was lost later says as much about speed as one that was kept.
+        self.training = {**spent.recurring, c.PRODUCTIVE: spent.stepping, c.LOST_PROGRESS: 0.0}
+        self.apart = {category: sum(times) for category, times in spent.once.items()}
+        for category in (c.DOWNTIME, c.LOST_PROGRESS):
+            self.apart[category] = report._account.totals[category] / 1e6
+        self._step_times: Counter[int] = Counter()
+        for breakdown in self._breakdowns:
+            self._step_times.update(breakdown.ledger.step_time_counts(breakdown.rules))
+        total = sum(time * count for time, count in self._step_times.items())
+        self._mean_step = max(1.0, total / max(1, self._step_times.total()))
+
+    def in_brief(self) -> RunInBrief:
+        return RunInBrief(*(getattr(self.figures, name) for name in RunInBrief.__struct_fields__))
+
+    @property
+    def kept_steps(self) -> int:
+        """From where the run began, which need not be step 0, to where it stands."""
+        starts = (attempt.start_step for attempt in self.figures.attempts if attempt.start_step is not None)
+        return self.figures.steps - min(starts, default=0)
+
+    def per_step(self, amount: str) -> float | None:
+        """The samples or tokens in a step, if they were counted."""
+        measured = [each.attempt.measurements for each in self._breakdowns]
+        known = [figures for figures in measured if figures.amount_steps[amount]]
+        total = sum(figures.amounts[amount] * figures.data_parallel_size for figures in known)
+        return total / sum(f.amount_steps[amount] for f in known) if 0 < total < math.inf else None
+
+    def spread(self) -> float:
+        """The standard deviation of a step, as a share of it. Slow spells show only in the windows."""
+        squares = sum((time - self._mean_step) ** 2 * count for time, count in self._step_times.items())
+        spreads = [math.sqrt(squares / max(1, self._step_times.total() - 1))]
+        for breakdown in self._breakdowns:
+            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS:
+                steps = breakdown.ledger.steps / len(windows)
+                spreads.append(statistics.stdev(windows) * math.sqrt(steps))
+        return max(spreads) / self._mean_step
+
+    def disturbance(self) -> float:
+        """The share of the steps' time in the slowest step, or in spells, which may not come again."""
+        extra = max(self._step_times, default=0) - self._mean_step
+        in_spells = sum(
+            abs(statistics.fmean(windows) - statistics.median(windows)) * breakdown.ledger.steps
+            for breakdown in self._breakdowns
+            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS
+        )
+        return max(extra, in_spells) / (self._mean_step * self.steps)
+
+    def cpu_wait(self) -> float:
+        """The share of its time that the training thread waited for a processor."""
+        shares = [(each.attempt.cpu_wait, each.ledger.steps) for each in self._breakdowns]
+        return sum(share * steps for share, steps in shares if 0 < share <= 1) / self.steps
+
+
+def _windows(breakdown: Breakdown) -> list[float]:
+    """The mean step of each stretch of an attempt, without the warm-up and without a short last one."""
+    points = breakdown.attempt.measurements.step_trend.points()
+    means = [point.value for point in points if 2 * point.weight > points[0].weight]
+    if means:
+        means[0] -= breakdown.ledger.start_up_excess(breakdown.rules, None, None) / points[0].weight
+    return means

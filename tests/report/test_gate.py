@@ -1,0 +1,175 @@
+"""`compare --fail-if-slower`: 0 says that the run is fine, 1 that it is not, and 3 that nobody can tell."""
+
+import json
+import math
+import random
+import re
+
+import pytest
+
+from telemetry_callbacks import Telemetry
+from tests.report.runs import job
+from tests.support.accounting import journals, quiet
+from tests.support.loops import make_killed, train
+
+FAILED, INCONCLUSIVE = 1, 3
+
+
+@pytest.fixture
+def gate(command):
+    def run(*names, expect=0, limit=5, more=()):
+        """Gives the text on one line, after a check that the JSON says the same."""
+        arguments = ["compare", *(f"telemetry/{name}" for name in names), "--fail-if-slower", limit, *more]
+        result = command(*arguments, "--json", expect=expect)
+        outcome = {0: "passed", FAILED: "failed", INCONCLUSIVE: "inconclusive"}[expect]
+        assert result.json["gate"]["outcome"] == outcome
+        text = " ".join(command(*arguments, expect=expect).out.split())
+        assert all(reason in text and reason in result.err for reason in result.json["gate"]["reasons"])
+        return text
+
+    return run
+
+
+def jittery(seed, mean=0.1, deviation=0.5):
+    dice = random.Random(seed)
+    return lambda _: mean * dice.lognormvariate(-(deviation**2) / 2, deviation)
+
+
+def edit_end(name, **fields):
+    [path] = journals(name)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    path.write_text(
+        "".join(json.dumps(line | fields if line["type"] == "end" else line) + "\n" for line in lines)
+    )
+
+
+def test_the_same_run_passes(clock, gate):
+    job(clock, "a", 200)
+    job(clock, "b", 200, step=0.103)
+    assert "The check passed" in gate("a", "b")
+
+
+@pytest.mark.parametrize("steps", [0, 40, 200])
+def test_a_crash_fails_however_fast_it_was(clock, gate, steps):
+    job(clock, "a", 200)
+    job(clock, "b", steps, step=0.05, crashes=True, total_steps=200)
+    assert re.search(f"B failed at step {steps}.* raised Crash", gate("a", "b", expect=FAILED))
+    gate("a", "b", expect=FAILED, more=["--allow-shorter"])
+
+
+@pytest.mark.parametrize("ending", ["killed", "preempted", "interrupted"])
+def test_so_does_any_other_end_short_of_completion(clock, gate, ending):
+    job(clock, "a", 200)
+    job(clock, "b", 40, total_steps=200)
+    make_killed("b") if ending == "killed" else edit_end("b", status=ending)
+    assert f"B was {ending} at step 40 of 200" in gate("a", "b", expect=FAILED)
+
+
+@pytest.mark.parametrize(("loss", "first"), [(math.nan, 0), (math.nan, 120), (math.inf, 199)])
+def test_a_divergence_fails(clock, gate, loss, first):
+    job(clock, "a", 200)
+    with Telemetry(**quiet(run_name="b")) as telemetry:
+        for step in range(200):
+            with telemetry.step(step):
+                clock.sleep(0.1)
+                telemetry.record({"loss": loss if step >= first else 1.0})
+    assert f"NaN or infinite in step {first + 1}" in gate("a", "b", expect=FAILED)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"steps": 40}, "40 steps, against A's 200"),
+        ({"steps": 0}, "0 steps, against A's 200"),
+        ({"steps": 200, "start": 150}, "50 steps, against A's 200"),  # it found an old checkpoint
+        ({"steps": 200, "size": 2, "step": 0.05}, "400 samples, against A's 800"),
+        ({"steps": 200, "tokens_per_batch": 50, "step": 0.05}, "10,000 tokens, against A's 20,000"),
+    ],
+)
+def test_less_work_fails_unless_it_is_meant(clock, gate, change, told):
+    job(clock, "a", 200, tokens_per_batch=100)
+    job(clock, "b", **change)
+    assert f"B did less work: {told}" in gate("a", "b", expect=FAILED)
+    gate("a", "b", more=["--allow-shorter"], expect=0 if change["steps"] else FAILED)
+
+
+@pytest.mark.parametrize(
+    "change", [{"steps": 100, "size": 8, "step": 0.2}, {"steps": 200, "tokens_per_batch": 96, "step": 0.096}]
+)
+def test_the_same_work_in_other_steps_passes(clock, gate, change):
+    job(clock, "a", 200, tokens_per_batch=100)
+    job(clock, "b", **change)
+    gate("a", "b")
+
+
+def test_a_run_that_is_still_running_is_inconclusive(clock, gate):
+    job(clock, "a", 200)
+    with Telemetry(**quiet(run_name="b")) as telemetry:
+        for step in range(50):
+            with telemetry.step(step):
+                clock.sleep(0.1)
+        telemetry.state_dict()
+        while not journals("b"):
+            pass
+        assert "still running" in gate("a", "b", expect=INCONCLUSIVE)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_over_the_limit_is_inconclusive_and_the_length_that_it_names_decides(clock, gate, seed):
+    for index, name in enumerate("ab"):
+        job(clock, name, 70, step=jittery(10 * seed + index, deviation=0.25))
+    text = gate("a", "b", expect=INCONCLUSIVE)
+    assert "inconclusive" in text
+    steps = int(re.search(r"runs of about ([\d,]+) steps", text)[1].replace(",", ""))
+    gate("a", "b", limit=re.search(r"a limit of (\d+)%", text)[1])
+    for index, (name, mean) in enumerate({"c": 0.1, "d": 0.1, "e": 0.11}.items()):
+        job(clock, name, steps, step=jittery(10 * seed + index + 2, mean, 0.25))
+    gate("c", "d")
+    gate("c", "e", expect=FAILED)
+
+
+def test_a_change_far_beyond_the_noise_is_decided_all_the_same(clock, gate):
+    job(clock, "a", 70, step=jittery(1))
+    job(clock, "b", 70, step=jittery(2, mean=0.2))
+    gate("a", "b", expect=FAILED)
+    gate("b", "a")
+
+
+@pytest.mark.parametrize("slow", [range(120, 121), range(110, 135)])
+def test_one_disturbance_neither_fails_a_run_nor_hides_a_slower_one(clock, gate, slow):
+    job(clock, "steady", 300)
+    job(clock, "disturbed", 300, step=lambda step: 0.1 + (step in slow) * 3 / len(slow))
+    job(clock, "slower", 300, step=0.11)
+    gate("steady", "disturbed", expect=INCONCLUSIVE)
+    gate("disturbed", "slower", expect=INCONCLUSIVE)
+
+
+def test_stalls_that_keep_coming_fail(clock, gate):
+    job(clock, "a", 200)
+    job(clock, "b", 200, step=lambda step: 3 if step in (30, 70, 135, 180) else 0.1)
+    gate("a", "b", expect=FAILED)
+
+
+def test_a_wait_for_the_processor_is_noise(clock, gate):
+    job(clock, "a", 200)
+    job(clock, "b", 200, step=0.15)
+    gate("a", "b", expect=FAILED)
+    edit_end("b", cpu_wait=0.34)
+    assert "a host with a free processor" in gate("a", "b", expect=INCONCLUSIVE)
+
+
+def test_several_baselines_show_how_runs_differ(clock, gate, command):
+    for name, step in {"a1": 0.1, "a2": 0.1005, "a3": 0.0995, "odd": 0.12, "b": 0.11}.items():
+        job(clock, name, 200, step=step)
+    assert "B is 10.0% slower" in gate("a1", "a2", "a3", "b", expect=FAILED)
+    gate("a2", "a3", "a1")
+    assert "the baselines differ" in gate("a1", "a2", "odd", "b", expect=INCONCLUSIVE)
+    listed = command("compare", "telemetry/a1", "telemetry/a2", "telemetry/b", "--json").json["baselines"]
+    assert [each["run_name"] for each in listed] == ["a1", "a2"]
+
+
+def test_baselines_under_one_name(clock, gate, command):
+    for step in (0.1, 0.1, 0.11):
+        train(clock, [step] * 100)
+    assert "A2: " in gate("run", "run", more=["--run-a", 1, "--run-a", 2], expect=FAILED)
+    assert "only one A" in command("compare", *["telemetry/run"] * 3, "--run-a", 1, expect=2).err
