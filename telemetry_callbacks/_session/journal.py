@@ -37,7 +37,11 @@ class Place:
 class Journal:
     """`open` may come before `confirm`, so that an attempt has a journal before it is sure of its name."""
 
-    def __init__(self, log_dir: str, guard: Guard, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, log_dir: str, guard: Guard, on_change: Callable[[], None], on_folder: Callable[[str], None]
+    ) -> None:
+        """`on_folder` is called on this thread with each run folder that is chosen, before it is read."""
+        self._on_folder = on_folder
         self.place: Place | None = None
         self.confirmed = False  # the place is final
         self.previous: Outline | None = None  # for rank zero, the folder's last attempt before this one
@@ -183,6 +187,8 @@ class Journal:
             branch = as_branch(identity, self._log_dir)
             name = choose_name(branch or identity, self._log_dir, start)
         self.place = place = Place(name, storage.join(self._log_dir, name), branch is not None)
+        with self._guard.outside("Moving the stages before the fit into its folder"):
+            self._on_folder(place.run_dir)
         with self._guard.outside("Reading the run's earlier attempts"):
             files = runs.newest_files(place.run_dir, start.rank)
             self.previous = runs.newest(files) if start.rank == 0 else None

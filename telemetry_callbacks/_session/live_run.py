@@ -15,17 +15,19 @@ from msgspec import structs
 
 from .._core import alert_names, clock, metrics
 from .._core.guard import DEVICE_ERROR_NOTE, Guard, log
-from .._core.records import Begin, Carried, JournalRecord
+from .._core.records import FIT, Begin, Carried, JournalRecord, StageTotals
 from .._core.streams import print_harmlessly
 from .._core.text import printable
 from .._journal import storage
-from .._journal.loading import Run, fold_all
+from .._journal.loading import Run, fold_all, open_runs
+from .._journal.stage_folders import fit_folder
 from .._ledger.account import Account, build_account, carry, judge_all
 from .._ledger.attempt import Attempt
-from .._report.build import build_report, dropped_records
+from .._report.build import build_report, dropped_records, report_on
 from .._report.fleet.stored import keep_row
 from .._report.model import Report, render_html
 from .._report.publishing.publisher import Publisher, run_info, summary_record
+from .._report.stages import stage_totals
 from ..sinks import Record, TensorBoardSink, _details
 from . import summariser
 from .history import History, HistoryReader
@@ -120,6 +122,12 @@ class LiveRun:
         if self._run is None:
             return None
         return carry(self._account(), clock.current.wall())
+
+    def stage_totals(self) -> StageTotals | None:
+        """For a fit that may follow. None unless this is a stage."""
+        if self._attempt.start.stage == FIT:
+            return None
+        return stage_totals(self._account(), self._launch.before_call)
 
     def summary_so_far(self) -> Record | None:
         """Send the goodput as of now, and give a summary that goes with it."""
@@ -274,6 +282,7 @@ class LiveRun:
         if page and report._figures != self._figures_on_page:
             try:
                 self._write_page(report)
+                self._renew_page_of_fit(report)
                 self._figures_on_page = report._figures
             except OSError as error:
                 self._guard.fault("Writing the HTML report", error)
@@ -295,6 +304,15 @@ class LiveRun:
         else:
             write_page(report)  # with a note that it has no charts
             summariser.write_page_later(run.folder, self._attempt.start.token)
+
+    def _renew_page_of_fit(self, report: Report) -> None:
+        """So that it lists this stage, if that has followed a fit."""
+        if not (token := self._attempt.start.beside) or report._run.folder is None:
+            return
+        fit_dir = fit_folder(report._run.folder)
+        for fit in open_runs(fit_dir, clock.current.wall())[-1:]:
+            if fit.sources[-1].start.token == token:
+                write_page(report_on(fit))
 
     def _sum_up_late(self, closing: Close) -> None:
         with self._guard("Making the summary"):

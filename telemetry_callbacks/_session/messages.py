@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .._core.records import Carried, Ending, Exit, JournalRecord, Start
+from .._core.records import Carried, Ending, Exit, JournalRecord, StageTotals, Start
 from ..sinks import Record
 from ..sinks._dispatcher import Dispatcher
 from .naming import Identity
@@ -24,6 +24,7 @@ class Launch:
     carried: Carried | None
     peers: Peers
     dispatcher: Dispatcher | None
+    before_call: int = 0  # the microseconds of start-up before the framework was called
 
 
 class Wake:
@@ -73,3 +74,4 @@ class Snapshot:
     carried: Carried | None = None  # the run's totals, as of the latest request for them
     summary: Record | None = None  # as sinks get it, but of the run so far; only on request
     earlier_traces: int = 0  # those that the run's earlier attempts kept
+    stage: StageTotals | None = None  # of a stage that has ended

@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import dataclass, replace
 
-from .._core.records import Start
+from .._core.records import FIT, Start
 from .._core.text import is_plain
 from .._journal import runs, storage
 from .._journal.reader import Outline
@@ -107,11 +107,11 @@ def fresh_name(now: float, token: str) -> str:
     return f"run-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}-{token[:4]}"
 
 
-def launch_name(fit_number: int) -> str:
+def launch_name(fit_number: int, stage: str) -> str:
     """A name that ranks with no store can all arrive at: from their launcher's address."""
     cluster = re.sub(r'"task"\s*:\s*\{[^}]*\}', "", os.environ.get("TF_CONFIG", ""))
     launch = [os.environ.get(variable) for variable in _LAUNCH_VARIABLES]
-    return f"{_LAUNCH_PREFIX}{digest(launch, cluster, sys.argv[:1], fit_number)}"
+    return f"{_LAUNCH_PREFIX}{digest(launch, cluster, sys.argv[:1], fit_number, stage)}"
 
 
 def identify(
@@ -154,6 +154,10 @@ def choose_name(identity: Identity, log_dir: str, start: Start) -> str:
     """Reads the log folder where the attempt belongs to a family, or has a launch's name."""
     if identity.name is None and identity.family is None and identity.fresh.startswith(_LAUNCH_PREFIX):
         return launch_folder(identity.fresh, log_dir, start)
+    if identity.name is not None and start.stage != FIT:
+        # A fit under that name, in another process, stays what the name means.
+        last = runs.newest(runs.newest_files(storage.join(log_dir, identity.name)))
+        return f"{identity.name}/{start.stage}" if last and last.start.stage == FIT else identity.name
     if identity.name is not None or identity.family is None:
         return identity.name or identity.fresh
     taken = storage.sizes(log_dir)

@@ -8,8 +8,9 @@ import weakref
 from typing import ClassVar, Protocol
 
 from .._core import clock
-from .._core.records import Ending
+from .._core.records import FIT, Ending
 from .sigterm import SigtermWatch
+from .stages import seconds_in_stages
 
 
 class UnseenError(Exception):
@@ -21,10 +22,13 @@ class _OpenSession(Protocol):
 
     def forget_in_child(self) -> None: ...
 
+    def runs_on_this_thread(self) -> bool: ...
+
 
 class Process:
     fits = 0
     shared_fits = 0  # those with other ranks, which all count alike
+    shared_stages = 0  # counted apart, as one rank may predict alone
     has_notice = False  # of a preemption, which came too late for the last fit
     live: ClassVar[weakref.WeakSet[_OpenSession]] = weakref.WeakSet()
     # Of attempts that were closed off the main thread, where a signal handler cannot be removed.
@@ -36,12 +40,18 @@ class Process:
         for session in list(cls.live):
             session.close_if_abandoned()
 
+    @classmethod
+    def is_recording_this_thread(cls) -> bool:
+        cls.close_abandoned_fits()
+        return any(session.runs_on_this_thread() for session in list(cls.live))
 
-def start_up_seconds() -> float:
-    """The time before now that belongs to a fit which starts now."""
+
+def start_up_seconds(stage: str) -> float:
+    """The time before now that belongs to a fit or stage which starts now. A fit's leaves out any stages."""
     is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
-    is_older = Process.fits or is_interactive or may_be_reused_ray_worker()
-    return 0.0 if is_older else clock.current.process_age()
+    in_stages = seconds_in_stages()
+    is_older = Process.fits or is_interactive or may_be_reused_ray_worker() or (in_stages and stage != FIT)
+    return 0.0 if is_older else clock.current.process_age() - in_stages
 
 
 def may_be_reused_ray_worker() -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from .._core import clock as _clock
 from .._core.guard import Guard
-from .._core.records import FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
+from .._core.records import FIT, FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
 from .._core.streams import print_harmlessly
 from .._journal import storage
 from .._journal.runs import process_identity
@@ -43,6 +43,7 @@ from .recording.events import Entry, Switch
 from .recording.recorder import BUILTIN_TIMERS
 from .sampling import Sampler
 from .sigterm import SigtermWatch
+from .stages import StageLink
 from .state import Restored, to_state
 from .worker import Worker
 
@@ -58,6 +59,7 @@ class FitStart:
     world: World | None = None  # where the framework knows better than the launcher's variables
     job_folder: str | None = None  # shared by all attempts of the run and no other, such as its backups'
     checkpoint_folder: str | None = None  # where the framework saves, which may be shared with other runs
+    stage: str = FIT  # or "validate", "test" or "predict", in which each batch is a step
     handles_sigterm: bool = False  # the framework does, and ends the fit with an exception
     began_ns: int | None = None  # when the fit was called, if that was before the first hook
     is_repeat: bool = False  # the callback has seen a fit before
@@ -76,7 +78,10 @@ class Session:
         Process.close_abandoned_fits()
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
-        age = max(start_up_seconds(), (now_ns - (opening.began_ns or now_ns)) / 1e9)
+        self._called_ns = opening.began_ns or now_ns
+        age = max(start_up_seconds(opening.stage), (now_ns - self._called_ns) / 1e9)
+        self.stage, self._link = opening.stage, StageLink(opening.stage, options)
+        options = self._link.options
         saves = opening.checkpoint_folder, opening.job_folder, os.fspath(options.save_on_preemption or "")
         if (lasting := containers.lasting_log_dir(os.fspath(options.log_dir), saves)) is not None:
             options = replace(options, log_dir=lasting)
@@ -101,12 +106,14 @@ class Session:
         self._host, self._pod = (node, hostname) if node else (hostname, "")
         self._weights_key: str | None = None
         self._exit_watch: ExitWatch | None = None
-        self._fit_number = Process.fits = Process.fits + 1
+        self._fit_number = Process.fits = Process.fits + (self.stage == FIT)
         self._fresh_name = naming.fresh_name(now, self._token)
         self._automatic_labels = automatic_labels(self.guard)
         self._closers: dict[str, list[int]] = {}  # `setdefault` picks one, with no lock for a signal to meet
         self._is_over = threading.Event()
-        self._journal = Journal(storage.absolute(options.log_dir), self.guard, self.wake)
+        self._journal = Journal(
+            storage.absolute(options.log_dir), self.guard, self.wake, self._link.take_in_stages
+        )
         self._worker = Worker(
             options,
             self.timeline,
@@ -143,6 +150,11 @@ class Session:
     def run_dir(self) -> str | None:
         place = self._journal.place
         return None if place is None else place.run_dir
+
+    @property
+    def shown_run_dir(self) -> str | None:
+        """What the user's `run_dir` means: after a fit, that fit."""
+        return self.run_dir if self._link.fit is None else self._link.fit.run_dir
 
     @property
     def is_restored(self) -> bool:
@@ -204,7 +216,7 @@ class Session:
         if self.world.rank == 0:
             with self.guard.outside("Looking at the container"):
                 identity = self._identity(bool(step))
-                is_named = bool(identity.name or identity.family or step)
+                is_named = bool(identity.name or identity.family or step) or self.stage != FIT
                 containers.warn_of_gaps(
                     os.fspath(self.options.log_dir), is_named, self.world.size, self.guard
                 )
@@ -282,8 +294,11 @@ class Session:
 
     def discard(self) -> None:
         """This was no fit after all, as with a learning-rate search. Nothing of it remains."""
-        Process.fits -= not self.closed
+        Process.fits -= self.stage == FIT and not self.closed
         self._close(Close("completed", "", _DISCARD_SECONDS, discard=True))
+
+    def runs_on_this_thread(self) -> bool:
+        return not self.closed and self.timeline.thread == threading.get_ident()
 
     def forget_in_child(self) -> None:
         self.closed = True
@@ -317,6 +332,7 @@ class Session:
             self._stop_recording(closing)
             self._worker.close(closing)
             self._release()
+            self._tell_link(closing)
         finally:
             self._is_over.set()
         if self._worker.summary:
@@ -346,6 +362,12 @@ class Session:
             Process.has_notice = bool(self._noticed_at) and not self._agreement.is_due
         atexit.unregister(self._at_exit)
         Process.live.discard(self)
+
+    def _tell_link(self, closing: Close) -> None:
+        if not closing.discard:
+            with self.guard("Closing"):
+                seconds = (self.timeline.now_ns() - self._called_ns) / 1e9
+                self._link.end(self._journal.place, self._start(), seconds, self._worker.snapshot.stage)
 
     def _check_abandonment(self) -> None:
         """On the worker's thread, which cannot wait for itself."""
@@ -393,14 +415,16 @@ class Session:
         if world.size == 1:
             return Alone()
         if not store_available():
-            self._fresh_name = naming.launch_name(self._fit_number)
+            self._fresh_name = naming.launch_name(self._fit_number, self.stage)
             self.guard.note(
                 "The ranks have no store to meet in, so live figures are rank zero's. A report reduces the "
                 "other ranks' journals where it can read them."
             )
             return Alone()
-        Process.shared_fits += 1
-        mailbox = Mailbox(world, f"fit{Process.shared_fits}", self.guard)
+        Process.shared_fits += self.stage == FIT
+        Process.shared_stages += self.stage != FIT
+        channel = f"fit{Process.shared_fits}" if self.stage == FIT else f"stage{Process.shared_stages}"
+        mailbox = Mailbox(world, channel, self.guard)
         mailbox.on_announcement = self.wake
         if world.rank:
             return Follower(mailbox, world, hello)
@@ -415,7 +439,8 @@ class Session:
         carried = restored.carried if restored and is_ours else None
         if step and self._weights_key is not None and self.world.rank == 0:
             identity = replace(identity, weights_key=self._weights_key)
-        self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher))
+        before_call = (self._called_ns - self._origin_ns) // 1000
+        self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher, before_call))
 
     def _open_provisionally(self) -> None:
         """So that a kill before the first step leaves a trace."""
@@ -423,6 +448,8 @@ class Session:
             self._journal.open(self._identity(False), self._start())
 
     def _identity(self, resuming: bool) -> naming.Identity:
+        if self.stage != FIT:
+            return self._link.identity_of_stage(self._fresh_name)
         named, restored, folder = (
             self.options.run_name,
             self._restored or Restored(None, None),
@@ -451,6 +478,9 @@ class Session:
             labels=dict(self.options.labels or {}),
             automatic_labels=self._automatic_labels,
             oom_kills=self._oom_kills,
+            stage=self.stage,
+            beside=self._link.fit.token if self._link.fit else "",
+            stages_before=self._link.stages_before,
             pod=self._pod,
         )
 

@@ -288,6 +288,7 @@ class Worker:
         self.snapshot = Snapshot(self._recorder.timer_seconds(), run.carried() if run else None)
         if run is not None:
             with self._guard("Making the summary"):
+                self.snapshot = replace(self.snapshot, stage=run.stage_totals())
                 self.summary = run.sum_up(closing)
 
     def _record_end(self, closing: Close) -> End:

@@ -10,10 +10,15 @@ from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 from .._core.categories import EVALUATION
+from .._core.errors import InputError
 from .._core.guard import Guard, guarded
+from .._core.records import FIT
 from .._journal import storage
 from .._platform.timers import Timers, callback_timers
+from .._report.build import load_report
+from .._report.model import Report
 from .._session.options import Options
+from .._session.process import Process
 from .._session.session import Session
 from .._session.state import Restored, from_state
 from ..sinks import Sink
@@ -69,6 +74,7 @@ class Telemetry:
     _starts_itself = True
     # A callback's own object for the fit in progress. It is dropped at the close, and left out of copies.
     _fit: Any = None
+    _stage: Any = None  # likewise, for a validation, test or prediction outside a fit
 
     def __init__(
         self,
@@ -125,8 +131,11 @@ class Telemetry:
 
     @property
     def run_dir(self) -> str | None:
-        """The folder of the present or latest run, for `load_report`. None until the run has a name."""
-        known = self._session.run_dir if self._session is not None else self._last_run_dir
+        """The folder of the present or latest run, for `load_report`. None until the run has a name.
+
+        After a fit it stays that fit's, whatever validates, tests or predicts next.
+        """
+        known = self._session.shown_run_dir if self._session is not None else self._last_run_dir
         if known is None and self._options.run_name is not None:
             return storage.join(storage.absolute(self._options.log_dir), self._options.run_name)
         return known
@@ -185,9 +194,15 @@ class Telemetry:
         elif (training := self._training) is not None:
             training.record(values)
 
+    def report(self) -> Report:
+        """Read the report of the present or latest run, as `load_report(telemetry.run_dir)` does."""
+        if (run_dir := self.run_dir) is None:
+            raise InputError("There is no report yet, since nothing has run with this object.")
+        return load_report(run_dir)
+
     def state_dict(self) -> dict[str, Any]:
         """The run's name and totals, for a checkpoint."""
-        if (session := self._session) is not None:
+        if (session := self._session) is not None and session.stage == FIT:
             with self._guard("state_dict"):
                 return session.state()
         return dict(self._last_state)
@@ -202,7 +217,7 @@ class Telemetry:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and none of a running attempt."""
-        running = dict.fromkeys(("_session", "_training", "_loop", "_fit"))
+        running = dict.fromkeys(("_session", "_training", "_loop", "_fit", "_stage"))
         return {**vars(self), **running, "_guard": Guard()}
 
     def _live_loop(self) -> Loop | None:
@@ -220,9 +235,11 @@ class Telemetry:
     def _forget(self) -> None:
         """Drop the attempt that has closed, and keep its state for checkpoints and for the next fit."""
         if (session := self._session) is not None and not session.is_discarded:
-            self._last_state, self._last_run_dir = session.state(), session.run_dir
+            self._last_run_dir = session.shown_run_dir
+            if session.stage == FIT:
+                self._last_state = session.state()
         self._has_stopped = self._training is not None and self._training.progress.is_stopping
-        self._session = self._training = self._loop = self._fit = None
+        self._session = self._training = self._loop = self._fit = self._stage = None
         self._guard, self._ended = Guard(), True
 
     def _end(self, error: BaseException | None) -> None:
@@ -237,6 +254,7 @@ def open_training(
     """Start recording a fit. An adapter calls this in its first hook, with all of the fit's `callbacks`.
 
     It gives None if `telemetry` is disabled, has failed to start, or comes after another of its kind.
+    A stage inside a fit is a part of that fit, so it gets None too.
     """
     options = telemetry._options
     if not options.enabled:
@@ -247,9 +265,14 @@ def open_training(
         telemetry._guard.warn("second", "This fit already has a TelemetryCallback, so another does nothing.")
         return None
     with telemetry._guard("Starting"), ExitStack() as on_fault:
-        restored, telemetry._restored = telemetry._restored, None
-        last_fit = from_state(telemetry._last_state) if telemetry._last_state else None
-        session = Session(options, telemetry.timers, replace(start, is_repeat=last_fit is not None), restored)
+        restored = last_fit = None
+        if start.stage == FIT:
+            restored, telemetry._restored = telemetry._restored, None
+            last_fit = from_state(telemetry._last_state) if telemetry._last_state else None
+        elif Process.is_recording_this_thread():
+            return None
+        is_repeat = telemetry._last_run_dir is not None
+        session = Session(options, telemetry.timers, replace(start, is_repeat=is_repeat), restored)
         on_fault.callback(session.discard)  # with no steps to see, it would report a hang
         # A hand-written loop joins an earlier run only through `load_state_dict` or its name.
         training, tools = training_for(session, None if telemetry._starts_itself else last_fit)
