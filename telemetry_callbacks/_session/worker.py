@@ -21,6 +21,7 @@ from .._ledger.reduction.hosts import HostSamples
 from ..sinks import Record
 from .causes.search import CauseSearch
 from .hangs import HangWatch
+from .host_time import CpuWait, WallClockWatch
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Close, Launch, Message, Refresh, Snapshot, Wake
@@ -61,6 +62,7 @@ class Worker:
         self._causes = CauseSearch(timeline, self._recorder, options.find_causes, guard)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
+        self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)
         self._launch: Launch | None = None
         self._run: LiveRun | None = None  # rank zero's
         self._posted: list[JournalRecord] = []
@@ -195,11 +197,14 @@ class Worker:
         now = self._timeline.now_ns()
         records = self._recorder.drain(without_device=without_device)
         self._moved |= self._recorder.moved
-        records, self._posted = records + self._posted, []
+        records, self._posted = records + self._posted + self._wall_clock.check(self._recorder.step), []
+        if self._recorder.first_step is None:
+            self._cpu_wait.restart()
         if self._closing is None:
             open_row = self._recorder.open_row(now)
-            if row_math.length(open_row) >= _BEAT_AFTER or open_row.phases:
-                records.append(Beat(open_row))
+            # A reader looks only at a journal's end, so a shift is said again and again.
+            if row_math.length(open_row) >= _BEAT_AFTER or open_row.phases or self._wall_clock.shift:
+                records.append(Beat(open_row, self._wall_clock.shift))
         self._keep_own(records)
 
     def _exchange(self) -> None:
@@ -309,7 +314,13 @@ class Worker:
         self._read_inbox()
         self._drain(without_device=True)
         self._find_causes(is_last=True)
-        end = End(closing.status, self._recorder.open_row(0), closing.error)
+        end = End(
+            closing.status,
+            self._recorder.open_row(0),
+            closing.error,
+            self._wall_clock.shift,
+            self._cpu_wait.share(),
+        )
         self._keep_own([*self._new_drops(), end])
         return end
 
