@@ -13,7 +13,8 @@ from telemetry_callbacks import Telemetry
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks._core.patches import Patches
 from telemetry_callbacks._session.causes import search
-from telemetry_callbacks._session.causes.burst import Burst
+from telemetry_callbacks._session.causes.burst import CauseBurst
+from telemetry_callbacks._session.causes.scheduler import BurstScheduler
 from telemetry_callbacks._session.causes.stacks import Stacks
 from telemetry_callbacks._session.recording.timeline import Timeline
 from telemetry_callbacks._training.hooks import Hooks
@@ -46,10 +47,11 @@ def while_sampling(rounds):
     sampled, plain = [], []
     for _ in range(rounds):
         plain.append(seconds_a_step(30))
-        burst = Burst(Timeline(time.perf_counter_ns), Stacks(), search._BURST_SECONDS, True, Guard())
-        burst.start()
+        timeline = Timeline(time.perf_counter_ns)
+        scheduler = BurstScheduler(timeline, True, Guard())
+        scheduler.start(CauseBurst(timeline, Stacks(), search._BURST_SECONDS, True, Guard()))
         sampled.append(seconds_a_step(30))
-        burst.stop(1)
+        scheduler.close()
     print(f"A step during a burst: {slowdown(sampled, plain)}")
     return statistics.mean(sampled) / statistics.mean(plain) - 1
 

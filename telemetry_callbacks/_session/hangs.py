@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import traceback
 from collections.abc import Callable, Collection, Mapping
 
 from .._core import alert_names
@@ -13,7 +12,7 @@ from .._core.records import Event
 from .._core.text import duration, printable
 from .._platform.ranks.barrier import name_ranks
 from .._platform.ranks.flight_recorder import Collective, pending_collective
-from .causes.stacks import current_frames
+from .causes.frames import all_stacks
 from .peers import Moving, Peers, Stuck
 from .recording import timeline as tl
 
@@ -157,12 +156,12 @@ def _stacks() -> str:
     """Files, lines and functions only: source text could hold a secret."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     lines = []
-    for ident, frame in sorted(current_frames().items(), key=lambda item: names.get(item[0]) != "MainThread"):
+    for ident, stack in sorted(all_stacks().items(), key=lambda item: names.get(item[0]) != "MainThread"):
         name = names.get(ident, "unnamed")
         if not name.startswith("telemetry-"):
             lines.append(f"Thread {printable(name)}, most recent call last:")
             lines += [
-                f'  File "{printable(step.f_code.co_filename)}", line {line}, in {step.f_code.co_name}'
-                for step, line in reversed(list(traceback.walk_stack(frame)))
+                f'  File "{printable(code.co_filename)}", line {line}, in {code.co_name}'
+                for code, line, _ in reversed(stack)
             ]
     return "\n".join(lines)[:_MAX_STACK_CHARACTERS]

@@ -125,6 +125,7 @@ class Session:
             self.guard,
         )
         self.free_read_values = self._worker.free_read_values
+        self.bursts = self._worker.bursts
         self._sampler = Sampler(options, self.world, post, self.guard)
         self._sigterm = SigtermWatch(self._before_sigterm)
         self._agreement: Agreement | None = None

@@ -19,6 +19,7 @@ from .._core.records import Beat, Dropped, End, Event, JournalRecord
 from .._core.text import duration
 from .._ledger.reduction.hosts import HostSamples
 from ..sinks import Record
+from .causes.scheduler import BurstScheduler
 from .causes.search import CauseSearch
 from .hangs import HangWatch
 from .host_time import CpuWait, WallClockWatch
@@ -59,7 +60,8 @@ class Worker:
         self._reader = ValueReader(guard)
         self.free_read_values = self._reader.finished.clear
         self._recorder = Recorder(timeline.events, origin_ns, options.timer_log_level, self._reader, guard)
-        self._causes = CauseSearch(timeline, self._recorder, options.find_causes, guard)
+        self.bursts = BurstScheduler(timeline, options.find_causes, guard)
+        self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
         self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)

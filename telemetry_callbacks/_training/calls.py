@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._session.causes.stacks import current_frames
+from .._session.causes.frames import handled_exception, has_gil, is_on_stack
 from .._session.process import UnseenError
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -31,10 +31,8 @@ class FitCall:
 
     @property
     def is_running(self) -> bool:
-        frame = current_frames().get(self._thread)
-        while frame is not None and frame is not self._frame:
-            frame = frame.f_back
-        return frame is not None
+        # Without the GIL no other thread's stack can be read, so the fit is taken to go on.
+        return self._frame is not None and (is_on_stack(self._frame, self._thread) or not has_gil())
 
     def ending_on_error(
         self, end: Callable[[BaseException], None], expected: Callable[[BaseException], bool] | None = None
@@ -59,8 +57,7 @@ class FitCall:
         """For `FitStart`: the error of a `fit` that was left past every wrapper, as Ctrl-C can."""
         if self._frame is None or self.is_running:
             return None
-        handled: Any = sys._current_exceptions().get(self._thread)
-        error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+        error = handled_exception(self._thread)
         if error is None and (shown := getattr(sys, "last_value", None)) is not self._earlier_error:
             error = shown
         return error or UnseenError()

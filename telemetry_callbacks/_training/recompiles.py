@@ -9,6 +9,7 @@ import sys
 from types import CodeType
 from typing import Any
 
+from .._session.causes.frames import own_stack
 from .._session.causes.stacks import Stacks, is_users
 from .._session.recording.owners import CodeLocation
 from .._session.recording.timeline import Timeline
@@ -75,7 +76,7 @@ class Recompiles:
         """A library's function, such as an operation outside `jax.jit`, is placed at its caller's line."""
         file, number = code.co_filename, code.co_firstlineno
         if not is_users(code):
-            line, _ = Stacks(self._timeline.outer_lines).of_training(sys._getframe())
+            line, _ = Stacks(self._timeline.outer_lines).of_training(own_stack())
             if line is not None and line.kind == "line":
                 file, number = line.file, line.line
         return CodeLocation(

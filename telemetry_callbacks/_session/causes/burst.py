@@ -1,93 +1,73 @@
-"""One burst of samples, on a thread of its own."""
+"""A burst that finds the lines behind a cost that is known already: input, a save, or a slowdown."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from ..._core.categories import EVALUATION
 from ..._core.guard import Guard
 from ..recording import timeline as tl
 from ..recording.owners import CodeLocation, Sample, Span
 from .loader_workers import LoaderWorkers
-from .sampler import Look, looks
-from .stacks import Stacks, current_frames
+from .sampler import Look
+from .scheduler import Burst, Moment
+from .stacks import Stacks
 
 _LOOKS = 800
 _READ_SECONDS = 0.2
 
 
-class Burst:
-    """A longer one looks less often, so each costs the same. `in_workers` is for a wait for input."""
+class CauseBurst(Burst):
+    """Samples stacks for `seconds`. The number of looks is fixed, which bounds the cost.
+
+    With `in_workers` it also samples the threads and processes that make batches.
+    """
 
     def __init__(
         self, timeline: tl.Timeline, stacks: Stacks, seconds: float, in_workers: bool, guard: Guard
     ) -> None:
-        self.seconds = seconds
-        # The lines of those who make batches, with ns.
-        self.produced: deque[tuple[CodeLocation, int]] = deque()
-        self.ended_ns: int | None = None
+        super().__init__(seconds / _LOOKS)
+        self.seconds = self._seconds_left = seconds
+        self.produced: deque[tuple[CodeLocation, int]] = deque()  # the batch makers' lines, with ns
         self._timeline, self._stacks = timeline, stacks
         self._in_workers, self._guard = in_workers, guard
-        self._stop = threading.Event()
-        self._unstarted = [threading.Thread(target=self._run, name="telemetry-burst", daemon=True)]
-        self._thread = self._unstarted[0]
+        self._workers: LoaderWorkers | None = None
+        self._threads: list[int] = []
+        self._read_at = 0.0
 
-    @property
-    def has_started(self) -> bool:
-        return not self._unstarted
+    def open(self, resources: contextlib.ExitStack) -> None:
+        if self._in_workers:
+            self._workers = LoaderWorkers(self.interval, self._seconds_left, self._is_training, self._guard)
+            resources.callback(self._workers.close)
+            resources.callback(self._read_workers)
 
-    def start(self) -> None:
-        """From any thread, any number of times."""
-        with self._guard.outside("Starting a burst"), contextlib.suppress(IndexError):
-            self._unstarted.pop().start()
+    def other_threads(self) -> Iterable[int]:
+        return self._threads if self._in_workers else ()
 
-    def stop(self, timeout: float) -> None:
-        self._unstarted.clear()
-        self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join(timeout)
+    def keep(self, look: Look) -> None:
+        moment: Moment = look.seen
+        stacks, training = self._stacks, self._timeline.thread
+        line, may_wait = stacks.of_training(moment.stacks.get(training, []))
+        for collector, ns in look.parts:
+            sample = Sample(line, collector or moment.hook, may_wait, ns)
+            self._timeline.spans.append(Span(sample, moment.now_ns, moment.now_ns))
+        if self._in_workers and may_wait and self._is_training():
+            for thread, stack in moment.stacks.items():
+                if thread != training and (producer := stacks.of_producer(stack)):
+                    self.produced.append((producer, look.elapsed_ns))
+        if time.monotonic() >= self._read_at:
+            self._read_workers()
+        self._threads = moment.threads
+        self._seconds_left -= look.elapsed_ns / 1e9
+        self.is_over |= self._seconds_left <= 0
 
-    def _run(self) -> None:
-        interval, workers, due = self.seconds / _LOOKS, None, 0.0
-        moments = looks(self._see, self._timeline.native_id, interval, self.seconds, self._stop)
-        try:
-            with self._guard("Sampling"), contextlib.closing(moments):
-                if self._in_workers:
-                    workers = LoaderWorkers(interval, self.seconds, self._is_training, self._guard)
-                for look in moments:
-                    self._keep(look)
-                    if workers is not None and time.monotonic() >= due:
-                        due = time.monotonic() + _READ_SECONDS
-                        self.produced += workers.take()
-                if workers is not None:
-                    self.produced += workers.take()
-        finally:
-            if workers is not None:
-                workers.close()
-            self.ended_ns = self._timeline.now_ns()
+    def _read_workers(self) -> None:
+        self._read_at = time.monotonic() + _READ_SECONDS
+        if self._workers is not None:
+            self.produced += self._workers.take()
 
     def _is_training(self) -> bool:
         return not any(frame[0] == EVALUATION for frame in self._timeline.stack[:])
-
-    def _see(self) -> tuple[int, Sample, list[CodeLocation]]:
-        timeline, stacks = self._timeline, self._stacks
-        now, hooks, state = timeline.now_ns(), timeline.hooks[-1:], timeline.stack[-1]
-        frames = current_frames()
-        del frames[threading.get_ident()]  # it leads back here, and a cycle would keep the job's tensors
-        line, may_wait = stacks.of_training(frames.pop(timeline.thread, None))
-        # A phase inside a hook, such as a save, is not the hook's time.
-        hook = hooks[0][0] if hooks and hooks[0][1] is state else None
-        producers = []
-        if self._in_workers and may_wait and self._is_training():
-            producers = [found for frame in frames.values() if (found := stacks.of_producer(frame))]
-        return now, Sample(line, hook, may_wait, 0), producers
-
-    def _keep(self, look: Look) -> None:
-        now, (line, hook, may_wait, _), producers = look.seen
-        for collector, ns in look.parts:
-            self._timeline.spans.append(Span(Sample(line, collector or hook, may_wait, ns), now, now))
-        for producer in producers:
-            self.produced.append((producer, look.elapsed_ns))

@@ -3,35 +3,39 @@
 A worker unpickles each index that it is sent. During a burst the index travels inside a `_Carrier`, which
 starts a sampler there as it is unpickled, and turns into the very same index. So nothing is installed in a
 healthy job's workers, and no seed, order or `worker_init_fn` is touched. Samples come back through a file.
+On Linux it has no name, so that no kill can leave it behind, and workers reach it through /proc.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from msgspec import DecodeError, json
 
 from ..._core.guard import Guard
 from ..._core.patches import Patches
 from ..recording.owners import CodeLocation
-from .sampler import looks
-from .stacks import Stacks, current_frames
+from .frames import Action, StackReading, run_at_once
+from .sampler import Alarm, looks
+from .stacks import Stacks
 
 _REPORT_SECONDS = 0.1  # a worker is ended without notice when its epoch is
 _decode = json.Decoder(list[tuple[CodeLocation, int]]).decode
-_followed: dict[int, str] = {}  # in a worker: by process id, the latest order's file
+_followed: dict[int, bytes] = {}  # in a worker: by process id, the latest order's token
 
 
 class _Order(NamedTuple):
     path: str
+    token: bytes  # the file's first bytes, since its path may come to mean another file
     interval: float
     until: float  # Unix time
 
@@ -54,11 +58,9 @@ class LoaderWorkers:
         self._file: Any = None
         self._rest = b""
         with guard.outside("Preparing to look inside the loader's workers"):
-            handle, path = tempfile.mkstemp(prefix="telemetry-burst-")
-            self._file, self._order = (
-                os.fdopen(handle, "rb", 0),
-                _Order(path, interval, time.time() + seconds),
-            )
+            self._file, path = _file_for_samples()
+            self._order = _Order(path, os.urandom(16), interval, time.time() + seconds)
+            self._file.write(self._order.token)
             unseen = "This version of torch differs, so lines inside loader workers are not found."
             if (torch := sys.modules.get("torch.utils.data.dataloader")) is not None:
                 iterator = getattr(torch, "_MultiProcessingDataLoaderIter", None)
@@ -82,8 +84,6 @@ class LoaderWorkers:
         self._patches.undo()
         if self._file is not None:
             self._file.close()
-            with contextlib.suppress(OSError):
-                os.unlink(self._order.path)
 
     def _in_torch(self, next_index: Callable[[Any], Any]) -> Callable[..., Any]:
         def next_carried_index(iterator: Any) -> Any:
@@ -112,13 +112,22 @@ class LoaderWorkers:
         return apply_carried
 
 
+def _file_for_samples() -> tuple[IO[bytes], str]:
+    """An open file that is gone once it is closed, and the path by which another process opens it."""
+    if os.path.isdir(descriptors := f"/proc/{os.getpid()}/fd"):
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        return file, f"{descriptors}/{file.fileno()}"
+    named = tempfile.NamedTemporaryFile(buffering=0, prefix="telemetry-burst-")  # noqa: SIM115
+    return named, named.name
+
+
 # In a worker, which has no guard to tell of a fault. A sample is never worth the worker.
 
 
 def _arrive(index: Any, order: _Order) -> Any:
     with contextlib.suppress(Exception):
-        if _followed.get(os.getpid()) != order.path:
-            _followed[os.getpid()] = order.path
+        if _followed.get(os.getpid()) != order.token:
+            _followed[os.getpid()] = order.token
             arguments = order, threading.get_ident(), threading.get_native_id()
             threading.Thread(target=_sample, args=arguments, name="telemetry-burst", daemon=True).start()
     return index
@@ -127,10 +136,12 @@ def _arrive(index: Any, order: _Order) -> Any:
 def _sample(order: _Order, thread: int, native_id: int) -> None:
     stacks, found, due = Stacks(), Counter[CodeLocation](), 0.0
 
-    def see() -> CodeLocation | None:
-        return stacks.of_producer(current_frames().get(thread))
+    def see(sleep: Action) -> CodeLocation | None:
+        reading = StackReading([thread])
+        run_at_once(sleep, reading.action)
+        return stacks.of_producer(reading.stacks[thread])
 
-    moments = looks(see, native_id, order.interval, order.until - time.time(), threading.Event())
+    moments = looks(see, native_id, lambda: order.interval if time.time() < order.until else None, Alarm())
     with contextlib.suppress(Exception), contextlib.closing(moments):
         for line, _, parts in moments:
             if line is not None:
@@ -138,9 +149,23 @@ def _sample(order: _Order, thread: int, native_id: int) -> None:
                     found[owner or line] += ns
             if time.monotonic() >= due:
                 due = time.monotonic() + _REPORT_SECONDS
-                handle = os.open(order.path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_NOFOLLOW", 0))
-                try:
-                    os.write(handle, json.encode(list(found.items())) + b"\n")
-                finally:
-                    os.close(handle)
+                if not _send(order, json.encode(list(found.items())) + b"\n"):
+                    return
                 found.clear()
+
+
+def _send(order: _Order, line: bytes) -> bool:
+    """Appends to the order's file. False if the burst is over, and its descriptor now serves the job."""
+    if not stat.S_ISREG(os.stat(order.path).st_mode):
+        return False
+    with open(order.path, "rb", buffering=0) as file:
+        if file.read(len(order.token)) != order.token:
+            return False
+        # Through the file that was just checked, where there is a way to it.
+        checked = f"/proc/self/fd/{file.fileno()}" if order.path.startswith("/proc/") else order.path
+        handle = os.open(checked, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(handle, line)
+        finally:
+            os.close(handle)
+    return True

@@ -5,16 +5,19 @@ signal handler, so debuggers, coverage and Dynamo never meet it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import sys
 import threading
 import time
 from collections.abc import Callable, Generator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..recording.owners import CodeLocation
 from .collector import CollectorWatch
+from .frames import Action, keep
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
 # loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
@@ -43,11 +46,27 @@ class Look(NamedTuple):
     parts: list[tuple[CodeLocation | None, int]]
 
 
-def looks(
-    see: Callable[[], Any], native_id: int, interval: float, seconds: float, stop: threading.Event
-) -> Generator[Look, None, None]:
-    """Calls `see` at each moment to look at the thread `native_id`.
+class Alarm:
+    """A sleep that another thread can cut short. Unlike an `Event`'s, it runs no Python code as it ends."""
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def sleep(self, seconds: float, was_rung: list[bool]) -> Action:
+        return keep(was_rung, self._lock.acquire, True, seconds)
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is ringing already
+            self._lock.release()
+
+
+def looks(
+    see: Callable[[Action], Any], native_id: int, next_interval: Callable[[], float | None], alarm: Alarm
+) -> Generator[Look, None, None]:
+    """Looks at the thread `native_id` until `next_interval` gives None.
+
+    `see` is given the sleep before each look, and runs it at once with the actions that do the looking.
     A call that keeps the GIL delays the look until it returns, and so gets its whole length.
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
@@ -58,15 +77,16 @@ def looks(
             _own_intervals.append(sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_SECONDS)
         last = time.perf_counter_ns()
-        end = last + seconds * 1e9
-        while last < end:
+        while (interval := next_interval()) is not None:
             scale.step_aside()
             pause = interval * (0.5 + jitter.random())
-            due = time.perf_counter_ns() + round(pause * 1e9)
-            time.sleep(pause) if pause < 0.01 else stop.wait(pause)
-            if stop.is_set():
-                return
-            seen, now = see(), time.perf_counter_ns()
+            was_rung: list[bool] = []
+            times: list[int] = []
+            read_clock = functools.partial(keep, times, time.perf_counter_ns)
+            seen = see(chain(read_clock(), alarm.sleep(pause, was_rung), read_clock()))
+            if was_rung[0]:
+                continue
+            due, now = times[0] + round(pause * 1e9), times[1]
             parts: list[tuple[CodeLocation | None, int]] = [
                 (span.what, span.end_ns - span.start_ns)
                 for span in collector.take()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -23,20 +24,19 @@ from ..._core.text import well_formed
 from ..recording.owners import CodeLocation, Sample, Span
 from ..recording.recorder import Recorder
 from ..recording.timeline import Timeline
-from .burst import Burst
+from .burst import CauseBurst
 from .collector import EXPLICIT, CollectorWatch
 from .samples import FEWEST_LOOKS, Samples
+from .scheduler import BurstScheduler, rest_after
 from .stacks import Stacks
 
 _SEARCHED = (DATA_LOADING, OTHER, CHECKPOINT_SAVE)
 _IN_STEPS = (PRODUCTIVE, DATA_LOADING, OTHER)
 _BURST_SECONDS, _BURST_STEPS = 4.0, 4
 _MAX_RETRIES = 3  # each four times as long, for a cost that comes too seldom for a short burst to meet
-_FIRST_REST, _LONGEST_REST = 40.0, 900.0
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 2.0, 600.0  # between two records
 _NOTEWORTHY, _LEAST_NS = 0.005, 10_000_000
 _MAX_SUSPECTS, _MAX_PAUSES = 16, 128
-_STOP_SECONDS = 0.2
 _FINEST_SECONDS = 0.0002  # of a step's input; samples cannot tell the lines in less apart
 
 _Times = dict[tuple[str, CodeLocation], float]  # nanoseconds by category and culprit
@@ -45,8 +45,10 @@ _Times = dict[tuple[str, CodeLocation], float]  # nanoseconds by category and cu
 class CauseSearch:
     """For the worker thread alone, but for `close`."""
 
-    def __init__(self, timeline: Timeline, recorder: Recorder, may_sample: bool, guard: Guard) -> None:
-        self._timeline, self._recorder, self._may_sample, self._guard = timeline, recorder, may_sample, guard
+    def __init__(
+        self, timeline: Timeline, recorder: Recorder, scheduler: BurstScheduler, guard: Guard
+    ) -> None:
+        self._timeline, self._recorder, self._scheduler, self._guard = timeline, recorder, scheduler, guard
         self._collector = CollectorWatch(timeline.now_ns)
         recorder.spans.source = self._spans
         self._unwritten: _Times = defaultdict(float)
@@ -55,7 +57,7 @@ class CauseSearch:
         self._explicit_ns = 0
         self._explicit = EXPLICIT  # with its line, once that is known
         self._began_ns = self._written_ns = timeline.now_ns()
-        self._burst: Burst | None = None
+        self._burst: CauseBurst | None = None
         self._bursts = self._unwritten_bursts = self._retries = self._slowdowns = 0
         self._rest_until = 0.0
         self._sought: list[str] = []
@@ -82,14 +84,13 @@ class CauseSearch:
         period = min(max(_SHORTEST_PERIOD, (now - self._began_ns) / 1e10), _LONGEST_PERIOD)
         if is_last or has_ended or now - self._written_ns >= period * 1e9:
             records += self._write(rank, now)
-        if self._may_sample and not is_last and self._recorder.first_step is not None:
+        if self._scheduler.may_sample and not is_last and self._recorder.first_step is not None:
             self._consider_burst(slowdowns)
         return records
 
     def close(self) -> None:
         self._collector.close()
-        if (burst := self._burst) is not None:
-            burst.stop(_STOP_SECONDS)
+        self._scheduler.close()
 
     def _spans(self) -> Iterator[Span]:
         spans = self._timeline.spans
@@ -136,12 +137,12 @@ class CauseSearch:
         if not steps or not (is_slowdown or is_new or (costly and time.monotonic() >= self._rest_until)):
             return
         if self._burst is not None:
-            self._burst.stop(_STOP_SECONDS)
+            self._scheduler.cancel(self._burst)
             self._end_burst()
         seconds = max(_BURST_SECONDS, _BURST_STEPS * times.total() / steps / 1e9)
         seconds *= 1 if is_slowdown else 4**self._retries
         stacks, in_workers = Stacks(self._timeline.outer_lines), is_slowdown or DATA_LOADING in costly
-        burst = self._burst = Burst(self._timeline, stacks, seconds, in_workers, self._guard)
+        burst = self._burst = CauseBurst(self._timeline, stacks, seconds, in_workers, self._guard)
         self._samples, self._sought = Samples(), costly
         self._has_sought.update(costly)
         self._rest_until = float("inf")
@@ -149,9 +150,9 @@ class CauseSearch:
             self._share_out()  # the time so far was spent as before
             self._profiled = (recorder.step, times, defaultdict(float))
         if costly == [CHECKPOINT_SAVE] and not is_slowdown:
-            self._timeline.before_save = burst.start
+            self._timeline.before_save = functools.partial(self._scheduler.start, burst)
         else:
-            burst.start()
+            self._scheduler.start(burst)
 
     def _costly(self, times: Counter[str], steps: int) -> list[str]:
         """What would make a finding that no hook or collection explains, if the job went on as long again."""
@@ -191,7 +192,7 @@ class CauseSearch:
             self._retries += 1
             rest = burst.seconds
         else:
-            rest = max(burst.seconds, min(_FIRST_REST * 2.0 ** min(self._bursts - 1, 10), _LONGEST_REST))
+            rest = max(burst.seconds, rest_after(self._bursts))
         self._rest_until = time.monotonic() + rest
 
     # Records

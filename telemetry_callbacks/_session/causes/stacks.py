@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-import gc
-import operator
 import os
-import sys
-import traceback
-from itertools import chain
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import cast
+from types import CodeType
 
+from ..._core.packages import package_of
 from ..recording.owners import CodeLocation
+from .frames import Call, Stack, own_stack
 
 _OURS = str(Path(__file__).parents[2]).replace(os.sep, "/") + "/"
 _STANDARD = os.path.dirname(functools.__file__).replace(os.sep, "/") + "/"
-_INSTALLED = ("/site-packages/", "/dist-packages/")
+_GENERATED = ("/torchinductor_", "/__autograph_generated_file")
 # An installed package that is none of these may well be the user's own.
 _FRAMEWORKS = frozenset(
     [
@@ -43,11 +40,10 @@ _FRAMEWORKS = frozenset(
         "pandas",
     ]
 )
-_USERS, _PACKAGE, _FRAMEWORK, _PLUMBING = range(4)
 
 _LOADER = "torch/utils/data/dataloader.py"
 # Where a fetch begins, or a wait for workers. The lines further out only asked for a batch.
-_FETCHES = ((_OURS + "_loop.py", "track"), (_LOADER, "_get_data"))
+_FETCHES = ((_OURS + "_training/loop.py", "track"), (_LOADER, "_get_data"))
 _STARTING_WORKERS = ((_LOADER, "__init__"), (_LOADER, "_shutdown_workers"))
 # Where a worker begins to make a batch.
 _PRODUCERS = (
@@ -57,77 +53,79 @@ _PRODUCERS = (
 )
 _FETCH, _STARTS_WORKERS, _PRODUCER = 1, 2, 3
 
-_call = operator.methodcaller("__call__")
-_READ_FRAMES = {True: (gc.disable, sys._current_frames, gc.enable), False: (bool, sys._current_frames)}
 
+class Owner(enum.IntEnum):
+    """Whose code a file holds. The lower, the more a line of it tells the user."""
 
-def current_frames() -> dict[int, FrameType]:
-    """Before Python 3.11.9, a collection inside `sys._current_frames` can deadlock. The collector is held
-    off in one go, with no Python code between the calls, so that no other thread can see or upset it.
-    """
-    calls = chain.from_iterable(map(_READ_FRAMES.__getitem__, map(_call, (gc.isenabled,))))
-    # No variable here may hold them: this frame is among them, and a cycle would keep all their tensors.
-    return cast("dict[int, FrameType]", list(map(_call, calls))[1])
+    USER = 0
+    PACKAGE = 1
+    FRAMEWORK = 2
+    PYTHON = 3
+    GENERATED = 4
+    US = 5
 
 
 class Stacks:
-    """The `outer` lines, such as the call of `fit`, are behind everything and explain nothing."""
+    """Finds the line that answers for a stack. `outer` lines, such as the call of `fit`, explain nothing."""
 
     def __init__(self, outer: frozenset[tuple[CodeType, int]] = frozenset()) -> None:
         self._outer = outer
 
-    def of_training(self, frame: FrameType | None) -> tuple[CodeLocation | None, bool]:
+    def of_training(self, stack: Stack) -> tuple[CodeLocation | None, bool]:
         """The line, and whether workers would be to blame instead, if this is a wait for input."""
-        line, starts_workers = self._walk(frame, _FETCH)
+        line, starts_workers = self._walk(stack, _FETCH)
         return line, not starts_workers and (line is None or line.kind != "line")
 
-    def of_producer(self, frame: FrameType | None) -> CodeLocation | None:
+    def of_producer(self, stack: Stack) -> CodeLocation | None:
         """None unless the thread is making a batch."""
-        outer = frame
-        while outer is not None and _role(outer.f_code.co_filename, outer.f_code.co_name) != _PRODUCER:
-            outer = outer.f_back
-        return None if outer is None else self._walk(frame, _PRODUCER)[0]
+        is_producing = any(_role(code.co_filename, code.co_name) == _PRODUCER for code, _, _ in stack)
+        return self._walk(stack, _PRODUCER)[0] if is_producing else None
 
-    def _walk(self, frame: FrameType | None, last: int) -> tuple[CodeLocation | None, bool]:
+    def inside_fit(self, stack: Stack) -> Stack:
+        """The part of a stack that lies within the outer lines."""
+        for index, (code, number, _) in enumerate(stack):
+            if owner_of(code.co_filename) < Owner.FRAMEWORK and (code, number) in self._outer:
+                return stack[:index]
+        return stack
+
+    def _walk(self, stack: Stack, last: int) -> tuple[CodeLocation | None, bool]:
         """The innermost line of the user's; failing that of a package, a framework, or Python itself."""
-        best, best_owner, starts_workers = None, _PLUMBING + 1, False
-        while frame is not None and best_owner != _USERS:
-            code, number = frame.f_code, frame.f_lineno
-            owner, role = _owner(code.co_filename), _role(code.co_filename, code.co_name)
-            if owner < _FRAMEWORK and (code, number) in self._outer:
-                break
-            if owner < best_owner and not code.co_filename.startswith(_OURS):
-                best, best_owner = (code, number), owner
-            if role == last:
+        best, best_owner, starts_workers = None, Owner.US, False
+        for call in self.inside_fit(stack):
+            code = call[0]
+            owner, role = owner_of(code.co_filename), _role(code.co_filename, code.co_name)
+            if owner < best_owner:
+                best, best_owner = call, owner
+            if role == last or owner == Owner.USER:
                 break
             starts_workers |= role == _STARTS_WORKERS
-            frame = frame.f_back
-        if best is None:
-            return None, starts_workers
-        kind = "line" if best_owner == _USERS else "library"
-        return CodeLocation(kind, best[0].co_name, best[0].co_filename, best[1] or 0), starts_workers
+        return best and location(best), starts_workers
+
+
+def location(call: Call) -> CodeLocation:
+    code, number, _ = call
+    return CodeLocation("line" if is_users(code) else "library", code.co_name, code.co_filename, number or 0)
 
 
 def lines_on_stack() -> frozenset[tuple[CodeType, int]]:
-    return frozenset((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe().f_back))
+    """The calling thread's lines, from its caller outwards."""
+    return frozenset((code, line or 0) for code, line, _ in own_stack()[1:])
 
 
 def is_users(code: CodeType) -> bool:
-    return _owner(code.co_filename) == _USERS
+    return owner_of(code.co_filename) == Owner.USER
 
 
 @functools.lru_cache(maxsize=4096)
-def _owner(path: str) -> int:
+def owner_of(path: str) -> Owner:
     path = path.replace(os.sep, "/")
     if path.startswith(_OURS):
-        return _PLUMBING
-    for folder in _INSTALLED:
-        if folder in path:
-            return _FRAMEWORK if path.rpartition(folder)[2].partition("/")[0] in _FRAMEWORKS else _PACKAGE
-    is_generated = path.startswith(("<frozen ", "<eval_with_key>")) or any(
-        mark in path for mark in ("/torchinductor_", "/__autograph_generated_file")
-    )
-    return _PLUMBING if is_generated or path.startswith(_STANDARD) else _USERS
+        return Owner.US
+    if package := package_of(path):
+        return Owner.FRAMEWORK if package in _FRAMEWORKS else Owner.PACKAGE
+    if path.startswith("<eval_with_key>") or any(mark in path for mark in _GENERATED):
+        return Owner.GENERATED
+    return Owner.PYTHON if path.startswith(("<frozen ", _STANDARD)) else Owner.USER
 
 
 @functools.lru_cache(maxsize=4096)

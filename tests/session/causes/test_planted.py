@@ -15,7 +15,7 @@ from benchmarks import _planted_causes as jobs
 from benchmarks import causes
 from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._cli import main
-from telemetry_callbacks._session.causes.burst import Burst
+from telemetry_callbacks._session.causes.burst import CauseBurst
 from tests.support.accounting import journals, quiet, report
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 @pytest.fixture
 def bursts(monkeypatch):
-    started, start = [], Burst.start
-    monkeypatch.setattr(Burst, "start", lambda burst: (started.append(burst), start(burst)))
+    started, start = [], CauseBurst.open
+    monkeypatch.setattr(CauseBurst, "open", lambda burst, *args: (started.append(burst), start(burst, *args)))
     return started
 
 
