@@ -76,7 +76,7 @@ def test_names():
         (
             sinks.RunInfo,
             "name folder attempt start_step world_size run_id attempt_id start_time host device "
-            "earlier_alerts",
+            "earlier_alerts stage",
         ),
         (sinks.CloudLoggingSink, "project client resource"),
         (sinks.CloudMonitoringSink, "project location replica_id accelerator_type cluster_name client"),

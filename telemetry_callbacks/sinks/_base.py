@@ -48,6 +48,7 @@ class RunInfo:
     device: str = ""  # the accelerator's name, where known
     # The name and Unix time of each alert that the run's earlier attempts raised, oldest first.
     earlier_alerts: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    stage: str = "fit"  # or "validate", "test" or "predict", whose steps are batches
 
 
 class Sink(abc.ABC):

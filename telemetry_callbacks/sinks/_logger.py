@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._base import Record, RunInfo, Sink
-from ._scalars import Scalars
+from ._scalars import Scalars, stage_prefix
 
 
 class LoggerSink(Sink):
@@ -16,10 +16,10 @@ class LoggerSink(Sink):
 
     def __init__(self, logger: Any = None, logged: Callable[[str], bool] | None = None) -> None:
         self._logger, self._logged = logger, logged
-        self._scalars = Scalars("")
+        self._scalars, self._prefix = Scalars(""), ""
 
     def open(self, run: RunInfo) -> None:
-        self._scalars = Scalars(run.host)
+        self._scalars, self._prefix = Scalars(run.host), stage_prefix(run)
 
     def write(self, records: Sequence[Record]) -> None:
         # One call a step, because a call may be a round trip that training waits for.
@@ -27,7 +27,7 @@ class LoggerSink(Sink):
         for record in records:
             for key, value in self._scalars.of(record).items():
                 if self._logged is None or not self._logged(key):
-                    rows.setdefault(record.step, {})[key] = value
+                    rows.setdefault(record.step, {})[self._prefix + key] = value
         for step, row in rows.items():
             self._logger.log_metrics(row, step=step)
         if rows:

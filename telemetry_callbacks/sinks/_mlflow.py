@@ -16,7 +16,7 @@ from .._core.text import printable, well_formed
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._details import PAGE
 from ._mlflow_run import MLflowRun, Refused, run_of_job, sorting_errors, start_run
-from ._scalars import KINDS, Scalars, summary_figures
+from ._scalars import KINDS, Scalars, stage_prefix, summary_figures
 
 # The client does much of its work in Python, which holds up training, so requests are few.
 SEND_EVERY_SECONDS = 10.0
@@ -132,7 +132,7 @@ class _Upload:
     ) -> None:
         self.due: float | None = None  # by `time.monotonic`, while something waits
         self._client, self._run_id, self._logged, self._is_ours = client, run_id, logged, ours
-        self._scalars = Scalars(info.host)
+        self._scalars, self._prefix = Scalars(info.host), stage_prefix(info)
         self._metrics: list[tuple[str, float, int, int]] = []
         self._tags: dict[str, str] = {}
         self._files: dict[str, Callable[[], str | None]] = {}
@@ -150,13 +150,13 @@ class _Upload:
             values = self._scalars.of(record)
             if record.kind == "event":
                 name, message = (str(record.values.get(key, "")) for key in ("name", "message"))
-                self._tags[_key(f"telemetry.event.{name}")] = f"step {record.step}: {message}"
+                self._tags[_key(f"{self._prefix}telemetry.event.{name}")] = f"step {record.step}: {message}"
             elif record.kind == "summary":
                 values = self._add_summary(record.values.get("report") or {}, record.values.get("text", ""))
             elif record.kind == PAGE:
                 self._files["report.html"] = record.values["detail"]
             when = round(record.time * 1000), record.step
-            self._metrics += [(_key(key), value, *when) for key, value in values.items()]
+            self._metrics += [(_key(self._prefix + key), value, *when) for key, value in values.items()]
             self._records += 1
             self.due = self.due or time.monotonic() + SEND_EVERY_SECONDS
 
@@ -166,7 +166,9 @@ class _Upload:
                 self._send_metrics()
                 for name, read in list(self._files.items()):
                     if (text := read()) is not None:
-                        self._client.log_text(self._run_id, well_formed(text), f"telemetry/{name}")
+                        self._client.log_text(
+                            self._run_id, well_formed(text), f"telemetry/{self._prefix}{name}"
+                        )
                     del self._files[name]
         except Refused as error:
             raise PartlyDropped(self.give_up(), f"MLflow refused a request ({error}).") from None
@@ -187,7 +189,7 @@ class _Upload:
                     self._client.set_terminated(self._run_id, _STATUSES.get(self._status, "KILLED"))
 
     def _add_summary(self, report: Mapping[str, Any], text: str) -> dict[str, float]:
-        self._status = self._tags["telemetry.status"] = str(report.get("status", self._status))
+        self._status = self._tags[f"{self._prefix}telemetry.status"] = str(report.get("status", self._status))
         self._files["summary.txt"] = lambda: text
         self._files["report.json"] = lambda: msgspec.json.encode(report).decode()
         return {f"telemetry/{key}": value for key, value in summary_figures(report).items()}
@@ -205,7 +207,9 @@ class _Upload:
 
     def _claim(self, keys: set[str]) -> None:
         """Leave to the user those of their own names that they log too, or both would share one curve."""
-        own_names = {key for key in keys if not (self._is_ours or _is_built_in(key))}
+        own_names = {
+            key for key in keys if not (self._is_ours or _is_built_in(key.removeprefix(self._prefix)))
+        }
         taken: set[str] = set()
         if own_names:
             data = self._client.get_run(self._run_id).data

@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .._core.records import FIT
 from .._core.text import printable
-from ._base import Record
+from ._base import Record, RunInfo
 
 KINDS = frozenset({"metrics", "epoch", "goodput", "system"})
 NAMED_HOSTS = 8
@@ -33,6 +34,11 @@ def numbers(values: Mapping[str, Any]) -> dict[str, float]:
         if (amount := number(value)) is not None and isinstance(key, str) and 0 < len(key) <= _LONGEST_KEY:
             found[printable(key)] = amount
     return found
+
+
+def stage_prefix(run: RunInfo) -> str:
+    """Give what goes before a key, so that a test's figures do not join the fit's curves in a shared run."""
+    return "" if run.stage == FIT else f"{run.stage}/"
 
 
 def summary_figures(report: Mapping[str, Any]) -> dict[str, float]:

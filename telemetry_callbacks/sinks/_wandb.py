@@ -16,7 +16,7 @@ from .._core.text import printable
 from ._alerts import AlertFilter, slack_text
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._files import checked_path
-from ._scalars import Scalars, numbers, summary_figures
+from ._scalars import Scalars, numbers, stage_prefix, summary_figures
 from ._wandb_run import is_finished, run_of_logger, share, start_run, writes_trainer_step
 
 AXIS = "telemetry/step"
@@ -99,7 +99,7 @@ class WandbSink(Sink):
         self._may_start = True
         self._guard: Guard | None = None
         self._rows: _Rows | None = None
-        self._scalars = Scalars("")
+        self._scalars, self._prefix = Scalars(""), ""
         self._waiting: deque[tuple[Record, dict[str, float]]] = deque(maxlen=_MOST_WAITING)
         self._alerts: AlertFilter | None = None
         self._empty_write_due = None
@@ -116,7 +116,7 @@ class WandbSink(Sink):
         self._trainer, self._guard, self._may_start = context, guard, may_start
 
     def open(self, run: RunInfo) -> None:
-        self._rows, self._scalars = None, Scalars(run.host)
+        self._rows, self._scalars, self._prefix = None, Scalars(run.host), stage_prefix(run)
         self._waiting.clear()
         self._alerts = AlertFilter(run) if self._wants_alerts else None
         if self._join() is None and self._may_start and self._trainer.logger is None:
@@ -178,7 +178,9 @@ class WandbSink(Sink):
         if run is not None and not is_finished(run):
             if self._rows is not None:
                 self._rows.shared.let_go()
-            self._rows = _Rows(run, trainer, self._guard, commit=self._commit, ours=False)
+            self._rows = _Rows(
+                run, trainer, self._guard, commit=self._commit, ours=False, prefix=self._prefix
+            )
             self._sdk_added_exit_hook = True
         return self._rows
 
@@ -187,9 +189,16 @@ class _Rows:
     """Turns records into rows with an axis of their own, since W&B's counter cannot go back at a restart."""
 
     def __init__(
-        self, run: Any, trainer: WandbContext, guard: Guard | None, *, commit: bool | None, ours: bool
+        self,
+        run: Any,
+        trainer: WandbContext,
+        guard: Guard | None,
+        *,
+        commit: bool | None,
+        ours: bool,
+        prefix: str = "",
     ) -> None:
-        self.run, self.ours = run, ours
+        self.run, self.ours, self._prefix = run, ours, prefix
         self.shared = share(run, guard, watch=not ours)
         self.shared.before_finish = self._catch_up
         self.status, self.summarised_step = "running", -1
@@ -206,9 +215,12 @@ class _Rows:
         elif record.kind == "event":
             name = printable(record.values.get("name", "event"))[:100]
             message = printable(str(record.values.get("message", ""))[:2000])
-            self.run.summary.update({f"telemetry/events/{name}": f"step {record.step}: {message}"})
+            self.run.summary.update(
+                {f"{self._prefix}telemetry/events/{name}": f"step {record.step}: {message}"}
+            )
         else:
-            axis = AXIS if self._commit else _MERGED_AXES[record.kind]
+            axis = self._prefix + (AXIS if self._commit else _MERGED_AXES[record.kind])
+            values = {self._prefix + key: value for key, value in values.items()}
             self._claim([key for key in values if key not in self._free], axis)
             if row := {key: value for key, value in values.items() if self._free[key]}:
                 self._log(row, {axis: record.step})
@@ -217,7 +229,7 @@ class _Rows:
         trainer = self._trainer
         if self._commit and trainer.axis is not None and writes_trainer_step(trainer.logger):
             axes["trainer/global_step"] = trainer.axis()  # or W&B fills in a stale one
-        elif self._commit and trainer.step_key is not None:
+        elif self._commit and trainer.step_key is not None and AXIS in axes:
             axes[trainer.step_key] = axes[AXIS]
         is_settled = self._commit or self._commit_was_chosen
         self.shared.log(row, axes, commit=self._commit if is_settled else None)
@@ -244,7 +256,7 @@ class _Rows:
             free = key not in taken and not key.startswith("_") and not (logged is not None and logged(key))
             self._free[key] = free
             # On the user's run their own names keep their axis, in case they log them later.
-            if free and "*" not in key and (self.ours or _is_built_in(key)):
+            if free and "*" not in key and (self.ours or self._prefix or _is_built_in(key)):
                 self.run.define_metric(key, step_metric=axis, step_sync=False)
         if not self.ours:
             # A later fit or attempt on this run must not take these for the user's.
@@ -258,12 +270,13 @@ class _Rows:
         self.status, self.summarised_step = str(report.get("status", self.status)), record.step
         seconds = numbers(report.get("seconds") or {})
         summary = {"status": self.status, **summary_figures(report)}
-        self.run.summary.update({f"telemetry/{key}": value for key, value in summary.items()})
+        self.run.summary.update({f"{self._prefix}telemetry/{key}": value for key, value in summary.items()})
         if seconds:
             bars = [list(pair) for pair in sorted(seconds.items(), key=lambda pair: -pair[1])]
             table = wandb.Table(columns=["category", "seconds"], data=bars)
             chart = wandb.plot.bar(table, "category", "seconds", title="Where the time went")
-            self._log({"telemetry/breakdown": chart}, {AXIS: record.step} if self._commit else {})
+            axes = {self._prefix + AXIS: record.step} if self._commit else {}
+            self._log({f"{self._prefix}telemetry/breakdown": chart}, axes)
 
 
 def _charted(values: dict[str, float]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The MLflow sink against a real `mlflow server` on loopback."""
 
+import dataclasses
 import json
 import math
 import os
@@ -225,3 +226,13 @@ def test_lightnings_logger_is_joined_unasked(client, server):
     run = client.get_run(logger.run_id)
     assert run.info.status == "FINISHED" and run.data.tags["telemetry.status"] == "completed"
     assert {"learning/loss", "telemetry/goodput"} <= run.data.metrics.keys()
+
+
+def test_another_stage_keeps_to_its_own_keys_and_artifacts(client):
+    run_id = client.create_run("0").info.run_id
+    for stage, step in (("fit", 100), ("test", 7)):
+        records = [window(step), summary(step, text=stage)]
+        deliver([MLflowSink(run_id=run_id)], records, dataclasses.replace(run_info(), stage=stage))
+    assert series(client, run_id, "learning/loss") == [(100, 100)]
+    assert series(client, run_id, "test/learning/loss") == [(7, 7)]
+    assert [artifact(client, run_id, name) for name in ("summary.txt", "test/summary.txt")] == ["fit", "test"]

@@ -329,3 +329,14 @@ dispatcher.publish([window(1)])
     assert series("learning/loss") == [(1, 1), (2, 2)]
     assert wandb_summary(".")["telemetry/goodput"] == 0.75
     assert tensorboard_scalars("run") == {"learning/loss": [(1, 1), (2, 2)]}
+
+
+def test_another_stage_keeps_to_its_own_keys_and_axis():
+    with wandb.init():
+        deliver([WandbSink()], [window(100), summary(100)])
+        deliver(
+            [WandbSink()], [window(7), summary(7, "failed")], dataclasses.replace(run_info(), stage="test")
+        )
+    assert (series("learning/loss"), series("test/learning/loss")) == ([(100, 100)], [(7, 7)])
+    final = wandb_summary(".")
+    assert (final["telemetry/status"], final["test/telemetry/status"]) == ("completed", "failed")

@@ -254,8 +254,9 @@ def summary_record(account: Account, report: _Report) -> Record:
 
 def run_info(name: str, folder: str, account: Account) -> RunInfo:
     attempt = account.breakdowns[-1].attempt
+    stage = attempt.start.stage
     return RunInfo(
-        name=name,
+        name=name if stage == _records.FIT else f"{name}/{stage}",
         folder=folder,
         attempt=account.attempts,
         start_step=attempt.start_step or 0,
@@ -266,4 +267,5 @@ def run_info(name: str, folder: str, account: Account) -> RunInfo:
         host=attempt.start.host,
         device=str(attempt.measurements.settings.get("device") or ""),
         earlier_alerts=alerts.raised_earlier(account),
+        stage=stage,
     )
