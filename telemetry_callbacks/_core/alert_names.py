@@ -22,6 +22,7 @@ PREEMPTION: Final = "preemption"
 
 FINITE_LOSS: Final = "finite_loss"
 LOSS_SPIKE: Final = "loss_spike"
+SLOW_PHASE: Final = "slow_phase"
 SUSPENSION: Final = "suspension"
 FAILED_SAVE: Final = "failed_save"
 TRACE: Final = "trace"  # its detail is the file, inside the run's folder

@@ -2,52 +2,93 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from .._core import alert_names
+from .._core import alert_names, categories
 from .._core.guard import Guard, log
 from .._core.records import Event
 from .._core.text import duration, printable
 from .._platform.ranks.barrier import name_ranks
 from .._platform.ranks.flight_recorder import Collective, pending_collective
 from .causes.frames import all_stacks
-from .peers import Moving, Peers, Stuck
+from .peers import Busy, Moving, Peers, Stuck
 from .recording import timeline as tl
+from .recording.events import State
 
+LONG_PHASE_TIMEOUTS = 6
+_LONG_PHASES = frozenset(
+    {
+        categories.COMPILATION,
+        categories.CHECKPOINT_SAVE,
+        categories.CHECKPOINT_RESTORE,
+        categories.DEVICE_INIT,
+        categories.TRAINING_PREPARATION,
+    }
+)
+_UNSEEN_COMPILERS = ("jax", "tensorflow", "torch_xla")  # they compile inside the first step, with no word
 _GRACE_SECONDS = 2.0  # for the other ranks' reports
 _MAX_STACK_CHARACTERS = 64_000
 
 
 class HangWatch:
-    """Watches this rank."""
+    """Watches this rank. While any rank is in a phase that is long by nature, all allow it more time."""
 
     def __init__(self, timeout: float, on_hang: Callable[[str], object] | None, guard: Guard) -> None:
         self._timeout, self._on_hang, self._guard = timeout, on_hang, guard
         self._moved_at = time.monotonic()
-        self._reported = False
+        self._has_said: set[str] = set()  # since it last moved
+        self._waits_for_another = False
 
-    def check(self, moved: bool, at: int, rank: int, here: Stuck, peers: Peers) -> Event | None:
+    def check(
+        self, moved: bool, at: int, rank: int, here: Stuck, peers: Peers, *, is_first_step: bool = False
+    ) -> Event | None:
         now = time.monotonic()
         if moved:
-            if self._reported:
+            if self._has_said:
                 peers.report(Moving())
-            self._moved_at, self._reported = now, False
-        if self._reported or now - self._moved_at < self._timeout:
-            return None
-        self._reported = True
+            self._has_said.clear()
+        # The ranks that waited for a long phase get a whole timeout in which to move again.
+        if moved or (self._waits_for_another and not peers.bulletin.is_in_long_phase):
+            self._moved_at = now
+        self._waits_for_another = peers.bulletin.is_in_long_phase
+        still, is_long = now - self._moved_at, _is_long_phase(here.state, is_first_step)
+        limit = self._timeout * (LONG_PHASE_TIMEOUTS if is_long or self._waits_for_another else 1)
+        if still >= limit and self._is_first(alert_names.HANG):
+            here.seconds = limit
+            return self._hang(at, rank, here, peers)
+        # Early, so that the other ranks have heard of it before their own timeouts pass.
+        if is_long and still >= self._timeout / 4 and self._is_first("busy"):
+            peers.report(Busy())
+        if is_long and still >= self._timeout and self._is_first(alert_names.SLOW_PHASE):
+            message = (
+                f"Slow phase: {tl.describe(here.state)} has gone on for {duration(self._timeout)}, at step "
+                f"{here.step}. It counts as a hang after {duration(limit)}."
+            )
+            if rank == 0:
+                log.warning("telemetry: %s", printable(message))
+            return Event(at, here.step, alert_names.SLOW_PHASE, message, rank, seconds=self._timeout)
+        return None
+
+    def _is_first(self, saying: str) -> bool:
+        is_first = saying not in self._has_said
+        self._has_said.add(saying)
+        return is_first
+
+    def _hang(self, at: int, rank: int, here: Stuck, peers: Peers) -> Event:
         here.pending = pending_collective(self._guard)
         peers.report(here)
         message = (
-            f"Hang: rank {rank} has made no progress for {duration(self._timeout)}, at step {here.step} "
+            f"Hang: rank {rank} has made no progress for {duration(here.seconds)}, at step {here.step} "
             f"in {tl.describe(here.state)}."
         )
         if here.pending is not None:
             message += f" Pending: {_in_words(here.pending)}."
         stacks = _stacks()
         log.warning("telemetry: %s\n%s", printable(message), stacks)
-        return Event(at, here.step, alert_names.HANG, message, rank, stacks, self._timeout)
+        return Event(at, here.step, alert_names.HANG, message, rank, stacks, here.seconds)
 
     def tell_user(self, message: str) -> None:
         def call(function: Callable[[str], object]) -> None:
@@ -88,9 +129,10 @@ class HangVerdict:
             return []
         verdict = judge_ranks(self._reports, self._size, ended)
         behind = _sole_holder(self._reports, self._size, ended)
+        seconds = max(report.seconds for report in self._reports.values()) or self._timeout
         self._reports, self._due = {rank: self._reports[rank] for rank in self._stuck}, None
-        message = f"Hang: no progress for {duration(self._timeout)}. {verdict}"
-        return [Event(at, step, alert_names.HANG_RANKS, message, seconds=self._timeout, behind=behind)]
+        message = f"Hang: no progress for {duration(seconds)}. {verdict}"
+        return [Event(at, step, alert_names.HANG_RANKS, message, seconds=seconds, behind=behind)]
 
 
 def judge_ranks(stuck: Mapping[int, Stuck], size: int, ended: Collection[int] = ()) -> str:
@@ -115,6 +157,11 @@ def judge_ranks(stuck: Mapping[int, Stuck], size: int, ended: Collection[int] = 
     if 0 not in stuck:
         sentences.append(f"No hang was reported by {name_ranks(unheard)}.")
     return " ".join(sentences + _compare_collectives(stuck))
+
+
+def _is_long_phase(state: State, is_first_step: bool) -> bool:
+    may_compile = is_first_step and state in tl.COMPUTING and any(map(sys.modules.get, _UNSEEN_COMPILERS))
+    return state in _LONG_PHASES or may_compile
 
 
 def _place(at: Stuck) -> tuple[int, bool, bool]:

@@ -34,7 +34,7 @@ from .._platform.ranks.barrier import name_ranks
 from .._platform.ranks.mailbox import Mailbox
 from .._platform.ranks.world import World
 from .hangs import HangVerdict
-from .peers import DROPPED_MESSAGES, Connected, Forwarded, Hello, Moving, Present, Stuck, encode_message
+from .peers import DROPPED_MESSAGES, Busy, Connected, Forwarded, Hello, Moving, Present, Stuck, encode_message
 from .roll_call import RollCall
 
 WINDOW_DEADLINE_SECONDS = 10.0
@@ -50,7 +50,7 @@ class _ShareHead(Struct, array_like=True, tag="share"):
     key: int
 
 
-_decode = msgspec.msgpack.Decoder(_ShareHead | Hello | Stuck | Moving | Present | Forwarded).decode
+_decode = msgspec.msgpack.Decoder(_ShareHead | Hello | Stuck | Busy | Moving | Present | Forwarded).decode
 _decode_share = msgspec.msgpack.Decoder(Share).decode
 
 
@@ -67,6 +67,7 @@ class Leader(Connected):
         self._verdict = HangVerdict(hang_timeout or 0.0, world.size)
         self._roll = RollCall(world.size)
         self._ended: set[int] = set()
+        self._busy: set[int] = set()
         self._dropped: dict[int, int] = {}
         self._builder = ShareBuilder()
         self._reducer = Reducer(world.size)
@@ -117,13 +118,23 @@ class Leader(Connected):
         super().announce(**news)
         self._mailbox.announce(encode_message(self.bulletin))
 
-    def report(self, progress: Stuck | Moving) -> None:
-        self._verdict.hear(0, progress)
+    def report(self, progress: Stuck | Busy | Moving) -> None:
+        self._hear(0, progress)
 
     def close(self, timeout: float) -> list[JournalRecord]:
         records = self._collect(give_up=True)
         self._mailbox.close(timeout)
         return records
+
+    def _hear(self, rank: int, progress: Stuck | Busy | Moving) -> None:
+        if isinstance(progress, Busy):
+            self._busy.add(rank)
+        else:
+            self._verdict.hear(rank, progress)
+        if isinstance(progress, Moving):
+            self._busy.discard(rank)
+        if bool(self._busy) != self.bulletin.is_in_long_phase:
+            self.announce(is_in_long_phase=bool(self._busy))
 
     def _collect(self, *, give_up: bool = False) -> list[JournalRecord]:
         records: list[JournalRecord] = []
@@ -198,12 +209,12 @@ class Leader(Connected):
         if isinstance(message, _ShareHead):
             if message.key == LAST:
                 self._ended.add(rank)
-                self._verdict.hear(rank, Moving())
+                self._hear(rank, Moving())
             has_room = message.key in self._theirs or len(self._theirs) < _MAX_HELD_WINDOWS
             if message.key == LAST or (message.key > self._done_until and has_room):
                 self._theirs.setdefault(message.key, {})[rank] = payload
-        elif isinstance(message, Stuck | Moving):
-            self._verdict.hear(rank, message)
+        elif isinstance(message, Stuck | Busy | Moving):
+            self._hear(rank, message)
         elif isinstance(message, Hello):
             self._hellos[rank] = message
         elif isinstance(message, Present):

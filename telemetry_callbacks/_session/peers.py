@@ -48,10 +48,15 @@ class Stuck(Struct, array_like=True, tag="stuck"):
     step: int
     state: State
     pending: Collective | None = None
+    seconds: float = 0.0
+
+
+class Busy(Struct, array_like=True, tag="busy"):
+    """A rank is in a phase that may take long, such as a save, for which the others may be waiting."""
 
 
 class Moving(Struct, array_like=True, tag="moving"):
-    """No longer stuck."""
+    """No longer stuck or busy."""
 
 
 class Present(Struct, array_like=True, tag="present"):
@@ -71,6 +76,7 @@ class Bulletin(Struct, frozen=True, omit_defaults=True):
     run_name: str | None = None
     roll_call: bool = False
     slowdowns: int = 0  # so far; at a new one, each rank looks for its cause
+    is_in_long_phase: bool = False  # some rank is busy
     trace: TraceOrder | None = None  # the latest
 
 
@@ -114,7 +120,7 @@ class Peers:
         """Change those fields of the bulletin. Only rank zero's word counts."""
         self.bulletin = replace(self.bulletin, **news)
 
-    def report(self, progress: Stuck | Moving) -> None:
+    def report(self, progress: Stuck | Busy | Moving) -> None:
         """For rank zero's verdict on a hang."""
 
     def call_roll(self) -> None:
@@ -179,7 +185,7 @@ class Follower(Connected):
     def announce(self, **news: object) -> None:
         pass
 
-    def report(self, progress: Stuck | Moving) -> None:
+    def report(self, progress: Stuck | Busy | Moving) -> None:
         self._send(progress)
 
     def close(self, timeout: float) -> list[JournalRecord]:
@@ -187,7 +193,7 @@ class Follower(Connected):
         self._name_due = 0.0
         return self.poll(0, 0)
 
-    def _send(self, message: Share | Hello | Stuck | Moving | Present | Forwarded) -> None:
+    def _send(self, message: Share | Hello | Stuck | Busy | Moving | Present | Forwarded) -> None:
         self._mailbox.send(encode_message(message))
 
     def _is_news(self, record: JournalRecord) -> bool:

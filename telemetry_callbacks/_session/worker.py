@@ -177,7 +177,9 @@ class Worker:
         moved, self._moved = self._moved, False
         if self._hangs is not None:
             here = Stuck(self._recorder.step, self._recorder.state)
-            if hang := self._hangs.check(moved, self._where()[0], self._rank, here, self._peers):
+            is_first = self._launch is not None and here.step == self._launch.start_step
+            at = self._where()[0]
+            if hang := self._hangs.check(moved, at, self._rank, here, self._peers, is_first_step=is_first):
                 self._keep_own([hang])
         if not moved:
             self._on_standstill()
