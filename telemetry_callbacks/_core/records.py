@@ -59,6 +59,7 @@ class Start(_Record, tag="start"):
     stage: str = FIT  # in any other, a step is a batch
     beside: str = ""  # for a stage, the token of the fit's attempt that came before it in its process
     stages_before: list[StageTotals] = []  # for a fit, those that came before it in its process
+    resume_step_is_unknown: bool = False  # its steps count from 0, and compare with no other attempt's
 
 
 class Begin(_Record, tag="begin"):

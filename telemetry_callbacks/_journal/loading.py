@@ -100,7 +100,7 @@ def kept_steps(sources: Sequence[Source], resumed_at: int | None = None) -> list
     """For each, the lowest step that a later one resumed from. `resumed_at` is that of one after them all."""
     steps = []
     for source in reversed(sources):
-        steps.append(resumed_at)
+        steps.append(None if source.start.resume_step_is_unknown else resumed_at)
         if source.start_step is not None:
             resumed_at = source.start_step if resumed_at is None else min(resumed_at, source.start_step)
     return steps[::-1]

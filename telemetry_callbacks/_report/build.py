@@ -26,6 +26,7 @@ from .findings import findings
 from .last_save import UNSAVED_WORK, unsaved_work
 from .model import Report
 from .progress import current_step, progress
+from .restart_history import has_unknown_resumes
 from .schema import (
     AttemptFigures,
     CostFigures,
@@ -95,6 +96,7 @@ def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals]
     if skipped_lines := sum(breakdown.attempt.skipped_lines for breakdown in account.breakdowns):
         notes.append(f"Skipped {skipped_lines} torn or damaged line(s) in the journal.")
     disruptions, slow = _disruptions(account), slow_ranks(account)
+    is_cost_known = account.carried is None and not has_unknown_resumes(account)
     disruption_cost = sum((disruption.cost_seconds for disruption in disruptions), 0.0)
     whole, allocated, elapsed = _wall_time(account.totals), _allocated_time(account), _elapsed_time(account)
     productive = account.totals[categories.PRODUCTIVE]
@@ -122,7 +124,7 @@ def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals]
         attempts=_attempts(account),
         stages=stages(account, later_stages),
         disruptions=disruptions,
-        disruption_cost_seconds=disruption_cost if account.carried is None else None,
+        disruption_cost_seconds=disruption_cost if is_cost_known else None,
         step_time=rates.step_time(account),
         throughput=throughput,
         checkpoints=checkpoints(account),

@@ -9,6 +9,7 @@ from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
 from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
 from .last_save import restart_step
+from .restart_history import has_unknown_resumes
 from .schema import ProgressFigures
 from .stop_history import open_stop
 
@@ -31,6 +32,8 @@ def progress(account: Account) -> ProgressFigures:
 
 
 def total_steps(account: Account) -> int | None:
+    if has_unknown_resumes(account):  # nor is it known, then, how many are done
+        return None
     total = account.latest.number("total_steps")
     return None if total is None else round(total)
 

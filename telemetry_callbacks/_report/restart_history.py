@@ -32,6 +32,11 @@ class CrashLoop(NamedTuple):
     at_one_step: bool
 
 
+def has_unknown_resumes(account: Account) -> bool:
+    """Whether the run was restarted from steps that are not known, so that no work can be called lost."""
+    return any(each.attempt.start.resume_step_is_unknown for each in account.breakdowns[1:])
+
+
 def saves_are_unseen(account: Account) -> bool:
     """Whether the job resumes from checkpoints, and yet would record no save."""
     trained = [each for each in account.breakdowns if each.attempt.start_step is not None]
@@ -46,7 +51,7 @@ def setbacks(account: Account) -> Iterator[Setback]:
     saved: list[int] = []
     for index, (breakdown, resumed) in enumerate(zip(account.breakdowns, _next_starts(account), strict=True)):
         start, reached = breakdown.attempt.start_step, breakdown.end_step
-        if start is None or reached is None:
+        if start is None or reached is None or breakdown.attempt.start.resume_step_is_unknown:
             continue
         saved = [step for step in saved[-2:] if step <= start] + saved_steps(breakdown)
         if resumed is not None and resumed < reached:
@@ -88,6 +93,8 @@ def _stuck(account: Account) -> Iterator[bool]:
         start, end = breakdown.attempt.start_step, breakdown.end_step or 0
         if breakdown.status not in DISRUPTED:
             yield False
+        elif breakdown.attempt.start.resume_step_is_unknown:
+            yield not end
         elif start is None or resumed == start:
             yield True
         elif any(step > start for step in saved_steps(breakdown)):

@@ -5,7 +5,6 @@ For the worker thread alone, but for the jobs at the end, which touch the log fo
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -319,7 +318,7 @@ class LiveRun:
             report = self._make_report()
             if self._options.print_summary:
                 with self._guard.outside("Printing the summary"):
-                    print_harmlessly(f"\n{report}", sys.stdout)
+                    print_harmlessly(f"\n{report}", self._options.summary_stream)
             if self._run is not None and storage.entry(self._run.folder or ""):
                 self._leave_folder(report, closing.page)
 

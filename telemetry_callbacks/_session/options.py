@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 from .._core.text import well_formed
 from .._journal import storage
@@ -53,6 +54,13 @@ class Options:
     find_causes: bool
     trace_on_slowdown: bool
     save_on_preemption: str | os.PathLike[str] | None
+    patch_torch: bool = True
+    is_automatic: bool = False  # no option, but the mark of a callback that `run` has added
+
+    @property
+    def summary_stream(self) -> TextIO:
+        """Under `run`, standard output stays the script's own."""
+        return sys.stderr if self.is_automatic else sys.stdout
 
     def __post_init__(self) -> None:
         self._check_place()
@@ -61,7 +69,7 @@ class Options:
         self._check_amounts()
         self._check_labels()
         switches = ("timer_barriers", "print_summary", "html_report", "enabled", "log_norms")
-        for name in (*switches, "find_causes", "trace_on_slowdown"):
+        for name in (*switches, "find_causes", "trace_on_slowdown", "patch_torch"):
             value = getattr(self, name)
             if not isinstance(value, bool) and (value is not None or name != "log_norms"):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")

@@ -63,6 +63,7 @@ class FitStart:
     handles_sigterm: bool = False  # the framework does, and ends the fit with an exception
     began_ns: int | None = None  # when the fit was called, if that was before the first hook
     is_repeat: bool = False  # the callback has seen a fit before
+    resume_step_is_unknown: bool = False  # so each attempt counts its steps from 0
     status_at_exit: Ending = "failed"  # if the process exits first, with no exception
     error_at_exit: Callable[[], BaseException | None] = lambda: None  # one that only the adapter has seen
     # From any thread: gives the error, if the fit has been left without a word to the adapter.
@@ -338,7 +339,7 @@ class Session:
             self._is_over.set()
         if self._worker.summary:
             with self.guard.outside("Printing the summary"):
-                print_harmlessly(self._worker.summary, sys.stdout)
+                print_harmlessly(self._worker.summary, self.options.summary_stream)
 
     def _stop_recording(self, closing: Close) -> None:
         for action in self.before_close:
@@ -483,6 +484,7 @@ class Session:
             beside=self._link.fit.token if self._link.fit else "",
             stages_before=self._link.stages_before,
             pod=self._pod,
+            resume_step_is_unknown=self._opening.resume_step_is_unknown,
         )
 
     @functools.cached_property

@@ -24,7 +24,9 @@ def on_restart(account: Account) -> Alert | None:
     cost = duration(sum(parts.values()) / 1e6)
     if largest:
         cost += f" ({', '.join(f'{duration(parts[part] / 1e6)} {part}' for part in largest)})"
-    story = f"attempt {account.attempts} resumed at step {breakdowns[-1].attempt.start_step} after {why}"
+    last = breakdowns[-1].attempt
+    resumed = "began" if last.start.resume_step_is_unknown else f"resumed at step {last.start_step}"
+    story = f"attempt {account.attempts} {resumed} after {why}"
     if (length := _loop_length(account, index)) and breakdowns[index].status == "killed":
         return alert_names.CRASH_LOOP, f"Crash loop: {length} attempts in a row kept no new step; {story}."
     return alert_names.RESTART, f"Restart: {story}. That cost {cost}."
