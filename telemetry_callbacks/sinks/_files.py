@@ -8,11 +8,20 @@ import os
 import time
 from collections.abc import Iterator
 
+from .._core.records import FIT
 from .._journal import storage
-from ._base import RetryableError
+from ._base import RetryableError, RunInfo
 
 UPLOAD_SECONDS = 5.0  # Cloud Storage allows one update of an object a second
 _UPLOAD_BYTES = 500_000  # a larger file is uploaded less often, in proportion
+
+
+def path_for_stage(path: str | None, run: RunInfo) -> str | None:
+    """Give a stage a place beside the one that the user chose, where it would replace the fit's figures."""
+    if path is None or run.stage == FIT:
+        return path
+    stem, ending = os.path.splitext(path.rstrip("/"))
+    return f"{stem}-{run.stage}{ending}"
 
 
 def checked_path(option: str, path: object) -> str | None:

@@ -12,7 +12,7 @@ from .._core import metrics
 from .._interop.maxtext_columns import COLUMNS, TOTAL_WEIGHTS, WINDOW_STEPS
 from .._journal import storage
 from ._base import PartlyDropped, Record, RunInfo, Sink
-from ._files import GrowingFile, checked_path, preload_store, retryable
+from ._files import GrowingFile, checked_path, path_for_stage, preload_store, retryable
 from ._scalars import numbers
 
 # Ramble needs all of these, and reads the first group with a pattern that has no sign or exponent.
@@ -39,7 +39,7 @@ class MaxTextSink(Sink):
         preload_store(self._path)
 
     def open(self, run: RunInfo) -> None:
-        path = self._path or f"{run.folder.rstrip('/')}/maxtext_metrics.jsonl"
+        path = path_for_stage(self._path, run) or f"{run.folder.rstrip('/')}/maxtext_metrics.jsonl"
         self._file = GrowingFile(path, _kept_lines(path, run))
         self._run_name, self._last_step = run.name, run.start_step
 

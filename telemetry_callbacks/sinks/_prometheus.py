@@ -13,7 +13,7 @@ from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, SetupError, Sink
 from ._details import ENDING, TOTALS
-from ._files import checked_path
+from ._files import checked_path, path_for_stage
 from ._gauges import Gauges
 
 _PREFIX = "telemetry_"
@@ -79,7 +79,8 @@ class PrometheusSink(Sink):
     def open(self, run: RunInfo) -> None:
         from prometheus_client import start_http_server
 
-        self._file = self._path or (None if self._port else storage.join(run.folder, "metrics.prom"))
+        path = path_for_stage(self._path, run)
+        self._file = path or (None if self._port else storage.join(run.folder, "metrics.prom"))
         if self._file is not None and storage.is_url(self._file):
             raise SetupError("The prometheus sink is off: log_dir is a URL, so give it a path or a port.")
         self._collector = _Collector(run)

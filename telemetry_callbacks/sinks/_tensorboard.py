@@ -13,7 +13,7 @@ from .._core.extras import require
 from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, Sink
-from ._files import GrowingFile, checked_path, preload_store, retryable
+from ._files import GrowingFile, checked_path, path_for_stage, preload_store, retryable
 from ._scalars import Scalars, timer_names
 
 PART_BYTES = 500_000  # on an object store, where each upload sends the whole file
@@ -46,7 +46,8 @@ class TensorBoardSink(Sink):
         preload_store(self._log_dir)
 
     def open(self, run: RunInfo) -> None:
-        self._files = _EventFiles(self._log_dir or f"{run.folder.rstrip('/')}/tensorboard", run)
+        folder = path_for_stage(self._log_dir, run) or f"{run.folder.rstrip('/')}/tensorboard"
+        self._files = _EventFiles(folder, run)
 
     def write(self, records: Sequence[Record]) -> None:
         assert self._files is not None, "open comes first"
