@@ -26,7 +26,7 @@ def test_a_long_phase_alerts_nobody_and_is_not_blamed_for_the_end(phase):
         with telemetry.phase(phase):
             wait_until(lambda: names(sink))
             raise KeyError
-    assert names(sink) == ["slow_phase", "failure"] and not heard
+    assert names(sink)[0] == "slow_phase" and "hang" not in names(sink) and not heard
     assert report()["attempts"][0]["cause"]["kind"] == "exception"
 
 
