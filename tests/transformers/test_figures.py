@@ -8,7 +8,9 @@ import transformers
 from pytest import approx
 from torch.utils.flop_counter import FlopCounterMode
 
-from telemetry_callbacks._platform.probes.flop_layers import MODEL_TYPES, flop_formula
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._platform.probes.flop_layers import MIXTURE_TYPES, MODEL_TYPES, flop_formula
+from telemetry_callbacks._platform.probes.flops import TorchFlopCount
 from telemetry_callbacks.transformers import TelemetryCallback
 from tests.support.accounting import Keeping, quiet, report
 from tests.support.transformers_jobs import LENGTH, Rows, sample, tiny_model, trainer
@@ -19,18 +21,19 @@ SMALL = {
     "max_position_embeddings": 32, "word_embed_proj_dim": 16, "ffn_dim": 24, "hidden_dim": 24, "d_ff": 24,
     "d_kv": 8, "num_decoder_layers": 2, "decoder_layers": 2, "decoder_attention_heads": 2,
     "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "decoder_vocab_size": 50, "decoder_start_token_id": 0,
-    "attention_types": [[["global"], 2]],
+    "attention_types": [[["global"], 2]], "moe_intermediate_size": 8, "shared_expert_intermediate_size": 12,
+    "num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2,
 }  # fmt: skip
 
 
-def small(model_type, kind=None):
+def small(model_type, kind=None, **settings):
     defaults = transformers.AutoConfig.for_model(model_type)
     known = {name: value for name, value in SMALL.items() if hasattr(defaults, name)}
     if model_type in ("falcon", "gpt_bigcode"):
         known = {
             name: value for name, value in known.items() if name not in ("head_dim", "num_key_value_heads")
         }
-    config = transformers.AutoConfig.for_model(model_type, **known)
+    config = transformers.AutoConfig.for_model(model_type, **known | settings)
     if config.is_encoder_decoder:
         kind, config.decoder_start_token_id = transformers.AutoModelForSeq2SeqLM, 0
     elif kind is None:
@@ -61,6 +64,65 @@ def test_the_formula_is_torchs_own_count(model_type):
     if model.config.is_encoder_decoder:
         batch["labels"] = batch["labels"][:, :5].contiguous()
     assert flop_formula(model, "", print)(batch) == approx(counted(model, batch), rel=0.005)
+
+
+@pytest.mark.parametrize("model_type", sorted(MIXTURE_TYPES))
+def test_a_mixture_of_experts_costs_what_its_chosen_experts_do(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version does not have it")
+    model, batch = small(model_type), batch_of()
+    watched = TorchFlopCount(Guard())  # flops_per_batch="auto", with the experts in one grouped product
+    watched.start()
+    model(**batch).loss.backward()
+    automatic = watched.stop()
+    model.config._experts_implementation = "eager"  # one expert after another, which torch can count
+    truth = counted(model, batch)
+    assert flop_formula(model, "", print)(batch) == approx(truth, rel=0.005)
+    # That router is a custom autograd function, which might hide a product, so "auto" gives no figure.
+    assert automatic == (None if model_type == "phimoe" else approx(truth, rel=0.005))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "local_layers"),
+    [
+        ("mistral", {"sliding_window": 3}, 2),
+        ("gemma2", {"sliding_window": 3}, 1),
+        ("modernbert", {"local_attention": 3}, 1),
+        ("gpt_neo", {"window_size": 3, "attention_types": [[["global", "local"], 1]]}, 1),
+        ("qwen2", {"sliding_window": 3, "use_sliding_window": False}, 0),
+        ("qwen2", {"sliding_window": 3, "use_sliding_window": True, "max_window_layers": 1}, 1),
+    ],
+)
+def test_a_local_layer_pays_only_for_its_window(model_type, settings, local_layers):
+    model, batch = small(model_type, **settings), batch_of()
+    # The eager kernel works out every pair and masks most. A pair costs 12 FLOPs for each of 16 dimensions.
+    masked = local_layers * 3 * LENGTH * (LENGTH - 3) * 12 * 16
+    assert flop_formula(model, "", print)(batch) == approx(counted(model, batch) - masked, rel=0.002)
+
+
+def test_packed_sequences_with_a_window_cost_what_they_would_apart():
+    model, lengths = small("gemma2", sliding_window=3), (2, 7, 3, 5)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    flops = flop_formula(model, "", print)
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    apart = sum(flops({"input_ids": torch.ones(1, length)}) for length in lengths)
+    assert float(flops({"input_ids": positions, "position_ids": positions})) == approx(apart)
+
+
+@pytest.mark.parametrize("shows_size", [True, False])
+def test_a_quantised_layer_counts_as_frozen_or_leaves_no_figure(shows_size):
+    peft, notes = pytest.importorskip("peft", exc_type=ImportError), []
+    model = peft.get_peft_model(small("llama"), peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    plain = flop_formula(model, "", print)(batch_of())
+    for name, layer in list(model.named_modules()):
+        if type(layer) is torch.nn.Linear and "lora" not in name:
+            packed = torch.nn.Module()  # as GPTQ's: eight weights in each number
+            packed.register_buffer("qweight", torch.zeros(layer.in_features // 8, layer.out_features).int())
+            if shows_size:
+                packed.in_features, packed.out_features = layer.in_features, layer.out_features
+            model.set_submodule(name, packed)
+    flops = flop_formula(model, "", notes.append)
+    assert flops(batch_of()) == plain if shows_size else (flops is None and "its size" in notes[0])
 
 
 @pytest.mark.parametrize("way", ["lora", "lora on all", "frozen below", "classifier"])

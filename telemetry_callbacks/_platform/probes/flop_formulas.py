@@ -25,6 +25,8 @@ def operator_flops(packet: Any, args: Any, kwargs: Any, out: Any) -> float | Non
     namespace, _, name = str(packet).partition(".")
     if namespace == "aten" and name in _OWN:
         return _OWN[name](args, out)
+    if namespace == "transformers" and name.startswith("grouped_mm_fallback"):
+        return _grouped_product(args, out) * (2 if name.endswith("backward") else 1)
     if packet not in flop_registry:
         return None
     kwargs = {key: value for key, value in kwargs.items() if key != "out"}
@@ -60,6 +62,13 @@ def _added_product(args: Any, out: Any) -> float:
     return float(2 * args[1].numel() * args[2].shape[-1])
 
 
+def _grouped_product(args: Any, out: Any) -> float:
+    """The experts of a mixture. The groups divide a two-dimensional operand between them."""
+    left, right = args[:2]
+    groups = left.shape[0] if left.dim() == right.dim() == 3 else 1
+    return float(2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1])
+
+
 _OWN: dict[str, Callable[[Any, Any], float]] = {
     "linear": _whole_product,
     "matmul": _whole_product,
@@ -70,6 +79,8 @@ _OWN: dict[str, Callable[[Any, Any], float]] = {
     "addbmm": _added_product,
     "baddbmm_": _added_product,
     "_addmm_activation": _added_product,
+    "_grouped_mm": _grouped_product,
+    "_scaled_grouped_mm": _grouped_product,
     "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": lambda args, out: _attention(*args[:3]),
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda args, out: 2 * _attention(*args[1:4]),
