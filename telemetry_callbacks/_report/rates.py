@@ -6,11 +6,16 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
+from .._core import count_sources
 from .._ledger.account import Account, Breakdown
 from .._ledger.histogram import quantiles
 from .schema import StepTimeFigures, ThroughputFigures
 
 _NO_RATE, _NO_FLOPS = "No rate of ", "No MFU: set "
+_GUESSED_TOKENS = (
+    "The tokens may include padding: no mask, pad id or labels tell it from text. "
+    "Put an `attention_mask` in the batches, or set tokens_per_batch."
+)
 
 
 def step_time(account: Account) -> StepTimeFigures:
@@ -41,6 +46,12 @@ def step_time(account: Account) -> StepTimeFigures:
 def throughput(account: Account, notes: list[str]) -> ThroughputFigures:
     samples, tokens, flops = (_Amount(account, name) for name in ("samples", "tokens", "flops"))
     measured = [breakdown.attempt.measurements for breakdown in account.breakdowns]
+    sources = {name: each.source for name, each in (("samples", samples), ("tokens", tokens)) if each.source}
+    guessed = [name for name, source in sources.items() if source in count_sources.UNSURE]
+    padding = _ratio(sum(m.padding for m in measured), sum(m.positions for m in measured))
+    if "tokens" in guessed:
+        padding = None
+        notes.append(_GUESSED_TOKENS)
     figures = ThroughputFigures(
         samples_per_second=samples.steady,
         tokens_per_second=tokens.steady,
@@ -53,7 +64,9 @@ def throughput(account: Account, notes: list[str]) -> ThroughputFigures:
         end_to_end_mfu=flops.end_to_end_of_peak,
         samples=samples.kept,
         tokens=tokens.kept,
-        padding_fraction=_ratio(sum(m.padding for m in measured), sum(m.positions for m in measured)),
+        padding_fraction=padding,
+        sources=sources,
+        guessed=guessed,
     )
     if any(breakdown.ledger.steps for breakdown in account.breakdowns):
         notes += _why_absent(account, samples, tokens, flops)
@@ -90,6 +103,8 @@ class _Amount:
     def __init__(self, account: Account, name: str) -> None:
         trained = [breakdown for breakdown in account.breakdowns if breakdown.ledger.steps]
         known = [breakdown for breakdown in trained if breakdown.attempt.measurements.amount_steps[name]]
+        found = [each.attempt.measurements.settings.get(f"{name}_source") for each in reversed(known)]
+        self.source = max(map(str, filter(None, found)), key=count_sources.UNSURE.__contains__, default=None)
         done = seconds = device_seconds = peak_work = 0.0
         for breakdown in known:
             figures, time = (

@@ -112,6 +112,8 @@ class ThroughputFigures(Struct, frozen=True):
     samples: int | None
     tokens: int | None
     padding_fraction: float | None
+    sources: dict[str, str]  # where "samples" and "tokens" came from, such as "loader" or "mask"
+    guessed: list[str]  # those of the two that are a guess, or are disputed. They decide nothing
 
 
 class SavingAdvice(Struct, frozen=True):

@@ -10,6 +10,7 @@ from .._session.recording.timeline import BACKWARD, FORWARD, OPTIMIZER, PEERS, T
 from .._session.session import FitStart
 from ..sinks._registry import FrameworkLoggers
 from .amounts import BatchCounts
+from .batches.loaders import CombinedLoaders
 from .calls import FitCall, find_frame
 from .instrumentation import Instrumentation
 from .job import Job, loader_settings
@@ -29,6 +30,7 @@ __all__ = [
     "TRANSFER",
     "BatchCounts",
     "BatchResult",
+    "CombinedLoaders",
     "FitCall",
     "FitStart",
     "Frame",

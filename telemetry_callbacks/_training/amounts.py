@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from .._core import count_sources
 from .._core.guard import Guard
+from .._core.patches import Patches
 from .._platform.probes.flops import TorchFlopCount
 from .._platform.probes.scalars import to_floats
 from .._session.options import Options
-from .batch_reading import BatchReader, shapes_of
+from .batches.loaders import CombinedLoaders, SamplerWatch, find_pad_token, inner_loader
+from .batches.parts import shapes_of
+from .batches.reader import BatchLayout, BatchReader, Counted
 from .flop_model import BatchShape, FlopModel, batch_shape
+from .job import Job
 from .tensors import detached
 
 
@@ -24,43 +29,96 @@ class BatchCounts(Struct, frozen=True, gc=False):
     samples: Any = None
     tokens: Any = None
     flops: Any = None  # under flops_per_batch="auto", a `BatchShape` until `total` has them
-    positions: Any = None  # in `input_ids`, where a mask gave the tokens
+    positions: Any = None  # in `input_ids`, where padding can be told from tokens
 
 
 _UNKNOWN = BatchCounts()
 
 
 class AmountCounter:
+    """Counts each batch by the user's options, then by the trainer's word, then by reading it."""
+
     def __init__(self, options: Options, guard: Guard) -> None:
         self.wants_flop_count = options.flops_per_batch == "auto"
-        self.reader = BatchReader(guard.note)
-        self.split: Callable[[Any], Sequence[Any]] | None = None  # into the batches of several loaders
         self._rules = (options.samples_per_batch, options.tokens_per_batch, options.flops_per_batch)
         self._has_rules = self._rules != (None, None, None)
         self._guard = guard
-        self._readers = [self.reader]
+        self._samplers = SamplerWatch(guard)
+        self._layout = BatchLayout()
+        self._combined: CombinedLoaders | None = None
+        self._readers = [BatchReader()]  # one for each loader
+        # The sources that outrank the readers'.
+        self._sample_source = None if options.samples_per_batch is None else count_sources.OPTION
+        self._token_source = None if options.tokens_per_batch is None else count_sources.OPTION
         self._flops = FlopModel(guard.note) if self.wants_flop_count else None
         self._flop_count: TorchFlopCount | None = None
         self._has_counted = False  # the last batch's FLOPs, which are then in `_counted`
         self._counted: float | None = None
 
-    def of(self, batch: Any) -> BatchCounts:
-        """`batch` is None where it cannot be seen."""
+    def watch_samplers(self, patches: Patches) -> None:
+        """Call it before any loader is started."""
+        if self._sample_source is None:
+            self._samplers.start(patches)
+
+    def expect(self, job: Job) -> None:
+        """Take what the adapter knows of the batches, as training begins."""
+        pad_token = None
+        with self._guard.outside("Looking for the pad id"):
+            pad_token = find_pad_token([*job.may_know_pad_id, job.model])
+        self._layout = BatchLayout(job.first_axis_is_samples, pad_token, job.sequence_shards)
+        for reader in self._readers:
+            reader.expect(self._layout)
+
+    def follow(self, loader: Any) -> None:
+        """The coming batches are those of `loader`, which may be `CombinedLoaders`."""
+        self._combined = loader if isinstance(loader, CombinedLoaders) else None
+        loaders = [inner_loader(loader)] if self._combined is None else self._combined.loaders
+        self._readers += [BatchReader() for _ in loaders[len(self._readers) :]]
+        for reader, each in zip(self._readers, loaders, strict=False):
+            with self._guard.outside("Asking the loader about its batches"):
+                reader.follow(each, self._samplers)
+            reader.expect(self._layout)
+
+    def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
+        """`batch` is None where it cannot be seen. `known` has what the trainer says of it."""
+        if known is None and not self._has_rules and self._combined is None and batch is not None:
+            samples, tokens, positions, _ = self._readers[0].read(batch)
+            return BatchCounts(samples, tokens, None, positions)
         samples_rule, tokens_rule, flops_rule = self._rules
-        if batch is None or (samples_rule is not None and tokens_rule is not None):
-            inferred = _UNKNOWN
-        else:
-            inferred = _read(self.reader, batch) if self.split is None else self._read_each(self.split(batch))
-        if not self._has_rules:
-            return inferred
-        samples, tokens, positions = inferred.samples, inferred.tokens, inferred.positions
+        samples, tokens, flops, positions = astuple(known or _UNKNOWN)
         if samples_rule is not None:
             samples = self._apply("samples", samples_rule, batch)
+        elif samples is not None:
+            self._sample_source = count_sources.TRAINER
         if tokens_rule is not None:
             tokens, positions = self._apply("tokens", tokens_rule, batch), None
-        is_auto = flops_rule == "auto"
-        flops = self._shape(batch, samples) if is_auto else self._apply("flops", flops_rule, batch)
+        elif tokens is not None:
+            self._token_source = count_sources.TRAINER
+        reads_samples = samples is None and samples_rule is None
+        reads_tokens = tokens is None and tokens_rule is None
+        rows = samples
+        if batch is not None and (reads_samples or reads_tokens):
+            read = self._read(batch)
+            if reads_samples:
+                samples, rows = read.samples, read.rows
+            if reads_tokens:
+                tokens, positions = read.tokens, read.positions
+        if flops_rule == "auto":
+            flops = self._shape(batch, rows)
+        elif flops_rule is not None:
+            flops = self._apply("flops", flops_rule, batch)
         return BatchCounts(samples, tokens, flops, positions)
+
+    def sources(self) -> dict[str, str | None]:
+        """Where the counts so far came from, as settings for the journal. A doubt also leaves a note."""
+        if self._sample_source is None and (
+            doubt := next(filter(None, (r.doubt for r in self._readers)), "")
+        ):
+            self._guard.note(f"{doubt}. If that is wrong, set samples_per_batch.")
+        return {
+            "samples_source": self._sample_source or _least_sure(r.sample_source for r in self._readers),
+            "tokens_source": self._token_source or _least_sure(r.token_source for r in self._readers),
+        }
 
     def total(self, measured: Sequence[BatchCounts | None]) -> BatchCounts:
         """Of the batches that have just been trained on together. None is one that could not be measured."""
@@ -92,10 +150,14 @@ class AmountCounter:
             self.wants_flop_count, self._flops = False, None
             self._guard.note(f'flops_per_batch="auto" {why}')
 
-    def _read_each(self, batches: Sequence[Any]) -> BatchCounts:
-        self._readers += [BatchReader(self._guard.note) for _ in batches[len(self._readers) :]]
-        pairs = zip(self._readers, batches, strict=False)
-        return _added([_read(reader, batch) for reader, batch in pairs if batch is not None])
+    def _read(self, batch: Any) -> Counted:
+        parts = [batch] if self._combined is None else self._combined.split(batch)
+        if parts is None:
+            self._guard.note("A batch is not nested as its loaders are, so it is not counted.")
+            return Counted(None, None, None, None)
+        pairs = zip(self._readers, parts, strict=False)
+        counts = [reader.read(part) for reader, part in pairs if part is not None] or [Counted(0, 0, 0, 0)]
+        return Counted._make(_total(column) for column in zip(*counts, strict=True))
 
     def _shape(self, batch: Any, samples: Any) -> BatchShape | None:
         if self._flops is None:
@@ -125,10 +187,8 @@ class AmountCounter:
         return None
 
 
-def _read(reader: BatchReader, batch: Any) -> BatchCounts:
-    samples = reader.samples(batch)
-    tokens, positions = reader.tokens(batch)
-    return BatchCounts(samples, tokens, None, positions)
+def _least_sure(sources: Iterable[str | None]) -> str | None:
+    return max(filter(None, sources), key=count_sources.UNSURE.__contains__, default=None)
 
 
 def _added(batches: Sequence[BatchCounts]) -> BatchCounts:

@@ -23,7 +23,14 @@ class BatchShape(NamedTuple):
 
 
 def batch_shape(shapes: tuple[tuple[int, ...], ...], samples: object) -> BatchShape:
+    """The shape of a batch of `samples`. Where they are packed together, the batch counts as one."""
     if not isinstance(samples, int | float) or samples <= 0:
+        return BatchShape(1, shapes)
+    if (
+        shapes
+        and all(shape[0] == 1 for shape in shapes if len(shape) > 1)
+        and samples not in next(zip(*shapes, strict=False))
+    ):
         return BatchShape(1, shapes)
     return BatchShape(samples, tuple(shape[1:] if shape[0] == samples else shape for shape in shapes))
 

@@ -39,6 +39,7 @@ class Instrumentation:
         self._session = session
         self._timeline, self._enter, self._leave = session.timeline, enter, leave
         self._amounts, self._inputs, self._devices = amounts, inputs, devices
+        amounts.watch_samplers(self.patches)
 
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self._timeline.thread
@@ -69,15 +70,22 @@ class Instrumentation:
             self._leave(token)
 
     @guarded
-    def count(self, batch: Any, count_flops: Callable[[], float | None] | None = None) -> BatchCounts | None:
+    def count(
+        self,
+        batch: Any,
+        count_flops: Callable[[], float | None] | None = None,
+        *,
+        known: BatchCounts | None = None,
+    ) -> BatchCounts | None:
         """Count a batch for `BatchResult`, as soon as it is seen: the step may take it apart.
 
-        Pass None for a batch that cannot be seen. `count_flops` serves flops_per_batch="auto" where the
-        step is not torch's, and is called only for a shape that has not been counted yet.
+        Pass None for a batch that cannot be seen. What the trainer has `known` outranks what the batch
+        shows, but not the user's options. `count_flops` serves flops_per_batch="auto" where the step is
+        not torch's, and is called only for a shape that has not been counted yet.
         """
         if self._inputs.awaits_first_batch:
             self._inputs.has_first_batch(batch)
-        counts = self._amounts.of(batch)
+        counts = self._amounts.of(batch, known)
         if count_flops is not None and self._amounts.wants_flop_count:
             self._amounts.learn_flops(count_flops(), counts)
         return counts

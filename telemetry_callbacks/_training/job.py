@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +32,9 @@ class Job:
     logs_after_step: bool = False
     # The framework's own figures for the window that is ending, and whether the fit ends with it.
     window_values: Callable[[bool], dict[str, Any]] = lambda is_last: {}
-    # Where a batch combines those of several loaders, it gives them in a list.
-    split_batch: Callable[[Any], list[Any]] | None = None
+    first_axis_is_samples: bool = False  # in every batch, by the framework's own rule
+    may_know_pad_id: Sequence[Any] = ()  # tokenizers, or objects that hold one; `model` is asked too
+    sequence_shards: int = 1  # the ranks between which each sequence is cut before the step sees it
     count_parameters: Callable[[], int | None] = lambda: None
     last_save: LastSave | None = None  # for save_on_preemption
     before_close: Callable[[Ending], object] = lambda status: None  # may still record, or leave notes

@@ -131,8 +131,7 @@ class Training:
             self._device = device_identity(job.device)
         settings = settings_of(job, self._device, self._options)
         chores.settings |= settings
-        chores.expect_batch_size()
-        self._amounts.split = job.split_batch
+        self._amounts.expect(job)
         session.begin(job.step, settings, self._device, job.surroundings)
         if job.why_no_flop_count:
             self._amounts.cannot_count_flops(job.why_no_flop_count)
@@ -149,11 +148,14 @@ class Training:
 
     @guarded
     def start_pass(self, loader: Any = None) -> None:
-        """Before the first fetch of each epoch, or of an evaluation. Give the `loader` if `Job` could not."""
+        """Before the first fetch of each epoch, or of an evaluation. The `loader` tells each batch's size."""
         evaluating = self.progress.evaluating
         self._inputs.start_pass(evaluating)
         self._compiles.watch_what_is_loaded()
-        if loader is not None and not self._has_described_loader and not evaluating:
+        if evaluating:
+            return
+        self._amounts.follow(loader)
+        if not self._has_described_loader:
             for name, value in loader_settings(loader).items():
                 self._has_described_loader = True
                 self._chores.describe(name, value)
@@ -303,7 +305,9 @@ class Training:
             self._guard.note("Values recorded while a CUDA graph is captured are left out.")
         else:
             kept = {name: snapshot(values[name]) for name in names}
-            self._timeline.append(events.Recorded(kept, mark_after(kept.values()), self.progress.evaluating))
+            if kept:
+                marker = mark_after(kept.values())
+                self._timeline.append(events.Recorded(kept, marker, self.progress.evaluating))
 
     def stop_if_preempted(self) -> None:
         """After a batch, where a checkpoint would be whole. If a notice has come, it saves and exits.

@@ -55,6 +55,8 @@ class WindowChores:
             with self._guard("Reading the framework's figures"):
                 given = self.job.window_values(is_last)
                 values = {name: given[name] for name in self._metric_names.kept_of(given)}
+        for name, source in self._amounts.sources().items():
+            self.describe(name, source)
         if not self._has_ended_one:
             self._has_ended_one = True
             self.count_parameters()
@@ -79,12 +81,6 @@ class WindowChores:
         if value is not None and self.settings.get(name) != value:
             self.settings[name] = value
             self._timeline.append(events.Entry(Settings({name: value})))
-            self.expect_batch_size()
-
-    def expect_batch_size(self) -> None:
-        """Tell the counter a torch loader's batch size. Elsewhere the setting may be that of all ranks."""
-        if "num_workers" in self.settings and type(size := self.settings.get("batch_size")) is int:
-            self._amounts.reader.batch_size = size
 
     def count_parameters(self) -> None:
         """Count them anew: lazy layers get theirs in the first step, and fine-tuning unfreezes some."""

@@ -131,6 +131,7 @@ class Fit:
                 precision,
                 device=backend.torch_device(),
                 counts_torch_flops=backend.counts_torch_flops,
+                first_axis_is_samples=True,
                 hidden_waits=backend.hidden_waits,
                 why_no_flop_count=backend.why_no_flop_count,
                 before_close=self._before_close,

@@ -9,6 +9,7 @@ from .._core.categories import CHECKPOINT_SAVE
 from .._core.guard import guarded
 from .._training import FETCH, FORWARD, OPTIMIZER, BatchCounts, BatchResult, Frame, Instrumentation, Training
 from . import _internals
+from ._settings import training_loader
 
 
 class Batches:
@@ -46,7 +47,7 @@ class Batches:
         if self._active:
             if self._fetched_inside:  # by a step that found the last epoch's end
                 self._fetched_inside.clear()
-            self._training.start_pass()
+            self._training.start_pass(training_loader(self._trainer))
             self._fetch = self._training.enter(FETCH)
 
     @guarded

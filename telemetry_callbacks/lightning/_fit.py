@@ -11,7 +11,7 @@ from . import _internals
 from ._batches import Batches
 from ._learning import Learning
 from ._profiler import tap_profiler
-from ._settings import batch_splitter, describe_job, precision_of
+from ._settings import describe_job, precision_of
 
 
 class Fit:
@@ -49,7 +49,7 @@ class Fit:
                 device=trainer.strategy.root_device,
                 model=trainer.strategy.model,
                 last_save=_internals.last_save(trainer),
-                split_batch=batch_splitter(trainer.train_dataloader),
+                may_know_pad_id=[trainer.datamodule],
                 before_close=self._before_close,
                 window_values=self._window_values,
                 count_parameters=lambda: TorchNorms.count_parameters(self._module.parameters()),

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._core.guard import Guard
-from .._training import loader_settings, torch_float32_precision
+from .._training import CombinedLoaders, loader_settings, torch_float32_precision
 from . import _internals
 
 
@@ -42,19 +41,10 @@ def _planned_steps(trainer: Any) -> int | None:
     return min(limits, default=None)
 
 
-def batch_splitter(loaders: Any) -> Callable[[Any], list[Any]] | None:
-    """For a `CombinedLoader`, whose batches are nested as its loaders are."""
-    return (lambda batch: _split(loaders, batch)) if type(loaders) in (list, tuple, dict) else None
-
-
-def _split(loaders: Any, batch: Any) -> list[Any]:
-    if type(loaders) is dict and isinstance(batch, Mapping) and batch.keys() == loaders.keys():
-        pairs = [(loaders[name], batch[name]) for name in loaders]
-    elif type(loaders) in (list, tuple) and type(batch) in (list, tuple) and len(batch) == len(loaders):
-        pairs = list(zip(loaders, batch, strict=True))
-    else:
-        return [batch]
-    return [part for loader, each in pairs for part in _split(loader, each)]
+def training_loader(trainer: Any) -> Any:
+    """The loader of the coming epoch. Several come in the nest in which the user gave them."""
+    loaders = trainer.train_dataloader
+    return CombinedLoaders(loaders) if type(loaders) in (list, tuple, dict) else loaders
 
 
 def _first_loader(loaders: Any) -> Any:

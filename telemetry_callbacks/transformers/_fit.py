@@ -22,7 +22,7 @@ from .._training import (
     Training,
     around,
 )
-from ._settings import describe_job, precision_of
+from ._settings import describe_job, precision_of, sequence_shards
 from ._steps import Steps
 
 _RESTORES = ("_load_optimizer_and_scheduler", "_load_rng_state")
@@ -90,6 +90,9 @@ class Fit:
                 precision,
                 device=trainer.args.device,
                 model=trainer.model_wrapped,
+                first_axis_is_samples=True,
+                may_know_pad_id=[trainer.data_collator, trainer.processing_class],
+                sequence_shards=sequence_shards(trainer),
                 window_values=self._steps.window_values,
                 surroundings=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
                 last_save=LastSave("checkpoint-{step}", self._save, _users_handler),

@@ -43,6 +43,11 @@ def data_parallel_size(trainer: Any) -> int:
     return max(1, size)
 
 
+def sequence_shards(trainer: Any) -> int:
+    """DeepSpeed's loader cuts each sequence before the step sees it. Context parallelism cuts later."""
+    return int(getattr(trainer, "get_sp_size", lambda: 1)())
+
+
 def formula_for(trainer: Any, note: Callable[[str], None]) -> Callable[[Any], Any] | None:
     """Gives a batch's FLOPs, where a step is one plain pass through the whole model."""
     from_trl = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]

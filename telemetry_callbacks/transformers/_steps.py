@@ -58,7 +58,7 @@ class Steps:
                 self._guard.note("With DeepSpeed, FSDP or XLA, there is no norm of the parameters.")
 
     def start_epoch(self) -> None:
-        self._training.start_pass()
+        self._training.start_pass(self._trainer.callback_handler.train_dataloader)
         if self._tools.options.flops_per_batch is None:
             # Anew, since fine-tuning unfreezes layers between epochs.
             self._flops = formula_for(self._trainer, self._guard.note)

@@ -121,6 +121,13 @@ class Gpu:
                 return numbers
         return []
 
+    def read_array(self, tensor: Any) -> Any:
+        """The same for one tensor of any shape. It gives a NumPy array, or None."""
+        if not self._cuda.get_sync_debug_mode():
+            with self._surviving(), self._entered(), self._cuda.stream(self._stream):
+                return tensor.cpu().numpy()
+        return None
+
     def locate(self, event: Any, anchor: _Anchor) -> int | None:
         """When the device reached `event`, or None if it has not yet. After an error, 0."""
         with self._surviving(), self._entered():

@@ -150,6 +150,9 @@ def _speed(report: Figures) -> Iterator[tuple[str, str]]:
         rates.end_to_end_mfu,
     ):
         yield "End to end", f"{overall} (kept work over the whole run)"
+    if rates.guessed:
+        options = " and ".join(f"{name}_per_batch" for name in rates.guessed)
+        yield "Unsure", f"The {' and '.join(rates.guessed)} are a guess, and decide nothing: set {options}"
 
 
 def _rates(samples: float | None, tokens: float | None, tflops: float | None, mfu: float | None) -> str:

@@ -1,0 +1,210 @@
+"""Finds how many samples a batch has, from what its loader drew and from its shapes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ..._core import count_sources as sources
+from .loaders import Drawn
+from .parts import PLAIN, WRONG_PATH, Path, are_alike, part_at, parts_of, shape_of
+
+_MOST_FIELDS = 4  # a longer list of alike arrays is taken for samples, unless the loader says otherwise
+_MOST_RIVALS = 4
+
+
+class SampleCount(NamedTuple):
+    size: int | None
+    source: str
+    doubt: str = ""  # the reason, if the source is a guess or is disputed
+
+
+class _Axis(NamedTuple):
+    """Something in a batch that has a length, and may be its samples."""
+
+    path: Path
+    length: Callable[[Any], int]
+    size: int  # in the batch in which it was found
+    shape: tuple[int, ...] = ()  # a list of plain values is like an array; any other list has none
+    is_stated: bool = False  # a batch of graphs, or of packed sequences, says how many it has
+    is_fields: bool = False  # a short tuple, such as (inputs, targets)
+
+    def size_in(self, batch: Any) -> int | None:
+        try:
+            return self.length(part_at(batch, self.path))
+        except WRONG_PATH:
+            return None
+
+
+class SampleReader:
+    """Remembers where one loader's batches show their size, and looks again when that place fails."""
+
+    def __init__(self) -> None:
+        self.first_axis_is_samples = False  # by the framework's own rule, as in Keras
+        self._axis: _Axis | None = None
+        self._rivals: list[_Axis] = []  # as long as the chosen one, when a full batch confirmed it
+        self._largest_confirmed = 0
+        self._judged = SampleCount(None, sources.GUESS)  # the axis, where there is no loader to ask
+
+    @property
+    def is_time_major(self) -> bool:
+        return self._axis is not None and self._axis.length is _second_dimension
+
+    def count(self, batch: Any, drawn: Drawn | None) -> SampleCount:
+        size = None if self._axis is None else self._axis.size_in(batch)
+        if drawn is None:
+            if size is None:
+                return self._judge_alone(batch)
+            if self._judged.doubt:
+                return SampleCount(size, self._judged.source, self._judged.doubt)
+            return self._unless_rivals_differ(batch, size, sys.maxsize)
+        if size is not None and self._largest_confirmed:
+            if not drawn.is_exact and size <= drawn.size:
+                return self._unless_rivals_differ(batch, size, drawn.size)
+            if size == drawn.size:
+                self._largest_confirmed = max(self._largest_confirmed, size)
+                return SampleCount(size, sources.LOADER)
+        return self._hold_against(batch, drawn, size)
+
+    def _hold_against(self, batch: Any, drawn: Drawn, usual: int | None) -> SampleCount:
+        """Look for an axis as long as the loader says. `usual` is the length of the last one that was."""
+        axes = _axes_of(batch)
+        if matching := _matching(axes, drawn.size):
+            self._axis, self._rivals = matching[0], matching[1 : 1 + _MOST_RIVALS]
+            self._largest_confirmed = max(self._largest_confirmed, drawn.size)
+            self._judged = SampleCount(None, sources.LOADER)
+            is_lone = self.is_time_major and sum(bool(axis.shape) for axis in axes) == 1
+            if not drawn.is_exact and (is_lone or matching[0].is_fields):
+                return SampleCount(
+                    drawn.size, sources.GUESS, "A batch may be as long as the loader's by chance"
+                )
+            return SampleCount(drawn.size, sources.LOADER)
+        lengths = {axis.size for axis in axes if axis.shape or axis.is_stated}
+        if (
+            usual is not None
+            and usual <= self._largest_confirmed
+            and (lengths == {usual} or usual < drawn.size)
+        ):
+            return SampleCount(usual, sources.BATCH)  # the collate function has left some out
+        found = _likeliest(axes, batch)
+        if found is not None and found.is_stated:
+            return SampleCount(found.size, sources.BATCH)
+        if drawn.is_exact and not lengths:
+            return SampleCount(drawn.size, sources.LOADER)
+        if found is None:
+            return SampleCount(drawn.size, sources.GUESS, "A batch shows no size, and may not be full")
+        is_short = found.size < drawn.size and (2 * found.size > drawn.size or not drawn.is_exact)
+        doubt = f"The loader gave a batch {drawn.size} samples, but its likeliest axis is {found.size} long"
+        return SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
+
+    def _unless_rivals_differ(self, batch: Any, size: int, most: int) -> SampleCount:
+        """With no exact size to hold it against, an axis that fitted by chance shows when others differ."""
+        for rival in self._rivals:
+            other = rival.size_in(batch)
+            if other is None or other > most:
+                self._rivals = [each for each in self._rivals if each is not rival]
+            elif other != size:
+                doubt = f"A batch has axes of {size} and of {other}, and either could be its samples"
+                return SampleCount(min(size, other), sources.DISPUTED, doubt)
+        return SampleCount(size, self._judged.source)
+
+    def _judge_alone(self, batch: Any) -> SampleCount:
+        """With no loader to ask, an axis is certain only if it is the one that all arrays share."""
+        axes = _axes_of(batch)
+        shapes = [axis.shape for axis in axes if axis.shape]
+        agree = len({shape[0] for shape in shapes}) == 1
+        if self.first_axis_is_samples and agree:
+            self._axis, source = next(axis for axis in axes if axis.shape), sources.TRAINER
+        else:
+            axis = self._axis = _likeliest(axes, batch)
+            is_sure = axis is not None and (axis.is_stated or (agree and _is_only_shared_axis(axis, axes)))
+            source = sources.BATCH if is_sure else sources.GUESS
+            self._rivals = [each for each in axes if each.shape and each is not axis and agree][:_MOST_RIVALS]
+        size = None if self._axis is None else self._axis.size
+        doubt = f"No loader tells a batch's size, and the first was taken to have {size} samples"
+        self._judged = SampleCount(size, source, doubt if source == sources.GUESS else "")
+        return self._judged
+
+
+def _axes_of(batch: Any) -> list[_Axis]:
+    return [axis for path, part in parts_of(batch) if (axis := _axis_of(path, part))]
+
+
+def _axis_of(path: Path, part: Any) -> _Axis | None:
+    if getattr(part, "is_nested", False) is True:
+        return _Axis(path, lambda nested: int(nested.size(0)), part.size(0), is_stated=True)
+    if isinstance(part, tuple) and hasattr(part, "batch_sizes"):  # torch keeps these on the host
+        return _Axis(path, _packed_sequences, _packed_sequences(part), is_stated=True)
+    if isinstance(graphs := getattr(part, "num_graphs", None), int):
+        return _Axis(path, lambda batch: int(batch.num_graphs), graphs, is_stated=True)
+    if (shape := shape_of(part)) and isinstance(shape[0], int):
+        return _Axis(path, _first_dimension, shape[0], shape)
+    if isinstance(part, list | tuple) and part and are_alike(part):
+        shape = (len(part),) if isinstance(part[0], PLAIN) else ()
+        is_fields = isinstance(part, tuple) and len(part) <= _MOST_FIELDS
+        return _Axis(path, _list_length, len(part), shape, is_fields=is_fields)
+    return None
+
+
+def _matching(axes: list[_Axis], size: int) -> list[_Axis]:
+    """The axes of that length, best first. Arrays go before lists, as (inputs, targets) has length two."""
+    arrays = [axis for axis in axes if axis.shape or axis.is_stated]
+    found = [axis for axis in arrays if axis.size == size]
+    lists = [axis for axis in axes if axis.size == size and axis not in arrays]
+    if len(found) < len(arrays) or not found:
+        # A list inside the batch is likelier than an item of it that has this length by chance.
+        found = [axis for axis in lists if axis.path] + found + [axis for axis in lists if not axis.path]
+    wide = [axis for axis in arrays if len(axis.shape) > 1]
+    narrow_agree = all(axis.size == size for axis in arrays if axis not in wide)
+    is_confirmed = len(wide) < len(arrays) and all(axis.size == size for axis in arrays)
+    if wide and narrow_agree and not is_confirmed and all(axis.shape[1] == size for axis in wide):
+        found.append(_Axis(wide[0].path, _second_dimension, size, wide[0].shape))
+    return found
+
+
+def _likeliest(axes: list[_Axis], batch: Any) -> _Axis | None:
+    """The first array, unless the batch states its size or looks like lists of samples."""
+    if stated := next((axis for axis in axes if axis.is_stated), None):
+        return stated
+    arrays, lists = [a for a in axes if a.shape], [a for a in axes if not a.shape]
+    agree = len({axis.size for axis in arrays}) <= 1
+    for axis in lists:
+        first = part_at(batch, axis.path)[0]
+        siblings = [a for a in lists if a.path and a.path[:-1] == axis.path[:-1] and a.size == axis.size]
+        kinds = {type(part_at(batch, each.path)[0]) for each in siblings}
+        is_detection = len(siblings) > 1 and (len(kinds) > 1 or not agree)
+        is_records = isinstance(first, Mapping) and (not agree or axis.size > 2)
+        is_long = axis.size > _MOST_FIELDS and not agree
+        if is_detection or is_records or is_long or not arrays:
+            return axis
+    return arrays[0] if arrays else None
+
+
+def _is_only_shared_axis(axis: _Axis, axes: list[_Axis]) -> bool:
+    """Whether arrays that agree in their first axis leave no other reading, such as time first."""
+    arrays = [each for each in axes if each.shape]
+    could_be_samples = [each for each in axes if not each.shape and not each.is_fields]
+    if not axis.shape or any(each.size != axis.size for each in could_be_samples):
+        return False
+    if all(each.length is _list_length for each in arrays):
+        return True
+    return len({each.shape[1:2] for each in arrays}) > 1
+
+
+def _first_dimension(array: Any) -> int:
+    return int(array.shape[0])
+
+
+def _second_dimension(array: Any) -> int:
+    return int(array.shape[1])
+
+
+def _packed_sequences(packed: Any) -> int:
+    return int(packed.batch_sizes[0])
+
+
+def _list_length(items: Any) -> int:
+    if not isinstance(items, list | tuple):
+        raise TypeError("no list")
+    return len(items)

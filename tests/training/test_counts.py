@@ -1,0 +1,261 @@
+"""Over generated batches and loaders, a count is exact or marked, and never silently wrong."""
+
+import collections
+import dataclasses
+import itertools
+import os
+import random
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import DataLoader, IterableDataset
+
+from telemetry_callbacks import Telemetry, load_report
+from tests.support.accounting import quiet, report
+
+PAD = 0
+SEEDS = int(os.environ.get("COUNT_SEEDS", 2))  # `make soak` tries more
+
+
+def padded(rows, value=PAD, side="right", extra=0):
+    filler = [torch.zeros(max(map(len, rows)) + extra, dtype=torch.long)]
+    return pad_sequence([*rows, *filler], True, value, side)[:-1]
+
+
+def ones(rows):
+    return [torch.ones_like(row) for row in rows]
+
+
+def positions(rows, first=0):
+    return torch.cat([torch.arange(len(row)) + first for row in rows])[None]
+
+
+def flat(rows):
+    return torch.cat(rows)[None]
+
+
+def masked(rows, **how):
+    return {"input_ids": padded(rows, **how), "attention_mask": padded(ones(rows), **how)}
+
+
+def labelled(rows, **how):
+    return {"input_ids": padded(rows, extra=3, **how), "labels": padded(rows, -100, extra=3, **how)}
+
+
+def boundaries(rows):
+    return torch.tensor([0, *itertools.accumulate(map(len, rows))])
+
+
+def with_filler(rows):
+    """A packed row that is padded to a fixed multiple, where the positions start again."""
+    fill = lambda tensor, value: torch.nn.functional.pad(tensor, (0, 5), value=value)  # noqa: E731
+    ids = flat(rows)
+    return {"input_ids": fill(ids, PAD), "labels": fill(ids, -100), "position_ids": fill(positions(rows), 0)}
+
+
+class NamesItsPad:
+    pad_token_id = PAD
+
+    def __call__(self, rows):
+        return {"input_ids": padded(rows, extra=2)}
+
+
+# Each gives a batch from the rows. These show their tokens.
+TEXT = {
+    "mask": masked,
+    "mask on the left": lambda rows: masked(rows, side="left"),
+    "additive mask": lambda rows: masked(rows) | {"attention_mask": (padded(ones(rows)) - 1) * 1e9},
+    "labels": labelled,
+    "labels on the left": lambda rows: labelled(rows, side="left"),
+    "4-D mask": lambda rows: labelled(rows) | {"attention_mask": torch.ones(len(rows), 1, 5, 5)},
+    "pad id": NamesItsPad(),
+    "nothing tells the padding": lambda rows: {"input_ids": padded(rows, extra=4)},
+    "time first": lambda rows: {name: array.T for name, array in masked(rows).items()},
+    "time first with labels": lambda rows: {name: array.T for name, array in labelled(rows).items()},
+    "packed": lambda rows: {"input_ids": flat(rows), "position_ids": positions(rows)},
+    "packed from 2": lambda rows: {"input_ids": flat(rows), "position_ids": positions(rows, 2)},
+    "packed with no row": lambda rows: {"input_ids": flat(rows)[0], "cu_seqlens": boundaries(rows)},
+    "packed by boundaries": lambda rows: {"input_ids": flat(rows), "cu_seq_lens_q": boundaries(rows)},
+    "packed by the mask": lambda rows: {
+        "input_ids": flat(rows),
+        "attention_mask": flat([torch.full_like(row, number + 1) for number, row in enumerate(rows)]),
+    },
+    "packed and padded": with_filler,
+    "packed with no sign": lambda rows: {"input_ids": flat(rows)},
+    "ragged": lambda rows: {"input_ids": [row.tolist() for row in rows]},
+    "records": lambda rows: [{"input_ids": row} for row in rows],
+    "nested tensor": lambda rows: {"input_ids": torch.nested.nested_tensor(rows, layout=torch.jagged)},
+    "two fields": lambda rows: {
+        f"{part}_{name}": array
+        for part, halves in (("query", [row[:2] for row in rows]), ("passage", [row[2:] for row in rows]))
+        for name, array in masked(halves).items()
+    },
+}
+OTHER = {
+    "pair": lambda rows: (padded(rows), torch.zeros(len(rows))),
+    "square": lambda rows: torch.zeros(len(rows), 8),
+    "weights first": lambda rows: {"class_weights": torch.ones(8), "inputs": torch.zeros(len(rows), 3)},
+    "time first pair": lambda rows: (padded(rows).T, padded(rows).T),
+    "time first and lengths": lambda rows: (padded(rows).T, torch.tensor([len(row) for row in rows])),
+    "points": lambda rows: {"points": torch.cat(rows)[:, None], "labels": torch.zeros(len(rows))},
+    "points alone": lambda rows: torch.cat(rows)[:, None],
+    "images": lambda rows: [torch.zeros(3, len(row), 4) for row in rows],
+    "detection": lambda rows: ([torch.zeros(3, len(row)) for row in rows], [{"boxes": row} for row in rows]),
+    "two views in one array": lambda rows: torch.zeros(2 * len(rows), 3),
+    "packed sequence": lambda rows: pack_sequence(rows, enforce_sorted=False),
+    "texts": lambda rows: [str(row) for row in rows],
+    "opaque": lambda rows: object(),
+}
+# Nothing in these agrees with the loader, or tells the padding.
+MAY_BE_MARKED = {"nothing tells the padding", "packed with no sign", "points alone", "two views in one array"}
+
+
+class Plain:
+    def __init__(self, inside):
+        self.name, self.inside = "batch", inside
+
+
+class Slotted:
+    __slots__ = ("inside",)
+
+    def __init__(self, inside):
+        self.inside = inside
+
+    @property
+    def costly(self):
+        raise AssertionError("a property of the batch was run")
+
+
+WRAPPERS = [
+    lambda batch: batch,
+    lambda batch: {"index": 7, "data": {"inner": batch}},
+    lambda batch: (batch, None),
+    collections.namedtuple("Named", "inside"),
+    dataclasses.make_dataclass("Record", ["inside"]),
+    Plain,
+    Slotted,
+]
+
+
+class Wrapping:
+    def __init__(self, collate, wrap):
+        self.collate, self.wrap = collate, wrap
+        self.pad_token_id = getattr(collate, "pad_token_id", None)
+
+    def __call__(self, rows):
+        return self.wrap(self.collate(rows))
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Uneven:
+    """A batch sampler with no `batch_size`."""
+
+    def __init__(self, count, draw):
+        self.ends = sorted({0, count, *draw.sample(range(count), count // 4)})
+
+    def __iter__(self):
+        return (list(range(start, end)) for start, end in itertools.pairwise(self.ends))
+
+
+def make_loader(kind, rows, collate, draw):
+    size = draw.choice([1, 2, 3, 4, 8, 8])
+    if kind == "sized":
+        return DataLoader(rows, size, shuffle=True, collate_fn=collate)
+    if kind == "uneven":
+        return DataLoader(rows, batch_sampler=Uneven(len(rows), draw), collate_fn=collate)
+    if kind == "stream":
+        return DataLoader(Stream(rows), size, collate_fn=collate)
+    return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+def text(draw, count):
+    """Rows of 3 to 8 tokens, none of which follows itself."""
+    return [torch.tensor(draw.sample(range(1, 1000), draw.randint(3, 8))) for _ in range(count)]
+
+
+def counted(loader, epochs=1, **options):
+    with Telemetry(**quiet(log_every_n_steps=4, **options)) as telemetry:
+        batches = itertools.chain.from_iterable(telemetry.track(loader) for _ in range(epochs))
+        for step, _ in enumerate(batches):
+            with telemetry.step(step):
+                pass
+    return load_report(telemetry.run_dir).to_dict()["throughput"]
+
+
+@pytest.mark.parametrize("form", [*TEXT, *OTHER])
+def test_a_count_is_exact_or_marked(form):
+    for seed, kind in itertools.product(range(SEEDS), ["sized", "uneven", "stream", "list"]):
+        draw = random.Random(f"{form} {kind} {seed}")
+        torch.manual_seed(seed)
+        rows = text(draw, draw.randint(5, 30))
+        loader = make_loader(kind, rows, Wrapping((TEXT | OTHER)[form], draw.choice(WRAPPERS)), draw)
+        figures = counted(loader, epochs=2, run_name=f"{kind}-{seed}")
+        truth = {"samples": 2 * len(rows), "tokens": 2 * sum(map(len, rows)) if form in TEXT else None}
+        for name, true_count in truth.items():
+            is_marked = name in figures["guessed"] or figures[name] is None
+            assert figures[name] == true_count or is_marked, (seed, kind, name, true_count, figures[name])
+            # Marking everything would pass too. With a sampler to ask, the count must be known.
+            if kind in ("sized", "uneven") and form not in MAY_BE_MARKED and form != "ragged":
+                assert (figures[name], name in figures["guessed"]) == (true_count, False), (seed, kind, name)
+
+
+def test_the_sampler_is_asked_across_workers_and_the_order_is_unchanged():
+    rows, orders = text(random.Random(0), 40), []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        sampler = Uneven(len(rows), random.Random(0))
+        loader = DataLoader(rows, batch_sampler=sampler, collate_fn=OTHER["time first pair"], num_workers=2)
+        with Telemetry(**quiet(enabled=enabled)) as telemetry:
+            for step, batch in enumerate(telemetry.track(loader)):
+                with telemetry.step(step):
+                    orders.append((enabled, batch[0].tolist(), torch.rand(()).item()))
+    assert [each[1:] for each in orders if each[0]] == [each[1:] for each in orders if not each[0]]
+    figures = report()["throughput"]
+    assert (figures["samples"], figures["sources"], figures["guessed"]) == (40, {"samples": "loader"}, [])
+
+
+def test_samples_that_the_collate_function_drops_are_not_counted():
+    def collate(rows):
+        return torch.tensor([[row, row, row] for row in rows if row % 10 != 9])
+
+    figures = counted(DataLoader(range(40), 8, collate_fn=collate))
+    assert (figures["samples"], figures["guessed"]) == (36, [])
+
+
+def test_rows_that_the_dataset_packed_count_as_their_sequences():
+    row = {"input_ids": torch.arange(1, 11), "position_ids": torch.tensor([0, 1, 2, 0, 1, 0, 1, 2, 3, 4])}
+    figures = counted(DataLoader([row] * 10, 4))
+    assert (figures["samples"], figures["tokens"], figures["sources"]["samples"]) == (30, 100, "boundaries")
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_a_pad_id_that_also_ends_sequences(has_labels):
+    class Collate:
+        pad_token_id = eos_token_id = PAD
+
+        def __call__(self, rows):
+            ended = [torch.cat([row, torch.tensor([PAD])]) for row in rows]
+            return labelled(ended) if has_labels else {"input_ids": labelled(ended)["input_ids"]}
+
+    rows = text(random.Random(0), 20)
+    figures = counted(DataLoader(rows, 4, collate_fn=Collate()))
+    assert figures["tokens"] == sum(map(len, rows)) + 20
+    assert figures["guessed"] == ([] if has_labels else ["tokens"])
+
+
+def test_a_guess_is_in_the_summary_and_an_option_settles_it(capsys):
+    loader = DataLoader(range(16), 8, collate_fn=lambda rows: {"input_ids": torch.zeros(16, 32).long()})
+    assert counted(loader, print_summary=True)["sources"] == {"samples": "disputed", "tokens": "guess"}
+    summary = " ".join(capsys.readouterr().out.split())
+    assert "The samples and tokens are a guess" in summary
+    assert "The loader gave a batch 8 samples, but its likeliest axis is 16 long" in summary
+    figures = counted(loader, run_name="told", samples_per_batch=16, tokens_per_batch=100)
+    assert (figures["sources"], figures["guessed"]) == ({"samples": "option", "tokens": "option"}, [])
