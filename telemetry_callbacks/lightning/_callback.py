@@ -1,4 +1,4 @@
-"""Lightning's hooks, passed on to the fit in progress."""
+"""Lightning's hooks, passed on to the fit or stage in progress."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .._training import BACKWARD, OPTIMIZER, TRANSFER, FitStart, World
 from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
+from ._stage import LightningStage
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -44,6 +45,7 @@ class TelemetryCallback(Telemetry, _Callback):
 
     _starts_itself = False
     _fit: Fit | None = None
+    _stage: LightningStage | None = None
     _called_ns: int | None = None
 
     @functools.cached_property  # Lightning reads it for every hook
@@ -66,7 +68,10 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._stage is not None:
+            self._stage.training.close(RuntimeError("the last stage never ended"))
         if stage != "fit":
+            self._open_stage(trainer, str(getattr(stage, "value", stage)))
             return
         if self._fit is not None:
             self._fit.training.close(self._fit.error or RuntimeError("the last fit never ended"))
@@ -84,6 +89,16 @@ class TelemetryCallback(Telemetry, _Callback):
         if opened := open_training(self, opening, trainer.callbacks):
             training, tools = opened
             self._fit = Fit(training, tools, trainer, pl_module)
+            _internals.on_error_in_child(tools, trainer, training.close)
+
+    def _open_stage(self, trainer: Any, stage: str) -> None:
+        if _internals.is_tuning(trainer):
+            return
+        world = World(trainer.global_rank, trainer.world_size, trainer.local_rank)
+        start = FitStart("lightning", world, stage=stage, handles_sigterm=True, began_ns=self._called_ns)
+        if opened := open_training(self, start, trainer.callbacks):
+            training, tools = opened
+            self._stage = LightningStage(training, tools, trainer, stage)
             _internals.on_error_in_child(tools, trainer, training.close)
 
     @guarded
@@ -132,22 +147,60 @@ class TelemetryCallback(Telemetry, _Callback):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
             self._fit.start_validation()
+        elif self._stage is not None:
+            self._stage.begin()
 
     @guarded
-    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None and self._fit.training.progress.evaluating:
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage is not None:
+            self._stage.announce(batch, dataloader_idx)
+        elif self._fit is not None and self._fit.training.progress.evaluating:
             self._fit.training.enter(TRANSFER)
             self._fit.training.start_batch()
 
     @guarded
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None and self._fit.training.progress.evaluating:
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage is not None:
+            self._stage.end_batch(batch)
+        elif self._fit is not None and self._fit.training.progress.evaluating:
             self._fit.training.end_batch()
 
     @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
             self._fit.end_validation()
+        elif self._stage is not None:
+            self._stage.send_logged()
+
+    @guarded
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage is not None:
+            self._stage.begin()
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage is not None:
+            self._stage.announce(batch, dataloader_idx)
+
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._stage is not None:
+            self._stage.end_batch(batch)
+
+    @guarded
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._stage is not None:
+            self._stage.send_logged()
+
+    on_predict_start = on_test_start
+    on_predict_batch_start = on_test_batch_start
+    on_predict_batch_end = on_test_batch_end
 
     @guarded
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -161,6 +214,8 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._stage is not None:
+            self._stage.training.close(exception)
         fit = self._fit
         if fit is None or trainer.state.fn != "fit":
             return
@@ -170,6 +225,8 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._stage is not None:
+            self._stage.training.close(None)
         fit = self._fit
         if fit is None or stage != "fit":
             return

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from .._core.categories import EVALUATION
-from .._training import Frame, FrameworkLoggers, Instrumentation, Job, TorchNorms, Training
+from .._training import TRANSFER, Frame, FrameworkLoggers, Instrumentation, Job, TorchNorms, Training
 from . import _internals
 from ._batches import Batches
 from ._learning import Learning
-from ._profiler import tap_profiler
+from ._profiler import nothing, tap_profiler
 from ._settings import describe_job, precision_of
 
 
@@ -25,7 +26,7 @@ class Fit:
         self.batches = Batches(training, tools, trainer, module, self._logged)
         self._evaluation: Frame | None = None
         with tools.guard("Tapping Lightning"):
-            tap_profiler(training, tools, trainer, self.batches)
+            self._tap_profiler()
             _internals.time_checkpoints(tools, trainer)
             _internals.time_loader_set_up(training, tools, trainer)
             _internals.time_validation(tools, trainer)
@@ -83,6 +84,23 @@ class Fit:
 
     def send_logged(self) -> None:
         self.training.record(self._logged.new_epoch_values(), averaged=False)
+
+    def _tap_profiler(self) -> None:
+        batches = self.batches
+        by_ending = {
+            "].train_dataloader_next": (batches.start_fetch, batches.end_fetch),
+            ".val_next": (batches.start_fetch, batches.stop_waiting),
+            # From the fetch on, as the module's transfer hooks run on both sides of the action.
+            ".batch_to_device": (nothing, functools.partial(self.training.enter, TRANSFER)),
+            ".training_step": (batches.start_forward, nothing),
+        }
+        by_name = {
+            "run_training_epoch": (batches.start_pass, batches.stop_waiting),
+            "run_training_batch": (batches.start_work, batches.end_work),
+            "optimizer_step": (nothing, batches.end_manual_step),
+            "save_checkpoint": (batches.start_save, batches.end_save),
+        }
+        tap_profiler(self.tools, self._trainer, by_ending, by_name)
 
     def _window_values(self, is_last: bool) -> dict[str, Any]:
         logged = self._logged.last_step_values() if is_last else self._logged.step_values()

@@ -12,7 +12,7 @@ from .._core.guard import Guard
 from .._training import PEERS, Frame, Instrumentation, LastSave, Training, around, detached
 
 
-def _changed(consequence: str) -> str:
+def changed(consequence: str) -> str:
     return f"Lightning has changed, so {consequence}."
 
 
@@ -25,23 +25,28 @@ def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
     wrap, strategy = tools.patches.wrap, trainer.strategy
     connector = getattr(trainer, "_checkpoint_connector", None)
     restoring, saving = tools.timed(CHECKPOINT_RESTORE, is_resuming), tools.timed(CHECKPOINT_SAVE)
-    only_reading = _changed("`checkpoint_restore` is only the reading of the file")
+    only_reading = changed("`checkpoint_restore` is only the reading of the file")
     if not wrap(connector, "_restore_modules_and_callbacks", restoring, only_reading):
         wrap(
             strategy,
             "load_checkpoint",
             tools.timed(CHECKPOINT_RESTORE),
-            _changed("restores are not timed"),
+            changed("restores are not timed"),
         )
-    wrap(connector, "restore_training_state", restoring, _changed("restoring the optimizers is not timed"))
-    wrap(strategy, "remove_checkpoint", saving, _changed("deleting old checkpoints counts as `other`"))
+    wrap(connector, "restore_training_state", restoring, changed("restoring the optimizers is not timed"))
+    wrap(strategy, "remove_checkpoint", saving, changed("deleting old checkpoints counts as `other`"))
     if saves_asynchronously(trainer):
         wrap(
             strategy.checkpoint_io,
             "teardown",
             saving,
-            _changed("waiting for the last save counts as `other`"),
+            changed("waiting for the last save counts as `other`"),
         )
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether the Tuner has made this call for a search, after which it leaves."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
 
 
 def saves_asynchronously(trainer: Any) -> bool:
@@ -70,7 +75,7 @@ def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any)
 
         return set_up_and_stop_waiting
 
-    otherwise = _changed("starting the loader counts as `training_preparation`")
+    otherwise = changed("starting the loader counts as `training_preparation`")
     if tools.patches.wrap(trainer.fit_loop, "setup_data", ending_the_wait, otherwise):
         tools.patches.wrap(trainer.fit_loop, "_load_combined_loader_states", then_waiting, otherwise)
 
@@ -78,7 +83,7 @@ def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any)
 def time_validation(tools: Instrumentation, trainer: Any) -> None:
     """The validation loader's `__iter__` and first prefetch precede every validation hook."""
     loop = getattr(trainer.fit_loop.epoch_loop, "val_loop", None)
-    otherwise = _changed("starting the validation loader counts as `other`")
+    otherwise = changed("starting the validation loader counts as `other`")
     tools.patches.wrap(loop, "run", tools.timed(EVALUATION), otherwise)
 
 
@@ -94,7 +99,7 @@ def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
 
 def stop_after_batches(training: Training, tools: Instrumentation, trainer: Any) -> None:
     """After every `on_train_batch_end`, in the state that `ModelCheckpoint` saves and Lightning resumes."""
-    connector, otherwise = getattr(trainer, "_logger_connector", None), _changed("a notice saves nothing")
+    connector, otherwise = getattr(trainer, "_logger_connector", None), changed("a notice saves nothing")
 
     def stop() -> None:
         if not training.progress.evaluating:
@@ -132,7 +137,7 @@ def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable
 
         return on_exception
 
-    otherwise = _changed("a checkpoint that is saved after an exception is not timed")
+    otherwise = changed("a checkpoint that is saved after an exception is not timed")
     if not tools.patches.wrap(trainer.strategy, "on_exception", wrapper, otherwise):
         action()
 
@@ -151,13 +156,13 @@ def on_error_in_child(tools: Instrumentation, trainer: Any, action: Callable[[Ba
         return run_stage
 
     if hasattr(trainer.strategy.launcher, "_start_method"):
-        tools.patches.wrap(trainer, "_run_stage", wrapper, _changed("a spawned rank's error is not named"))
+        tools.patches.wrap(trainer, "_run_stage", wrapper, changed("a spawned rank's error is not named"))
 
 
 def latest_batch(trainer: Any, guard: Guard) -> Any:
     fetcher = getattr(trainer.fit_loop, "_data_fetcher", None)
     if not hasattr(fetcher, "_batch"):
-        guard.note(_changed("only the last batch that a step takes from `dataloader_iter` is counted"))
+        guard.note(changed("only the last batch that a step takes from `dataloader_iter` is counted"))
     return getattr(fetcher, "_batch", None)
 
 
@@ -202,7 +207,7 @@ class LoggedScalars:
                     if not result.has_reset and result._forward_cache is not None:
                         values[name] = detached(result._forward_cache)
         except AttributeError:
-            self._guard.note(_changed("values from self.log are not forwarded"))
+            self._guard.note(changed("values from self.log are not forwarded"))
         return values
 
     def latest(self) -> dict[str, Any]:
@@ -234,5 +239,5 @@ class LoggedScalars:
     def _all(self) -> dict[str, Any]:
         logged = getattr(getattr(self._trainer, "_logger_connector", None), "_logged_metrics", None)
         if logged is None:
-            self._guard.note(_changed("values from self.log are not forwarded"))
+            self._guard.note(changed("values from self.log are not forwarded"))
         return logged or {}

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from .._core.guard import guarded
-from .._training import TRANSFER, Instrumentation, Training
-from ._batches import Batches
+from .._training import Instrumentation
 
 _MAX_REMEMBERED_ACTIONS = 4096
-_Calls = tuple[Callable[[], object], Callable[[], object]]  # at an action's start and stop
+Calls = tuple[Callable[[], object], Callable[[], object]]  # at an action's start and stop
 
 
-_nothing: Callable[[], Any] = tuple
+nothing: Callable[[], Any] = tuple
 
 
 class _Ignored(str):
@@ -42,24 +41,17 @@ class _Action:
 class _Actions:
     """What we do at each action, by its name."""
 
-    def __init__(self, training: Training, tools: Instrumentation, trainer: Any, batches: Batches) -> None:
+    def __init__(
+        self,
+        tools: Instrumentation,
+        trainer: Any,
+        by_ending: Mapping[str, Calls],
+        by_name: Mapping[str, Calls],
+    ) -> None:
         self._tools, self._trainer, self._guard = tools, trainer, tools.guard
-        # The names open with private class names, so only their ends are matched.
-        self._by_ending: dict[str, _Calls] = {
-            "].train_dataloader_next": (batches.start_fetch, batches.end_fetch),
-            ".val_next": (batches.start_fetch, batches.stop_waiting),
-            # From the fetch on, as the module's transfer hooks run on both sides of the action.
-            ".batch_to_device": (_nothing, functools.partial(training.enter, TRANSFER)),
-            ".training_step": (batches.start_forward, _nothing),
-        }
-        self._by_name: dict[str, _Calls] = {
-            "run_training_epoch": (batches.start_pass, batches.stop_waiting),
-            "run_training_batch": (batches.start_work, batches.end_work),
-            "optimizer_step": (_nothing, batches.end_manual_step),
-            "save_checkpoint": (batches.start_save, batches.end_save),
-        }
+        self._by_ending, self._by_name = by_ending, by_name
 
-    def find(self, name: str) -> _Calls | None:
+    def find(self, name: str) -> Calls | None:
         calls = self._by_name.get(name)
         if calls is None and isinstance(name, str) and name.startswith("["):
             calls = next((calls for ending, calls in self._by_ending.items() if name.endswith(ending)), None)
@@ -67,7 +59,7 @@ class _Actions:
         return calls
 
     @guarded
-    def _of_callback(self, name: str) -> _Calls | None:
+    def _of_callback(self, name: str) -> Calls | None:
         key, _, hook_name = name.removeprefix("[Callback]").rpartition(".")
         for callback in self._trainer.callbacks if name.startswith("[Callback]") else ():
             if callback.state_key == key and (
@@ -77,12 +69,18 @@ class _Actions:
         return None
 
 
-def tap_profiler(training: Training, tools: Instrumentation, trainer: Any, batches: Batches) -> None:
+def tap_profiler(
+    tools: Instrumentation, trainer: Any, by_ending: Mapping[str, Calls], by_name: Mapping[str, Calls]
+) -> None:
+    """Make the given calls at each action's start and stop, and time the other callbacks' hooks.
+
+    Some names open with a private class's name, so those are matched by their endings.
+    """
     for logger in trainer.loggers:
         tools.hooks.wrap(logger, ("log_metrics", "save"), "Logger", "logger")
     # There are two dozen actions a batch, so each name is matched once and then looked up.
     remembered = functools.lru_cache(maxsize=_MAX_REMEMBERED_ACTIONS)
-    profiler, ours = trainer.profiler, remembered(_Actions(training, tools, trainer, batches).find)
+    profiler, ours = trainer.profiler, remembered(_Actions(tools, trainer, by_ending, by_name).find)
     own_start, own_stop = profiler.start, profiler.stop
     is_untouched = not vars(profiler).keys() & {"start", "stop", "profile"}
     is_idle = is_untouched and type(profiler).__name__ == "PassThroughProfiler"

@@ -10,11 +10,8 @@ from . import _internals
 
 
 def describe_job(trainer: Any) -> dict[str, Any]:
-    sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
     found: dict[str, Any] = {
-        "strategy": type(trainer.strategy).__name__,
-        "devices": trainer.world_size,
-        "data_parallel_size": sampling.get("num_replicas", trainer.world_size),
+        **_describe_ranks(trainer),
         "accumulate_grad_batches": trainer.accumulate_grad_batches,
         "total_steps": _planned_steps(trainer),
         "async_checkpoints": _internals.saves_asynchronously(trainer) or None,
@@ -29,6 +26,24 @@ def describe_job(trainer: Any) -> dict[str, Any]:
         found["checkpoint_every_n_epochs"] = getattr(saver, "every_n_epochs", None) or None
         found["checkpoint_interval_seconds"] = interval.total_seconds() if interval else None
     return found
+
+
+def describe_stage(trainer: Any, loaders: list[Any], batches: list[float]) -> dict[str, Any]:
+    """For validation, testing or prediction. `batches` has each loader's length, which may be infinite."""
+    return {
+        **_describe_ranks(trainer),
+        "total_steps": sum(batches),
+        **loader_settings(_first_loader(loaders)),
+    }
+
+
+def _describe_ranks(trainer: Any) -> dict[str, Any]:
+    sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return {
+        "strategy": type(trainer.strategy).__name__,
+        "devices": trainer.world_size,
+        "data_parallel_size": sampling.get("num_replicas", trainer.world_size),
+    }
 
 
 def _planned_steps(trainer: Any) -> int | None:
