@@ -37,7 +37,7 @@ class Blocking:
         """A backward pass may run on a device's thread, while the training thread waits for it."""
         frame = self._timeline.stack[-1]
         state = frame[0]
-        if state not in _BLOCKED or not (in_backward or self._on_training_thread()):
+        if state not in _BLOCKED or len(frame) > 2 or not (in_backward or self._on_training_thread()):
             return None
         self._timeline.change(frame, _BLOCKED[state])
         return frame, state

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .._core import categories
 from .._core.guard import Guard
+from .._core.parts import whole_of
 from .._core.text import well_formed
 
 BUILTIN_PHASES = frozenset(
@@ -29,6 +30,8 @@ class UserPhase:
     """An activity for `Training.enter` that the user has named. The name is not checked yet."""
 
     name: str
+    productive: bool = False  # it is a part of the step, and no category
+    includes_waits: bool = False  # as all ranks wait for one thing in it, such as a server
 
 
 class PhaseNames:
@@ -36,6 +39,14 @@ class PhaseNames:
         self._guard = guard
         self._is_full = False
         self._categories = {name: name for name in BUILTIN_PHASES}
+
+    def part(self, name: str) -> str | None:
+        """Give the name under which a productive phase is recorded."""
+        if (category := self.category(name)) is None:
+            return None
+        part = category.removeprefix(categories.CUSTOM_PREFIX).strip("/") or "unnamed"
+        # Its timer would be taken for `train/step` or `train/data`.
+        return f"your_{part}" if whole_of(part) in ("step", "data") else part
 
     def category(self, name: str) -> str | None:
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME:

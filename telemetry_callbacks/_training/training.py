@@ -186,6 +186,12 @@ class Training:
             self._chores.end_window_if_due()
         if activity == FETCH:
             return self._inputs.start_fetch(progress.evaluating)
+        if isinstance(activity, UserPhase) and activity.productive:
+            if not progress.begun:
+                self._devices.follow(None)  # a loop's first rollout comes before its first step
+            # What an evaluation generates or scores is evaluation.
+            name = None if progress.evaluating else self._phase_names.part(activity.name)
+            return None if name is None else self._timeline.enter_part(name, activity.includes_waits)
         state = self._phase_names.category(activity.name) if isinstance(activity, UserPhase) else activity
         if state is None:
             return None
@@ -206,6 +212,8 @@ class Training:
             self._leave_batch(token)
         elif token[0] == FETCH:
             self._inputs.end_fetch(token)
+        elif len(token) > 1:
+            self._timeline.leave_part(token)
         else:
             self._leave_state(token)
 

@@ -68,6 +68,25 @@ class InputTime(_Unmarked):
     ns: int
 
 
+class PartChange(_Unmarked):
+    """From the last switch on, compute belongs to this productive part, or to none."""
+
+    name: str | None
+
+
+class PartTallies(_Unmarked):
+    """What a rollout made, under the names in `parts.py`."""
+
+    tallies: dict[str, int]
+
+
+class SideTime(_Unmarked):
+    """Time of a part's member that ran on another thread, perhaps beside other members."""
+
+    name: str
+    ns: int
+
+
 class Entry(_Unmarked):
     """A journal record that keeps its place among the rows."""
 
@@ -122,6 +141,7 @@ class WindowEnd(Valued):
     timers: TimerCut
 
 
-TimelineEvent = (
+PartEvent = PartChange | PartTallies | SideTime
+TimelineEvent = PartEvent | (
     Switch | BatchEnd | StepEnd | Renumber | InputTime | Entry | Occurrence | Alive | EvaluationBatch | Valued
 )

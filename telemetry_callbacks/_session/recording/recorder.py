@@ -17,8 +17,11 @@ from .events import (
     InputTime,
     LoggedLosses,
     Occurrence,
+    PartChange,
+    PartTallies,
     Recorded,
     Renumber,
+    SideTime,
     State,
     StepEnd,
     StepValues,
@@ -27,6 +30,7 @@ from .events import (
     Valued,
     WindowEnd,
 )
+from .parts import PartBook
 from .spans import SpanBook, category_of
 from .values import ValueReader
 from .windows import WindowBuilder, numbers_in
@@ -59,6 +63,7 @@ class Recorder:
     ) -> None:
         self.windows = WindowBuilder(guard)
         self.spans = SpanBook()
+        self._parts = PartBook()
         self.step = 0
         self.first_step: int | None = None  # the steps finished by the end of this attempt's first
         self._before_training: Counter[str] = Counter()
@@ -129,7 +134,9 @@ class Recorder:
         if self._state == tl.PHASE:
             phases.append(self._phase_until(now_ns))
         block = Steps(self.at(self._row_start[3]), self.step, [], [], [], [], [], [], 0)
-        self._add_row(block, _read(spent, now_ns), phases)
+        self._add_row(block, reading := _read(spent, now_ns), phases)
+        if self._parts.is_used:
+            self._parts.fill_open_row(block, _work(reading))
         return _without_zeros(block)
 
     def _take(self, *, reached: bool) -> list[TimelineEvent]:
@@ -211,6 +218,8 @@ class Recorder:
                 self._write_scalars(windows.evaluated.take() | numbers_in(event.values), epoch=False)
             case EpochEnd():
                 self._write_scalars(numbers_in(event.values) | self._end_epoch(), epoch=True)
+            case PartChange() | PartTallies() | SideTime():
+                self._parts.add(event, _work(_read(self._spent, 0)))
             case Renumber():
                 self._close_block()
                 self.step = event.step
@@ -228,6 +237,8 @@ class Recorder:
 
     def _end_batch(self, batch: BatchEnd) -> None:
         self._batch_end = reading = _read(self._spent, self.progress_ns)
+        if self._parts.is_used:
+            self._parts.end_batch(_work(reading))
         inputs, host = self.windows.inputs, self._host_spent
         blocked, transfer, compute = self._batch_inputs
         self._batch_inputs = now = (host[tl.DATA], host[tl.TRANSFER], reading[0])
@@ -267,6 +278,8 @@ class Recorder:
             phases = [phase for phase in phases if phase.offset < span]
             self._phases = [Phase(0, p.category, p.offset - span, p.duration) for p in later]
         self._add_row(block, end, phases)
+        if self._parts.is_used:
+            self._parts.end_row(block)
         size, self._row_size = self._row_size, 0
         block.sizes.append(int(size) if 0 < size < 2**53 else 0)
         self._row_start, self.step = end, step
@@ -318,6 +331,8 @@ class Recorder:
             name: sum([spent[state] - before[state] for state in states]) // 1000
             for name, states in self._timers.items()
         }
+        if self._parts.is_used:
+            builtin = Counter(builtin) + self._parts.take_timers()
         timers = {name: time for name, time in builtin.items() if time} | user_timers
         steps = self._window_steps
         self._out.append(self.windows.close(self.step, steps, at, self._window_time, values, timers))
@@ -346,6 +361,11 @@ def _read(spent: list[int], ns: int) -> _Reading:
     _, data, transfer, peers, compute, forward, backward, optimizer, sync, backward_sync, barrier, _ = spent
     blocked = peers + sync + backward_sync + barrier
     return compute + forward + backward + optimizer + blocked, data + transfer, blocked, ns
+
+
+def _work(reading: _Reading) -> int:
+    """Give the compute so far, without the time blocked in collectives."""
+    return reading[0] - reading[2]
 
 
 def _without_zeros(block: Steps) -> Steps:

@@ -9,7 +9,7 @@ from types import CodeType
 
 from ..._core.categories import DATA_LOADING, TRAINING_PREPARATION
 from ..._core.clock import DeviceClock, Marker
-from .events import State, Switch, TimelineEvent
+from .events import PartChange, State, Switch, TimelineEvent
 from .owners import CodeLocation, Span
 
 # States that have a column in the journal's rows are numbers. Any other state is its category's name.
@@ -42,7 +42,8 @@ _WORDS: dict[State, str] = {
     **dict.fromkeys(IN_A_COLLECTIVE, "a collective"),
 }
 
-# One level of the timeline's stack. Its single item is its state, which can change while it is open.
+# One level of the timeline's stack. Its first item is its state, which can change while it is open.
+# That of a productive part has the part's name as a second, and SYNC as a third if its waits are its own.
 Frame = list[State]
 
 
@@ -61,6 +62,7 @@ class Timeline:
         self.step = 0  # optimizer steps finished, which any thread may read
         self.base: Frame = [TRAINING_PREPARATION]
         self.stack: list[Frame] = [self.base]
+        self.part: str | None = None  # the innermost productive part, which any thread may read
         self.append = self.events.append
         self.thread, self.native_id = threading.get_ident(), threading.get_native_id()
         # For finding causes. Spans have a queue of their own, since they are no sign of progress.
@@ -92,6 +94,21 @@ class Timeline:
             self.append(Switch(stack[-1][0], self.now_ns(), device.mark() if device else None))
         else:
             stack[:] = [other for other in stack if other is not frame]
+
+    def enter_part(self, name: str, includes_waits: bool = False) -> Frame:
+        """Start a productive part, such as a rollout. It is compute, inside a batch or not."""
+        frame = self.enter(COMPUTE)
+        frame += (name, SYNC) if includes_waits else (name,)
+        self.part = name
+        self.append(PartChange(name))
+        return frame
+
+    def leave_part(self, frame: Frame) -> None:
+        if (top := self.stack[-1]) is not frame:
+            self.change(top, top[0])  # so that the part's end has a time
+        self.leave(frame)
+        self.part = next((str(other[1]) for other in reversed(self.stack) if len(other) > 1), None)
+        self.append(PartChange(self.part))
 
     def change(self, frame: Frame, state: State, *, marked: bool = True) -> None:
         frame[0] = state
