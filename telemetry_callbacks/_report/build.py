@@ -40,6 +40,7 @@ from .schema import (
 )
 from .slow_ranks import slow_ranks
 from .stages import stages, stages_after
+from .step_parts import step_parts
 
 _TOLD_BY_FINDINGS = (SLOWDOWN, STARVED_INPUT)
 
@@ -130,6 +131,7 @@ def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals]
         checkpoints=checkpoints(account),
         cost=_cost(account),
         model=_model(account),
+        step_parts=step_parts(account),
         timers=sections.timers(account),
         stragglers=sections.stragglers(slow),
         input=sections.input_pipeline(account),

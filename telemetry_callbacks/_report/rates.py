@@ -29,7 +29,8 @@ def step_time(account: Account) -> StepTimeFigures:
     steps = counts.total()
     mean = sum(time * count for time, count in counts.items()) / steps
     deviation = sum(abs(time - median) * count for time, count in counts.items()) / steps
-    typical = max(account.breakdowns, key=lambda breakdown: breakdown.ledger.steps).rules.typical or 0
+    main = max(account.breakdowns, key=lambda breakdown: breakdown.ledger.steps)
+    typical = (main.rules.typical or 0) + main.ledger.parts.time / max(1, main.ledger.steps)
     return StepTimeFigures(
         median_seconds=median / 1e6,
         p90_seconds=p90 / 1e6,
@@ -111,7 +112,7 @@ class _Amount:
                 breakdown.attempt.measurements,
                 breakdown.ledger.steady_time(breakdown.rules) / 1e6,
             )
-            done += _per_step(breakdown, name) * breakdown.ledger.steps
+            done += _in_whole_cycles(breakdown, name)
             seconds += time
             device_seconds += time * figures.devices
             peak_work += time * figures.devices * (figures.number("peak_flops_per_second") or math.nan)
@@ -157,6 +158,14 @@ def total_device_seconds(account: Account) -> float:
 def _per_step(breakdown: Breakdown, name: str) -> float:
     figures = breakdown.attempt.measurements
     return figures.amounts[name] * figures.data_parallel_size / figures.amount_steps[name]
+
+
+def _in_whole_cycles(breakdown: Breakdown, name: str) -> float:
+    """Give the amount in an attempt's steps. A rollout counts by the share of its cycle that was run."""
+    of_rollouts: float | None = getattr(breakdown.ledger.whole_cycles(), name, None)
+    if of_rollouts is None:
+        return _per_step(breakdown, name) * breakdown.ledger.steps
+    return of_rollouts * breakdown.attempt.measurements.data_parallel_size
 
 
 def _kept_steps(breakdown: Breakdown) -> int:

@@ -221,6 +221,35 @@ class RollingWindow(Struct, frozen=True):
     seconds: dict[str, float]
 
 
+class PartFigures(Struct, frozen=True):
+    """A productive part of the steps, such as the rollout. Its time includes that of its `members`."""
+
+    name: str
+    seconds: float
+    share: float  # of the steps' compute
+    steps: int  # that held it
+    members: list[PartFigures]
+
+
+class GenerationFigures(Struct, frozen=True):
+    """What the rollouts made. Lengths are in tokens, and the wait is estimated from them."""
+
+    tokens_per_second: float | None
+    mean_length: float
+    longest_length: float  # in one rank's rollout, on average
+    wait_for_longest_seconds: float | None
+    wait_for_longest_share: float | None  # of the rollouts' time
+
+
+class StepParts(Struct, frozen=True):
+    """How the steps' compute divides, as the mean over ranks."""
+
+    parts: list[PartFigures]
+    rest_seconds: float
+    rest_share: float
+    generation: GenerationFigures | None
+
+
 class Figures(Struct, frozen=True, kw_only=True):
     """All that a report says of a run."""
 
@@ -254,6 +283,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     checkpoints: CheckpointFigures
     cost: CostFigures | None
     model: ModelFigures
+    step_parts: StepParts | None = None
     timers: dict[str, TimerFigures]
     stragglers: list[StragglerFigures]
     input: dict[str, dict[str, float]]  # by split, then by the last part of the metric key

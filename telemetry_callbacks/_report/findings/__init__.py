@@ -21,6 +21,7 @@ from .padding import padding_findings
 from .restarts import crash_loop_findings, restart_findings
 from .stalls import stall_findings
 from .start_up import compilation_findings, start_up_findings
+from .step_parts import step_part_findings
 from .stops import stop_findings
 from .stragglers import straggler_findings
 from .suspensions import suspension_findings
@@ -36,6 +37,7 @@ _RULES = (
     restart_findings,
     between_steps_findings,
     callback_findings,
+    step_part_findings,
     memory_findings,
     hardware_findings,
 )

@@ -112,7 +112,7 @@ def _extra_pauses(spell: Spell) -> float:
     return 1.0 if fair >= 1 else max(0.0, (inside / sum(pauses.values()) - fair) / (1 - fair))
 
 
-def _kept(breakdown: Breakdown, start: int, end: int) -> float:
+def kept_share(breakdown: Breakdown, start: int, end: int) -> float:
     """The share of those steps that no restart threw away, whose time is `lost_progress` already."""
     limit = breakdown.rules.kept_until
     return 1.0 if limit is None else min(1.0, max(0.0, (limit - start) / max(1, end - start)))
@@ -122,7 +122,7 @@ def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     by_period: dict[int, list[tuple[Recurrence, float]]] = {}
     for breakdown in case.account.breakdowns:
         for each in breakdown.ledger.model.recurrences():
-            seconds = each.excess / 1e6 * _kept(breakdown, each.first, each.last + each.period)
+            seconds = each.excess / 1e6 * kept_share(breakdown, each.first, each.last + each.period)
             by_period.setdefault(each.period, []).append((each, seconds))
     worth = {period: sum(seconds for _, seconds in found) for period, found in by_period.items()}
     if not case.matters(total := sum(worth.values())):
@@ -157,10 +157,10 @@ def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
 
 
 def _slowdowns(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
-    kept = [spell for spell in spells(case.account) if _kept(spell.breakdown, spell.start, spell.end)]
+    kept = [spell for spell in spells(case.account) if kept_share(spell.breakdown, spell.start, spell.end)]
     kept.sort(key=lambda spell: -spell.excess)
     for place, spell in enumerate(kept[:_MAX_SLOWDOWNS]):
-        shares = [(part, _kept(spell.breakdown, part.start, part.end) / 1e6) for part in spell.parts]
+        shares = [(part, kept_share(spell.breakdown, part.start, part.end) / 1e6) for part in spell.parts]
         total = sum(part.excess * share for part, share in shares)
         in_compute = sum(part.in_compute * share for part, share in shares)
         if (unexplained := promised.less_collections(total, _extra_pauses(spell))) < total / 2:
@@ -206,7 +206,7 @@ def _creep(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     for breakdown in case.account.breakdowns:
         if (rise := breakdown.ledger.model.rise()) is not None:
             # The excess of a steady rise grows with the square of its length.
-            rises.append((rise, breakdown, _kept(breakdown, rise.start, rise.end) ** 2 / 1e6))
+            rises.append((rise, breakdown, kept_share(breakdown, rise.start, rise.end) ** 2 / 1e6))
     total = sum(rise.excess * share for rise, _, share in rises)
     in_compute = sum(rise.in_compute * share for rise, _, share in rises)
     seconds = promised.less_collections(total)
@@ -230,7 +230,8 @@ def _creep(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
 
 
 def _for_its_size(breakdown: Breakdown) -> str:
-    return ", for the same work" if breakdown.ledger.model.has_sizes else ""
+    beside = " beside its rollouts and other timed parts" if breakdown.ledger.parts.time else ""
+    return beside + (", for the same work" if breakdown.ledger.model.has_sizes else "")
 
 
 def _where(in_compute: float, total: float) -> str:

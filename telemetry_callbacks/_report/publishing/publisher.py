@@ -99,7 +99,8 @@ class Publisher(Listener):
         rules = account.breakdowns[-1].rules
         start_up = attempt.ledger.start_up_excess(rules, window.step - window.steps, window.step)
         several = attempt.start.world_size > 1
-        values = window_metrics(window, timers, attempt.measurements, start_up, several)
+        cycles = attempt.ledger.parts.last_window
+        values = window_metrics(window, timers, attempt.measurements, start_up, several, cycles)
         if not window.steps:
             # What trails the last step would repeat that step's keys with a sliver of their time.
             values = {k: v for k, v in values.items() if not k.startswith(("timers/train/", "data/train/"))}

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from ..._core import metrics
 from ..._core.records import TimerRange, Window
 from ..._ledger.measurements import Measurements
+from ..._ledger.steps.parts import WholeCycles
 from ..sections import input_figures
 
 
@@ -16,12 +19,17 @@ def window_metrics(
     figures: Measurements,
     start_up: int,
     several_ranks: bool,
+    cycles: WholeCycles,
 ) -> dict[str, float]:
     """`start_up` is the part of the window's time that the first steps took on top."""
     values = dict(window.values)
     seconds = (window.time - start_up) / 1e6
     if window.steps and seconds > 0:
-        values.update(_rates(window, figures, seconds))
+        # Where only some steps hold a rollout, rates go by this window's share of whole cycles.
+        if cycles.samples is not None:
+            window = replace(window, samples=cycles.samples, tokens=cycles.tokens)
+        values[metrics.STEP_TIME] = seconds / window.steps
+        values.update(_rates(window, figures, max(1e-6, seconds + cycles.extra_time / 1e6)))
     for name, extremes in timers.items():
         values[f"timers/{name}/min_seconds"] = extremes.shortest / 1e6
         values[f"timers/{name}/max_seconds"] = extremes.longest / 1e6
@@ -35,7 +43,7 @@ def window_metrics(
 
 def _rates(window: Window, figures: Measurements, seconds: float) -> dict[str, float]:
     batches, devices = figures.data_parallel_size, figures.devices
-    values = {metrics.STEP_TIME: seconds / window.steps}
+    values = {}
     if window.samples is not None:
         values[metrics.SAMPLES_PER_SECOND] = window.samples * batches / seconds
     if window.tokens is not None:

@@ -12,6 +12,7 @@ from ..._core.text import counted, duration, money, printable
 from ..rates import is_hint
 from ..schema import AttemptFigures, Figures
 from . import phrases
+from .step_parts import step_part_facts
 
 WIDTH = 100
 _BAR = 30
@@ -37,6 +38,7 @@ def summary_lines(
     facts = [
         *_progress(report),
         *_speed(report),
+        *step_part_facts(report),
         *_restarts(report, limit),
         *_endings(report, limit),
         *_other_lengths(report),
