@@ -15,6 +15,7 @@ from .calls import FitCall, find_frame
 from .instrumentation import Instrumentation
 from .job import Job, loader_settings
 from .norms import TorchNorms
+from .phases import UserPhase
 from .preemption import LastSave
 from .progress import Progress
 from .results import BatchResult, StepCorrection
@@ -43,6 +44,7 @@ __all__ = [
     "StepCorrection",
     "TorchNorms",
     "Training",
+    "UserPhase",
     "World",
     "around",
     "detached",

@@ -1,4 +1,4 @@
-"""The Trainer's hooks, passed on to the fit in progress."""
+"""The Trainer's hooks, passed on to the fit or stage in progress."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
 from ._fit import Fit
+from ._stage import TrainerStage
 
 if TYPE_CHECKING:
 
@@ -32,6 +33,8 @@ class TelemetryCallback(Telemetry, _Callback):
 
     _starts_itself = False
     _fit: Fit | None = None
+    _stage: TrainerStage | None = None
+    _is_attached = False
 
     @guarded
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -59,11 +62,20 @@ class TelemetryCallback(Telemetry, _Callback):
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (fit := self._fit_of(state)) is not None:
             fit.end_evaluation_batch()
+        elif self._fit is None and self._stage is None and self._options.enabled and not self._is_attached:
+            self._attach("evaluation_loop", state)
+            self._guard.warn(
+                "added late",
+                "This evaluation or prediction is not recorded, since the callback was added after the Trainer "
+                "was made. Pass it in Trainer(callbacks=[...]).",
+            )
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if (fit := self._fit_of(state)) is not None:
             fit.send_logged(logs or {})
+        elif self._stage is not None:
+            self._stage.send_logged(logs or {})
 
     def _fit_of(self, state: Any) -> Fit | None:
         """Another trainer may share this callback, and evaluate in the midst of the fit."""
@@ -72,6 +84,7 @@ class TelemetryCallback(Telemetry, _Callback):
 
     def _attach(self, method: str, state: Any) -> Any:
         """Hooks are not given their trainer, and none comes before a restore or after an exception."""
+        self._is_attached = True
         if not self._options.enabled:
             return None
         if (frame := find_frame(method, lambda owner: getattr(owner, "state", None) is state)) is None:
@@ -80,6 +93,8 @@ class TelemetryCallback(Telemetry, _Callback):
         trainer = frame.f_locals["self"]
         wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
         wrap_for_good(trainer, "_inner_training_loop", self._running)
+        wrap_for_good(trainer, "evaluate", self._evaluating)
+        wrap_for_good(trainer, "predict", self._predicting)
         return trainer
 
     def _restoring(self, trainer: Any, load: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,6 +103,26 @@ class TelemetryCallback(Telemetry, _Callback):
 
     def _running(self, trainer: Any, loop: Callable[..., Any]) -> Callable[..., Any]:
         return loop if (fit := self._open(trainer)) is None else fit.ending_on_error(loop)
+
+    def _evaluating(self, trainer: Any, evaluate: Callable[..., Any]) -> Callable[..., Any]:
+        stage = self._open_stage(trainer, "validate")
+        return evaluate if stage is None else stage.closing_after(evaluate)
+
+    def _predicting(self, trainer: Any, predict: Callable[..., Any]) -> Callable[..., Any]:
+        stage = self._open_stage(trainer, "predict")
+        return predict if stage is None else stage.closing_after(predict)
+
+    @guarded
+    def _open_stage(self, trainer: Any, stage: str) -> TrainerStage | None:
+        """None inside a fit or another stage, as when `evaluate` calls itself for each of its datasets."""
+        args, callbacks = trainer.args, trainer.callback_handler.callbacks
+        if self not in callbacks:
+            return None
+        world = World(args.process_index, args.world_size, args.local_process_index)
+        if opened := open_training(self, FitStart("transformers", world, stage=stage), callbacks):
+            self._stage = TrainerStage(*opened, trainer)
+            return self._stage
+        return None
 
     @guarded
     def _open(self, trainer: Any) -> Fit | None:

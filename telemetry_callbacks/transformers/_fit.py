@@ -42,7 +42,7 @@ def _users_handler(handler: Any) -> Any:
     return getattr(getattr(handler, "__self__", None), "_original_sigterm_handler", handler)
 
 
-def _kind_of(callback: object) -> str | None:
+def callback_kind(callback: object) -> str | None:
     if type(callback).__name__ == "DefaultFlowCallback":  # it only sets flags, in every step
         return None
     return "logger" if type(callback).__module__.startswith("transformers.integrations") else "callback"
@@ -68,7 +68,7 @@ class Fit:
         with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
-            tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", _kind_of)
+            tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", callback_kind)
             # After every callback's hook: one may start a W&B run, and one may still be saving at the end.
             self._wrap(handler, "on_train_begin", around(after=begin), "no step is recorded")
             self._wrap(handler, "on_train_end", around(after=lambda: end(self._ending)), "the end is unseen")

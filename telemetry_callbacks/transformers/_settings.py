@@ -13,9 +13,7 @@ _PRECISIONS = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float64
 def describe_job(trainer: Any) -> dict[str, Any]:
     args, state, loader = trainer.args, trainer.state, trainer.callback_handler.train_dataloader
     found: dict[str, Any] = {
-        "strategy": trainer.accelerator.distributed_type.value.lower() if args.world_size > 1 else None,
-        "devices": max(args.world_size, args.n_gpu, len(_mapped_devices(trainer.model))),
-        "data_parallel_size": data_parallel_size(trainer),
+        **_describe_ranks(trainer),
         "accumulate_grad_batches": args.gradient_accumulation_steps,
         "total_steps": state.max_steps,
         "ignore_data_skip": args.ignore_data_skip,
@@ -32,6 +30,27 @@ def describe_job(trainer: Any) -> dict[str, Any]:
         steps = state.global_step % max(1, steps_per_epoch)
         found["replayed_batches"] = steps * args.gradient_accumulation_steps or None
     return found
+
+
+def describe_stage(trainer: Any, loader: Any, batches_so_far: int) -> dict[str, Any]:
+    """For one pass of `evaluate` or `predict` over `loader`."""
+    from transformers.trainer_utils import has_length
+
+    return {
+        **_describe_ranks(trainer),
+        "total_steps": batches_so_far + len(loader) if has_length(loader) else None,
+        **loader_settings(loader),
+        "batch_size": trainer.args.eval_batch_size,
+    }
+
+
+def _describe_ranks(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    return {
+        "strategy": trainer.accelerator.distributed_type.value.lower() if args.world_size > 1 else None,
+        "devices": max(args.world_size, args.n_gpu, len(_mapped_devices(trainer.model))),
+        "data_parallel_size": data_parallel_size(trainer),
+    }
 
 
 def data_parallel_size(trainer: Any) -> int:
