@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._training import Instrumentation, Training
+from .._training import FETCH, BatchCounts, Frame, Instrumentation, Training
 from ._learning import Learning
 from ._steps import TrainingSteps
 
 StepFunction = Callable[..., Any]
 
 
+class Inferred(NamedTuple):
+    """What one call of `test_function` or `predict_function` did."""
+
+    result: Any
+    batches: int
+    counts: Sequence[BatchCounts | None]
+
+
 class Backend:
     counts_torch_flops = False
     why_no_flop_count = ""
+    fetches_after_batch_begin = False  # in `predict`, between that hook and the step function
 
     def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
         self.learning = Learning(tools, model, self)
         self.steps = TrainingSteps(training, self.learning)
         self._training, self._model, self._guard = training, model, tools.guard
         self._tools = tools
+        self._fetch: Frame | None = None
         self._per_execution: int = getattr(model, "steps_per_execution", 1)
 
     # The job
@@ -94,6 +105,39 @@ class Backend:
             return result
 
         return test_function
+
+    def tap_stage(self, function: StepFunction) -> StepFunction:
+        """For `evaluate` or `predict` outside a fit, where each batch is a step."""
+        progress = self._training.progress
+
+        def stage_function(*args: Any, **kwargs: Any) -> Any:
+            if progress.closed or progress.in_batch or not self._tools.on_training_thread():
+                return function(*args, **kwargs)
+            self.stop_waiting()
+            try:
+                result, batches, counts = self._infer(functools.partial(function, **kwargs), *args)
+            finally:
+                self.steps.leave()
+            self.steps.end_inference(batches, counts)
+            return result
+
+        return stage_function
+
+    def start_waiting(self) -> None:
+        self._fetch = self._training.enter(FETCH)
+
+    def stop_waiting(self) -> None:
+        fetch, self._fetch = self._fetch, None
+        self._training.leave(fetch)
+
+    def _infer(self, function: StepFunction, *args: Any) -> Inferred:
+        """This serves a function that is given a list of batches, and one whose batches cannot be seen."""
+        is_list = len(args) == 1 and type(args[0]) is list
+        counts = [
+            self._tools.count(batch) for batch in (args[0] if is_list else [None] * self._planned_batches())
+        ]
+        self.steps.start()
+        return Inferred(function(*args), len(counts), counts)
 
     def _knows(self, args: tuple[Any, ...]) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""Keras's hooks, passed on to the fit in progress.
+"""Keras's hooks, passed on to the fit or stage in progress.
 
 There is no batch-end hook on purpose: overriding one makes Keras wait for the device after every step.
 """
@@ -13,6 +13,7 @@ from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
 from ._settings import backup_folder, checkpoint_folder
+from ._stage import KerasStage
 
 if TYPE_CHECKING:
 
@@ -35,6 +36,7 @@ class TelemetryCallback(Telemetry, _Callback):
     params: dict[str, Any] | None
     _starts_itself = False
     _fit: Fit | None = None
+    _stage: KerasStage | None = None
     # Keras's `self.model` writes all of JAX's state back to the variables whenever it is read.
     _model: Any
 
@@ -70,13 +72,26 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._fit is not None:
+        if self._fit is not None and (self._fit.call.is_running or not self._fit.follows_callbacks):
             self._fit.start_validation()
+        else:
+            self._open_stage("evaluate", "test")
 
     @guarded
     def on_test_end(self, logs: Any = None) -> None:
         if self._fit is not None:
             self._fit.end_validation()
+        elif self._stage is not None:
+            self._stage.end({f"test_{name}": value for name, value in (logs or {}).items()})
+
+    @guarded
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._open_stage("predict", "predict")
+
+    @guarded
+    def on_predict_end(self, logs: Any = None) -> None:
+        if self._stage is not None:
+            self._stage.end({})
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -91,6 +106,18 @@ class TelemetryCallback(Telemetry, _Callback):
                 fit.begin(0, self.params or {})
             if not fit.follows_callbacks:
                 fit.training.close(None)
+
+    def _open_stage(self, method: str, stage: str) -> None:
+        model = _internals.unwrapped(self._model)
+        if not self._options.enabled or _internals.why_unsupported(model):
+            return
+        if (call := _internals.find_call(method)).frame is None:
+            return
+        stage_call = FitCall(call.frame)
+        start = FitStart("keras", stage=stage, find_abandonment=stage_call.find_abandonment)
+        if opened := open_training(self, start, call.callbacks):
+            self._stage = KerasStage(*opened, model, call, stage_call, stage)
+            self._stage.begin(call, self.params or {})
 
     def _open(self, call: _internals.Call) -> None:
         if self._fit is not None:

@@ -43,6 +43,10 @@ class _Counts(NamedTuple):
 _last_counts: weakref.WeakKeyDictionary[Any, _Counts] = weakref.WeakKeyDictionary()
 
 
+def make_backend(training: Training, tools: Instrumentation, model: Any) -> Backend:
+    return _BACKENDS.get(sys.modules["keras"].config.backend(), Backend)(training, tools, model)
+
+
 class Fit:
     """One call of `fit`. Keras calls no hook after an exception, so what `fit` calls is wrapped."""
 
@@ -57,7 +61,7 @@ class Fit:
         self.training, self.call = training, fit_call
         self.follows_callbacks = False
         self._model, self._arguments, self._tools, self._guard = model, call, tools, tools.guard
-        self._backend = _BACKENDS.get(sys.modules["keras"].config.backend(), Backend)(training, tools, model)
+        self._backend = make_backend(training, tools, model)
         self._steps = self._backend.steps
         self._ending_on_error = fit_call.ending_on_error(training.close)
         self._ending_unless_data_ended = fit_call.ending_on_error(training.close, _internals.is_end_of_data)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -60,8 +60,8 @@ def warn_if_old(guard: Guard) -> None:
         )
 
 
-def find_call() -> Call:
-    """From inside a hook. There is no frame in `evaluate`, `predict` or a hand-written loop."""
+def find_call(method: str = "fit") -> Call:
+    """From inside a hook. There is no frame in another of the model's methods, or in a hand-written loop."""
     call = Call()
     list_type = sys.modules["keras"].callbacks.CallbackList
     frame = inspect.currentframe()
@@ -73,9 +73,9 @@ def find_call() -> Call:
         name, variables = frame.f_code.co_name, frame.f_locals
         if isinstance(variables.get("self"), list_type):
             call.callback_list = variables["self"]
-        elif name in ("evaluate", "predict"):
+        elif name in ("fit", "evaluate", "predict") and name != method:
             break
-        elif name == "fit":
+        elif name == method:
             call.frame, call.epoch_iterator = frame, variables.get("epoch_iterator")
             names = ("x", "validation_data", "validation_freq")
             call.arguments = {name: variables.get(name) for name in names}
@@ -125,11 +125,15 @@ def time_checkpoints(tools: Instrumentation, model: Any, callbacks: list[Any]) -
     tools.patches.wrap(model, "load_weights", restoring, changed("restores are not timed"))
 
 
-def time_callbacks(tools: Instrumentation, callbacks: list[Any]) -> None:
+def time_callbacks(
+    tools: Instrumentation,
+    callbacks: list[Any],
+    hooks: Sequence[str] = (*HOOKS, "on_batch_begin", "on_batch_end"),
+) -> None:
     """Not the hooks that only pass a call on to their alias, nor those of Keras's own history."""
     for callback in callbacks:
         if not is_a(callback, "History"):
-            tools.hooks.wrap(callback, (*HOOKS, "on_batch_begin", "on_batch_end"), "Callback")
+            tools.hooks.wrap(callback, hooks, "Callback")
 
 
 def is_a(thing: Any, class_name: str) -> bool:

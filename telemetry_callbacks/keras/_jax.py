@@ -11,7 +11,7 @@ from .._core import metrics
 from .._core.guard import guarded
 from .._training import BatchCounts, Instrumentation, Patches, Training, xla_flops
 from . import _internals
-from ._backend import Backend, StepFunction
+from ._backend import Backend, Inferred, StepFunction
 
 _TRAINABLE, _OPTIMIZER, _METRICS = 0, 2, 3  # parts of the state
 
@@ -118,6 +118,23 @@ class JaxBackend(Backend):
         self._watch(result)
         return result
 
+    def _infer(self, function: StepFunction, *args: Any) -> Inferred:
+        if not self._knows(args):
+            return super()._infer(function, *args)
+        state, iterator = args
+        data = self._tools.fetch(iterator.__next__)
+        self._measured = []
+        with self._guard("Counting a batch"):
+            self._measured = [self._tools.count(batch) for batch in self._in_execution(data)]
+        self.steps.start()
+        result = function(state, self._batches(data, iterator))
+        self._tools.follow_arrays(result[0])
+        return Inferred(result, len(self._measured) or 1, self._measured)
+
+    def _in_execution(self, data: Any) -> Sequence[Any]:
+        """The batches that one fetch has brought."""
+        return (data,) if self._per_execution == 1 or not self._stacks else self._unstacked(data)
+
     def _batches(self, first: Any, rest: Iterator[Any]) -> Iterator[Any]:
         yield first
         while True:
@@ -137,7 +154,7 @@ class JaxBackend(Backend):
         # Keras hands back the state that it was given, unless a callback has had the model in between.
         is_new, self._state = state is not self._state, state
         self.learning.before_step(is_new)
-        batches = (data,) if self._per_execution == 1 or not self._stacks else self._unstacked(data)
+        batches = self._in_execution(data)
         first = self._tools.count(
             batches[0], lambda: xla_flops(self._model.train_step, state, batches[0], guard=self._guard)
         )
@@ -157,7 +174,7 @@ class JaxBackend(Backend):
 
     @guarded
     def _watch(self, result: Any) -> None:
-        if result[0]:
+        if hasattr(result[0], "shape") or result[0]:  # predictions may be one array
             self._tools.follow_arrays(result[0])
         else:
             self._guard.note("A step returned no logs to wait for, so its time may be that of its dispatch.")

@@ -69,6 +69,16 @@ def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:
     return found
 
 
+def describe_stage(model: Any, call: _internals.Call, batches: int | None) -> dict[str, Any]:
+    """For `evaluate` or `predict`."""
+    return {
+        "backend": sys.modules["keras"].config.backend(),
+        "steps_per_execution": getattr(model, "steps_per_execution", None),
+        "total_steps": batches and int(batches),
+        **_describe_input(call),
+    }
+
+
 def parameter_count(model: Any) -> int | None:
     return sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
 

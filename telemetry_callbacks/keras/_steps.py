@@ -48,6 +48,10 @@ class TrainingSteps:
         """The execution's work is over. Without `end`, as after an error, it counts for nothing."""
         self._training.leave(self._batch)
 
+    def end_inference(self, batches: int, counts: Sequence[BatchCounts | None]) -> None:
+        self.batches += batches
+        self._training.end_batch(BatchResult(counts, self.batches))
+
     def end(self, logs: Any, batches: int, measured: Sequence[BatchCounts | None]) -> None:
         training, learning = self._training, self._learning
         training.leave(self._batch)

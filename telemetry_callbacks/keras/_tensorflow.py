@@ -15,15 +15,20 @@ from .._core.categories import COMPILATION
 from .._core.guard import guarded
 from .._training import BatchCounts, Instrumentation, Patches, Training
 from . import _internals
-from ._backend import Backend, StepFunction
+from ._backend import Backend, Inferred, StepFunction
 
 _MAX_SHAPES = 4096
 _NO_NORM = -1.0
+_FETCHED_IN_GRAPH = (
+    "With steps_per_execution, TensorFlow fetches inside its graph: input wait is unknown and counts as part "
+    "of the steps, and functions of the batch cannot be called."
+)
 _UNSEEN = "A batch could not be seen, so its input wait counts as part of its step."
 
 
 class TensorFlowBackend(Backend):
     why_no_flop_count = "cannot count TensorFlow: give a number or a function."
+    fetches_after_batch_begin = True
 
     def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
         super().__init__(training, tools, model)
@@ -54,10 +59,7 @@ class TensorFlowBackend(Backend):
     def begin(self) -> None:
         tools = self._tools
         if not self.sees_input:
-            self._guard.note(
-                "With steps_per_execution, TensorFlow fetches inside its graph: input wait is unknown and "
-                "counts as part of the steps, and functions of the batch cannot be called."
-            )
+            self._guard.note(_FETCHED_IN_GRAPH)
         if tools.options.log_norms is None:
             self._guard.note("On TensorFlow the norms cost extra operations: set log_norms=True for them.")
         elif tools.options.log_norms:
@@ -73,6 +75,14 @@ class TensorFlowBackend(Backend):
     def tap_validation(self, function: StepFunction) -> StepFunction:
         self._validation_traces = self._watch_traces(function)
         return super().tap_validation(self._fetching_apart(function))
+
+    def tap_stage(self, function: StepFunction) -> StepFunction:
+        if function is self._model.test_function:
+            self._validation_traces = self._watch_traces(function)
+            function = self._fetching_apart(function)
+            if not self.sees_input:
+                self._guard.note(_FETCHED_IN_GRAPH)
+        return super().tap_stage(function)
 
     def copy(self, variables: Sequence[Any]) -> list[Any]:
         return [variable.value.read_value() for variable in variables]
@@ -107,6 +117,25 @@ class TensorFlowBackend(Backend):
         logs = self._call(function, args[0], self._validation_traces)
         self._batch = None
         return logs
+
+    def _infer(self, function: StepFunction, *args: Any) -> Inferred:
+        if not (self._knows(args) and self.sees_input):
+            inferred = super()._infer(function, *args)
+            if self._replicas > 1 and type(args[0]) is list:
+                return inferred._replace(
+                    counts=[part for batch in args[0] for part in self._count_parts(batch)]
+                )
+            return inferred
+        self.steps.start()
+        logs = self._call(function, args[0], self._validation_traces)
+        batch, self._batch = self._batch, None
+        return Inferred(logs, 1, self._count_parts(batch))
+
+    def _count_parts(self, batch: Any) -> list[BatchCounts | None]:
+        """Count each replica's part of a batch."""
+        is_whole = self._replicas == 1 or batch is None
+        parts = [batch] if is_whole else self._strategy.experimental_local_results(batch)
+        return [self._tools.count(part) for part in parts]
 
     def _call(self, function: StepFunction, iterator: Any, traces: _Retraces) -> Any:
         """Keras picks its path by the iterator's type, so the iterator is tapped and not replaced."""
@@ -175,12 +204,7 @@ class TensorFlowBackend(Backend):
             return
         if batch is None:
             self._guard.note(_UNSEEN)
-        parts = (
-            [batch]
-            if self._replicas == 1 or batch is None
-            else self._strategy.experimental_local_results(batch)
-        )
-        self.steps.end(logs, 1, [self._tools.count(part) for part in parts])
+        self.steps.end(logs, 1, self._count_parts(batch))
 
     def _counts(self) -> list[float]:
         """The batches that the optimizer has counted, and the samples in Keras's mean of the loss."""
