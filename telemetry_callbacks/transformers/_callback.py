@@ -66,8 +66,8 @@ class TelemetryCallback(Telemetry, _Callback):
             self._attach("evaluation_loop", state)
             self._guard.warn(
                 "added late",
-                "This evaluation or prediction is not recorded, since the callback was added after the Trainer "
-                "was made. Pass it in Trainer(callbacks=[...]).",
+                "This evaluation or prediction is not recorded, since the callback was added after the "
+                "Trainer was made. Pass it in Trainer(callbacks=[...]).",
             )
 
     @guarded
