@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from telemetry_callbacks._session import stages
 from tests.support.offline import go_offline
 
 go_offline()
@@ -11,6 +12,8 @@ os.environ.update(TELEMETRY_CALLBACKS_STRICT="1", OMP_NUM_THREADS="1", TF_CPP_MI
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Each test stands for a process, so no stage of an earlier one counts against its start-up.
+    monkeypatch.setattr(stages, "_so_far", stages._SoFar())
 
 
 @pytest.fixture

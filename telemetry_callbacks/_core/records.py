@@ -34,6 +34,7 @@ class StageTotals(Struct, frozen=True, gc=False):
     origin: float  # Unix time of its call
     totals: dict[str, int]  # by category
     samples: int | None = None
+    samples_are_guessed: bool = False
 
 
 class Start(_Record, tag="start"):

@@ -22,10 +22,9 @@ def stage_totals(account: Account, before_call: int = 0) -> StageTotals:
     breakdown = account.breakdowns[-1]
     start, totals = breakdown.attempt.start, Counter(account.totals)
     totals[categories.STARTUP] -= before_call
-    samples = rates.throughput(account, []).samples
-    return StageTotals(
-        start.stage, breakdown.status, start.origin + before_call / 1e6, dict(+totals), samples
-    )
+    origin, counts = start.origin + before_call / 1e6, rates.throughput(account, [])
+    is_guess = "samples" in counts.guessed
+    return StageTotals(start.stage, breakdown.status, origin, dict(+totals), counts.samples, is_guess)
 
 
 def stages_after(run: Run) -> list[StageTotals]:

@@ -20,7 +20,7 @@ from .._training import (
     Training,
 )
 from . import _internals
-from ._profiler import nothing, tap_profiler
+from ._profiler import Calls, nothing, tap_profiler
 from ._settings import describe_stage, precision_of
 
 # For each stage, the words by which the Trainer's attributes and the module's step are named.
@@ -42,7 +42,7 @@ class LightningStage:
         self._loader_index = 0
         self._step_fetches = False  # as one does that takes `dataloader_iter`
         with tools.guard("Tapping Lightning"):
-            by_ending = {
+            by_ending: dict[str, Calls] = {
                 f"].{self._short_name}_next": (self._start_fetch, self._end_fetch),
                 ".batch_to_device": (nothing, functools.partial(training.enter, TRANSFER)),
                 f".{step_name}_step": (self._start_work, self._end_work),
