@@ -11,11 +11,16 @@ from typing import Any, TypeVar
 from .._core.guard import guarded
 from .._platform.probes.identity import started_jax_devices
 from .._platform.ranks.world import torch_distributed
+from .._session.state import Restored
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
 from .metric_names import MAX_METRIC_NAMES
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
+_WHAT_STEP_TAKES = (
+    "step(n) takes the number of optimizer steps finished so far, from 0 and over the whole run. To "
+    "accumulate gradients, give each of a step's micro-batches the same n."
+)
 
 
 class Loop:
@@ -29,6 +34,8 @@ class Loop:
         self._training, self._tools, self._guard = training, tools, tools.guard
         self._number: int | None = None  # the user's latest
         self._counts_by_one: bool | None = None
+        self._total_steps = tools.options.total_steps
+        self._loaded_step: int | None = None
         self._undecided = False  # a batch has ended, and may have finished its step
         self._counted_ahead = False
         self._aborted = False  # the last batch raised
@@ -36,6 +43,10 @@ class Loop:
         self._batch: Frame | None = None
         self._fetched: list[BatchCounts | None] = []
         self._loss: Any = None
+
+    def expect_resume(self, restored: Restored | None) -> None:
+        """The state that the user has loaded, which the first step's number should agree with."""
+        self._loaded_step = restored.carried.step if restored and restored.carried else None
 
     @guarded
     def start_step(self, step: int) -> bool:
@@ -52,6 +63,7 @@ class Loop:
             or step != self._number + 1
             or self._undecided
             or self._aborted
+            or step == self._total_steps
         ):
             self._follow(step)
         else:
@@ -148,6 +160,7 @@ class Loop:
                 "step type", f"step() takes a whole number, not {type(given).__name__}; counting instead."
             )
             step = self._number = 0 if previous is None else previous + 1
+        self._check_number(step, is_first=previous is None)
         if previous is None:
             self._begin(step)
             return
@@ -169,6 +182,19 @@ class Loop:
         self._undecided = False
         if self._counts_by_one is None:
             self._counts_by_one = rise == 1
+
+    def _check_number(self, step: int, *, is_first: bool) -> None:
+        """Warn of a number that seems to count something else, such as micro-batches."""
+        # A state that was saved inside a step may be one off.
+        if is_first and self._loaded_step is not None and abs(step - self._loaded_step) > 1:
+            found = (
+                f"The first step is {step:,}, but the loaded state was saved at step {self._loaded_step:,}."
+            )
+        elif self._total_steps is not None and step >= self._total_steps:
+            found = f"Step {step:,} is past the end of total_steps={self._total_steps:,}."
+        else:
+            return
+        self._guard.warn("step meaning", f"{found} {_WHAT_STEP_TAKES}")
 
     def _begin(self, step: int) -> None:
         if step:

@@ -211,6 +211,8 @@ class Telemetry:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue the run that a checkpoint came from. Call it before the first step."""
         self._restored = from_state(state_dict)
+        if self._loop is not None:
+            self._loop.expect_resume(self._restored)
         if self._session is not None:
             self._session.restore(self._restored)
             self._restored = None
@@ -223,8 +225,10 @@ class Telemetry:
     def _live_loop(self) -> Loop | None:
         if self._loop is None and self._starts_itself and not self._ended:
             with self._guard("Starting"):
+                restored = self._restored
                 if opened := open_training(self, FitStart("loop", status_at_exit="completed")):
                     self._loop = Loop(*opened)
+                    self._loop.expect_resume(restored)
             self._ended = self._loop is None
         return self._loop
 

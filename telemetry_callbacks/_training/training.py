@@ -386,7 +386,9 @@ class Training:
         self._timeline.leave(frame)
         if self._save is not None and frame is self._save[0]:
             error, earlier, self._save = sys.exc_info()[1], self._save[1], None
-            if isinstance(error, Exception) and error is not earlier:
+            # The last save after a notice leaves by SystemExit once it is whole.
+            is_last = isinstance(error, SystemExit) and self.progress.is_stopping
+            if error is not None and error is not earlier and not is_last:
                 message = f"A save raised {type(error).__name__}."
                 self._timeline.append(events.Occurrence(alert_names.FAILED_SAVE, message))
 
@@ -419,6 +421,9 @@ class Training:
             if self._trace is not None and self._tools.on_training_thread():
                 self._trace.stop()
             if status is not None:
+                if self._save is not None:
+                    message = "The attempt ended in the middle of a save."
+                    self._timeline.append(events.Occurrence(alert_names.FAILED_SAVE, message))
                 with self._guard("Closing"):
                     self._job.before_close(status)
                 if self._session.begun:

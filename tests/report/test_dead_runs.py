@@ -1,6 +1,8 @@
 """A run that ended badly after its last save, and that nothing has resumed."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -138,3 +140,28 @@ def test_steps_after_a_divergence_are_not_worth_saving():
     findings = found(Attempt(0, 190, "failed", stops=EVERY_100, nan_from=151))
     assert findings["unsaved_work"]["seconds"] == pytest.approx(5)
     assert "unsaved_work" not in found(Attempt(0, 190, "failed", stops=EVERY_100, nan_from=90))
+
+
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "os.kill(os.getpid(), 15)", "sys.exit(1)"])
+def test_a_process_that_ends_in_the_middle_of_a_save(ending):
+    script = f"""
+import os, sys, time
+from pathlib import Path
+from telemetry_callbacks import Telemetry
+with Telemetry(**{quiet()}) as telemetry:
+    for step in range(20):
+        with telemetry.step(step):
+            time.sleep(0.002)
+        if step % 10 == 9:
+            with telemetry.phase("checkpoint_save"):
+                time.sleep(0.01)
+                if step == 19:
+                    while '"step":20' not in next(Path().glob("telemetry/**/*.jsonl")).read_text():
+                        time.sleep(0.05)
+                    {ending}
+                    time.sleep(30)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode
+    figures = report()
+    assert figures["checkpoints"]["last_step"] == 10
+    assert (unsaved(figures)["start_step"], unsaved(figures)["end_step"]) == (10, 20)
