@@ -1,6 +1,11 @@
-"""`compare --fail-if-slower 5` on real Lightning fits: identical ones, and ones with a planted 10%."""
+"""`compare --fail-if-slower 5` on real Lightning fits: identical ones, and ones with a planted 10%.
+
+In one job the step computes on the CPU, so its pace is the host's. In the other it waits, as for a device.
+Every baseline is compared with every other fit, so the cases are not independent.
+"""
 
 import argparse
+import logging
 import os
 import time
 from collections import Counter
@@ -14,7 +19,13 @@ from telemetry_callbacks._report.comparison.gate import Gate
 from telemetry_callbacks.lightning import TelemetryCallback
 
 LIMIT_PERCENT, PLANTED = 5, 0.1
-STEPS, STEP_SECONDS = 300, 0.002
+STEPS, COMPUTE_SECONDS, WAIT_SECONDS = 300, 0.002, 0.004
+
+
+class Waiting(Model):
+    def training_step(self, batch, batch_idx):
+        time.sleep(WAIT_SECONDS)
+        return super().training_step(batch, batch_idx)
 
 
 class Slower(pl.Callback):
@@ -31,9 +42,8 @@ class Slower(pl.Callback):
         self.ended = time.perf_counter()
 
 
-def train(identical):
+def train(model, identical):
     """Every fourth fit is a planted one."""
-    model = Model(operations_for(STEP_SECONDS))
     for number in range(-1, identical * 4 // 3):
         kind = "warm-up" if number < 0 else "planted" if number % 4 == 3 else "same"
         telemetry = TelemetryCallback(
@@ -66,6 +76,9 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true")
     quick = parser.parse_args().quick
     quieten()
-    with scratch_folder():
-        train(6 if quick else 60)
-        judge()
+    logging.getLogger("telemetry_callbacks").setLevel(logging.ERROR)
+    for job, model in {"computes": Model(operations_for(COMPUTE_SECONDS)), "waits": Waiting()}.items():
+        with scratch_folder():
+            train(model, 6 if quick else 27)
+            print(f"A step that {job}: ", end="")
+            judge()

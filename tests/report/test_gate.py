@@ -102,6 +102,19 @@ def test_the_same_work_in_other_steps_passes(clock, gate, change):
     gate("a", "b")
 
 
+@pytest.mark.parametrize("source", ["guess", "disputed"])
+def test_a_guessed_count_decides_nothing(clock, gate, command, source):
+    job(clock, "a", 200)
+    job(clock, "slower", 200, step=0.136, size=16)
+    job(clock, "same", 200, size=1)
+    for name in ("slower", "same"):
+        with journals(name)[0].open("a") as journal:
+            journal.write(json.dumps({"type": "settings", "settings": {"samples_source": source}}) + "\n")
+    text = gate("a", "slower", expect=FAILED)
+    assert "+36.0% time per step" in text and "samples of B are a guess" in text and "samples/s" not in text
+    gate("a", "same")
+
+
 def test_a_run_that_is_still_running_is_inconclusive(clock, gate):
     job(clock, "a", 200)
     with Telemetry(**quiet(run_name="b")) as telemetry:
@@ -154,8 +167,14 @@ def test_a_wait_for_the_processor_is_noise(clock, gate):
     job(clock, "a", 200)
     job(clock, "b", 200, step=0.15)
     gate("a", "b", expect=FAILED)
-    edit_end("b", cpu_wait=0.34)
+    edit_end("b", cpu_wait=0.2)
     assert "a host with a free processor" in gate("a", "b", expect=INCONCLUSIVE)
+
+
+def test_a_pace_that_drifts_within_runs_may_differ_between_them(clock, gate):
+    for name, mean in {"a": 0.1, "b": 0.112}.items():
+        job(clock, name, 1500, step=lambda step, mean=mean: mean * (1 + 0.04 * math.sin(step / 40)))
+    assert "the pace drifted" in gate("a", "b", expect=INCONCLUSIVE)
 
 
 def test_several_baselines_show_how_runs_differ(clock, gate, command):

@@ -13,7 +13,7 @@ from ..._core import categories as c
 from ..._core.errors import InputError
 from ..model import Report
 from .gate import Gate, judge_run
-from .noise import RUN_TO_RUN, Noise, between_baselines, step_noise
+from .noise import RUN_TO_RUN, Noise, between_baselines, cpu_wait, drift, step_noise
 from .schema import CategoryChange, Comparison, SettingChange
 from .sides import ComparedRun
 
@@ -100,10 +100,9 @@ def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequen
     base = fmean(totals)
     stepping = sum(fmean(times[category][:-1]) for category in _EVERY_STEP if category in times)
     in_steps = step_noise(baselines, run) * stepping
-    waits = [each.cpu_wait() * total for each, total in zip(runs, (*totals, own_total), strict=True)]
-    waited = max(fmean(waits[:-1]), waits[-1])
+    waited, drifted = cpu_wait([*totals, own_total], runs), drift(baselines, run) * stepping
     in_runs = max(_LEAST_NOISE_SECONDS, math.hypot(in_steps, *stop_noises.values()))
-    noise = Noise(in_runs / base, waited / base, between_baselines(totals))
+    noise = Noise(in_runs / base, waited / base, drifted / base, between_baselines(totals))
 
     least = max(_LEAST_SECONDS, RUN_TO_RUN * base / 2)
     rows = [
@@ -111,7 +110,7 @@ def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequen
             category,
             fmean(seconds[:-1]),
             seconds[-1],
-            max(least, stop_noises.get(category, in_steps + waited)),
+            max(least, stop_noises.get(category, in_steps + waited + drifted)),
         )
         for category, seconds in times.items()
     ]
@@ -160,3 +159,5 @@ def _notes(baselines: Sequence[ComparedRun], run: ComparedRun) -> Iterator[str]:
             yield f"{label} is {each.figures.status}, not completed."
         if any(finding.category == "divergence" for finding in each.figures.findings):
             yield f"The loss of {label} diverged."
+        for amount in each.figures.throughput.guessed:
+            yield f"The {amount} of {label} are a guess, so they decide nothing here. Set {amount}_per_batch."

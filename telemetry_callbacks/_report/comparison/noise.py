@@ -12,6 +12,9 @@ from .sides import ComparedRun
 
 RUN_TO_RUN = 0.02  # two runs of one job differ by this much for reasons that neither shows
 _STANDARD_ERRORS = 3
+# These two were set on real fits on a shared host, where `benchmarks.gate` checks them.
+_CROWDING = 2  # programs that make a thread wait also slow it while it runs, through shared caches and cores
+_DRIFTS = 4
 _AIM = 0.6  # of the limit: the noise that a remedy aims at, since short runs give only a rough figure
 _MARGIN = 1.25  # so that a change which is all one disturbance lies inside the noise
 
@@ -21,11 +24,12 @@ class Noise(NamedTuple):
 
     in_runs: float  # from uneven steps and stops, which longer runs average out
     cpu_wait: float  # from other programs on the host
+    drift: float  # from a host whose speed comes and goes
     between_baselines: float
 
     @property
     def total(self) -> float:
-        return max(self.in_runs + self.cpu_wait, self.between_baselines)
+        return max(self.in_runs + self.cpu_wait + self.drift, self.between_baselines)
 
     def remedy(self, limit: float, steps: int) -> str:
         """What would bring the noise under `limit`, as a sentence. `steps` is the shortest run's length."""
@@ -37,6 +41,8 @@ class Noise(NamedTuple):
             remedies.append("a host with a free processor, since training had to wait for one")
         elif self.between_baselines > max(limit, self.in_runs):
             remedies.append("more baselines or a steadier host, since the baselines differ that much")
+        elif self.drift > limit / 4:
+            remedies.append("more baselines or a steadier host, since the pace drifted within the runs")
         if self.in_runs > _AIM * limit or not remedies:
             needed = steps * max(1.5, (self.in_runs / (_AIM * limit)) ** 2)
             remedies.append(f"runs of about {counted(int(float(f'{needed:.2g}')), 'step')}")
@@ -50,6 +56,18 @@ def step_noise(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
     error = spread * math.sqrt(1 / sum(each.steps for each in baselines) + 1 / run.steps)
     disturbance = max(statistics.fmean(each.disturbance() for each in baselines), run.disturbance())
     return max(RUN_TO_RUN, _STANDARD_ERRORS * error + _MARGIN * disturbance)
+
+
+def cpu_wait(totals: Sequence[float], runs: Sequence[ComparedRun]) -> float:
+    """The seconds that a busy host may have added to the baselines or to B, which comes last."""
+    *before, own = (run.cpu_wait() * total for run, total in zip(runs, totals, strict=True))
+    return _CROWDING * max(statistics.fmean(before), own)
+
+
+def drift(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
+    """A pace that drifts within runs differs between them too. More baselines measure that in its place."""
+    least = min(statistics.fmean(each.drift() for each in baselines), run.drift())
+    return _DRIFTS * least / len(baselines)
 
 
 def between_baselines(totals: Sequence[float]) -> float:

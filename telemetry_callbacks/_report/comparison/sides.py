@@ -8,11 +8,13 @@ from collections import Counter
 
 from ..._core import categories as c
 from ..._ledger.account import Breakdown
+from ..._ledger.histogram import quantiles
 from ..model import Report
 from ..spending import spending
 from .schema import RunInBrief
 
 _MIN_WINDOWS = 4
+_CHANCE_MARGIN = 2  # a variance from a few windows is often twice its true value
 
 
 class ComparedRun:
@@ -44,7 +46,9 @@ class ComparedRun:
         return self.figures.steps - min(starts, default=0)
 
     def per_step(self, amount: str) -> float | None:
-        """The samples or tokens in a step, if they were counted."""
+        """The samples or tokens in a step, if they were counted. A guess is no count."""
+        if amount in self.figures.throughput.guessed:
+            return None
         measured = [each.attempt.measurements for each in self._breakdowns]
         known = [figures for figures in measured if figures.amount_steps[amount]]
         total = sum(figures.amounts[amount] * figures.data_parallel_size for figures in known)
@@ -59,6 +63,16 @@ class ComparedRun:
                 steps = breakdown.ledger.steps / len(windows)
                 spreads.append(statistics.stdev(windows) * math.sqrt(steps))
         return max(spreads) / self._mean_step
+
+    def drift(self) -> float:
+        """How much the pace moved between windows, as a share of it, beyond what uneven steps explain."""
+        drifts = [0.0]
+        for breakdown in self._breakdowns:
+            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS:
+                low, high = quantiles(self._step_times, 0.16, 0.84)
+                by_chance = ((high - low) / 2) ** 2 * len(windows) / breakdown.ledger.steps
+                drifts.append(math.sqrt(max(0.0, statistics.variance(windows) - _CHANCE_MARGIN * by_chance)))
+        return max(drifts) / self._mean_step
 
     def disturbance(self) -> float:
         """The share of the steps' time in the slowest step, or in spells, which may not come again."""

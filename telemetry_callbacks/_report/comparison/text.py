@@ -91,8 +91,16 @@ def _overview(runs: dict[str, RunInBrief]) -> list[Line]:
         ("wall time", lambda run: run.wall_seconds, duration),
         ("goodput", lambda run: run.goodput, percent),
         ("median step", lambda run: run.step_time.median_seconds, duration),
-        ("samples/s", lambda run: run.throughput.samples_per_second, number),
-        ("tokens/s", lambda run: run.throughput.tokens_per_second, number),
+        (
+            "samples/s",
+            lambda run: None if "samples" in run.throughput.guessed else run.throughput.samples_per_second,
+            number,
+        ),
+        (
+            "tokens/s",
+            lambda run: None if "tokens" in run.throughput.guessed else run.throughput.tokens_per_second,
+            number,
+        ),
         ("MFU", lambda run: run.throughput.mfu, percent),
     ]
     rows = [["Whole runs", *runs]]
