@@ -13,6 +13,7 @@ from .._session.recording.timeline import DATA, Frame
 from .._session.session import Session
 from .amounts import AmountCounter, BatchCounts
 from .devices import Devices
+from .held_time import HeldTime
 from .hooks import Hooks
 from .inputs import InputTimes
 
@@ -89,6 +90,10 @@ class Instrumentation:
         if count_flops is not None and self._amounts.wants_flop_count:
             self._amounts.learn_flops(count_flops(), counts)
         return counts
+
+    def hold_time(self) -> HeldTime:
+        """Keep what is booked from now on from the recorder, until it is known what it was."""
+        return HeldTime(self._timeline)
 
     @guarded
     def follow_device(self, device: Any) -> None:

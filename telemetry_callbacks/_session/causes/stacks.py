@@ -43,7 +43,11 @@ _FRAMEWORKS = frozenset(
 
 _LOADER = "torch/utils/data/dataloader.py"
 # Where a fetch begins, or a wait for workers. The lines further out only asked for a batch.
-_FETCHES = ((_OURS + "_training/loop.py", "track"), (_LOADER, "_get_data"))
+_FETCHES = (
+    (_OURS + "_training/loop.py", "track"),
+    (_OURS + "_training/torch_loop.py", "fetch"),
+    (_LOADER, "_get_data"),
+)
 _STARTING_WORKERS = ((_LOADER, "__init__"), (_LOADER, "_shutdown_workers"))
 # Where a worker begins to make a batch.
 _PRODUCERS = (

@@ -1,0 +1,36 @@
+"""Keeps a stretch of the timeline from the recorder, until it is known what the stretch was."""
+
+from __future__ import annotations
+
+from .._session.recording import timeline as tl
+from .._session.recording.events import InputTime, State, Switch, TimelineEvent
+
+_TRAINING_STATES = frozenset({tl.OTHER, tl.DATA, *tl.COMPUTING})
+
+
+class HeldTime:
+    """It starts as it is made. Meanwhile the timeline's stack is live, so samplers and hang reports work."""
+
+    def __init__(self, timeline: tl.Timeline) -> None:
+        self.since_ns = timeline.now_ns()
+        self._timeline, self._append = timeline, timeline.append
+        self._events: list[TimelineEvent] = []
+        timeline.append = self._events.append
+
+    def release(self, instead: State | None = None) -> None:
+        """Hand the stretch on as it was booked, or with its fetches and batches booked as `instead`."""
+        timeline = self._timeline
+        if timeline.append != self._events.append:  # the attempt has closed
+            return
+        timeline.append, state = self._append, None
+        for event in self._events:
+            if instead is not None and type(event) is InputTime:
+                continue
+            if instead is not None and type(event) is Switch:
+                previous, state = state, instead if event.state in _TRAINING_STATES else event.state
+                if state == previous:
+                    continue
+                event.state = state
+            timeline.append(event)
+        if instead is not None and state != (present := timeline.stack[-1][0]):
+            timeline.append(Switch(present, timeline.now_ns(), timeline.mark()))
