@@ -16,6 +16,7 @@ from .devices import Devices
 from .held_time import HeldTime
 from .hooks import Hooks
 from .inputs import InputTimes
+from .phases import UserPhase
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +27,7 @@ class Instrumentation:
     def __init__(
         self,
         session: Session,
-        enter: Callable[[State], Frame | None],
+        enter: Callable[[State | UserPhase], Frame | None],
         leave: Callable[[Frame | None], None],
         amounts: AmountCounter,
         inputs: InputTimes,
@@ -45,7 +46,7 @@ class Instrumentation:
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self._timeline.thread
 
-    def timed(self, activity: State, when: Callable[..., object] | None = None) -> Wrapper:
+    def timed(self, activity: State | UserPhase, when: Callable[..., object] | None = None) -> Wrapper:
         """Make a wrapper for `patches.wrap` that books calls as `activity`, if `when` accepts them."""
 
         def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
