@@ -39,7 +39,9 @@ def heard_ranks(world_size: int, had_store: bool) -> int:
 
 
 def as_causes(found: Mapping[Who, float], of_seconds: float) -> list[Cause]:
+    """Largest first, but a library's lines after the user's own, which the user can change."""
     largest = sorted(found.items(), key=lambda item: -item[1])[:_MAX_CAUSES]
+    largest.sort(key=lambda item: item[0][0] == "library")
     return [
         Cause(kind, name, file or None, line or None, seconds)
         for (kind, name, file, line), seconds in largest

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from ..._core import categories
+from ..._core.packages import package_of
 from ..._core.text import counted, duration
 from ..._ledger.first_cause import FirstCause
 from ..schema import AttemptFigures, Cause, Figures
@@ -31,7 +32,9 @@ def cause_in_words(cause: Cause) -> str:
     if cause.file:
         place = PurePath(cause.file).name + (f":{cause.line}" if cause.line else "")
         text = f"{place} in {text}" if text else place
-    if cause.kind != "line":
+    if cause.kind == "library" and (package := package_of(cause.file or "")):
+        text = f"library {package}: {text}"
+    elif cause.kind != "line":
         text = f"{cause.kind.replace('_', ' ')}: {text}"
     return text if cause.seconds is None else f"{text}, {duration(cause.seconds)}"
 

@@ -14,7 +14,7 @@ from ..recording.owners import CodeLocation, Sample, Span
 from .loader_workers import LoaderWorkers
 from .sampler import Look
 from .scheduler import Burst, Moment
-from .stacks import Stacks
+from .stacks import Stacks, is_in_collective
 
 _LOOKS = 800
 _READ_SECONDS = 0.2
@@ -50,7 +50,10 @@ class CauseBurst(Burst):
     def keep(self, look: Look) -> None:
         moment: Moment = look.seen
         stacks, training = self._stacks, self._timeline.thread
-        line, may_wait = stacks.of_training(moment.stacks.get(training, []))
+        stack = moment.stacks.get(training, [])
+        line, may_wait = stacks.of_training(stack)
+        if line is not None and line.kind == "library" and is_in_collective(stack):
+            line, may_wait = None, False  # as where rank zero reads for all: its own line is the cause
         for collector, ns in look.parts:
             sample = Sample(line, collector or moment.hook, may_wait, ns)
             self._timeline.spans.append(Span(sample, moment.now_ns, moment.now_ns))

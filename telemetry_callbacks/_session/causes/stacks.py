@@ -111,6 +111,10 @@ def location(call: Call) -> CodeLocation:
     return CodeLocation("line" if is_users(code) else "library", code.co_name, code.co_filename, number or 0)
 
 
+def is_in_collective(stack: Stack) -> bool:
+    return any(code.co_filename.endswith("distributed_c10d.py") for code, _, _ in stack)
+
+
 def lines_on_stack() -> frozenset[tuple[CodeType, int]]:
     """The calling thread's lines, from its caller outwards."""
     return frozenset((code, line or 0) for code, line, _ in own_stack()[1:])
