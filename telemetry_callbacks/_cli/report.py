@@ -154,7 +154,7 @@ def _write_files(report: Report, args: argparse.Namespace) -> None:
     if args.html:
         from telemetry_callbacks._report.model import render_html
 
-        page = render_html(report).encode(errors="replace")
+        page = render_html(report, args.html).encode(errors="replace")
         with destination(args.html) as file:
             file.write(page)
     if args.trace:

@@ -38,12 +38,13 @@ class Report:
 
     def _repr_html_(self) -> str:
         from .html import notebook_frame
+        from .html.links import NO_PLACE
 
-        return notebook_frame(render_html(self))
+        return notebook_frame(render_html(self, NO_PLACE))
 
 
-def render_html(report: Report) -> str:
-    """The report as one page that needs no network."""
+def render_html(report: Report, destination: str | None = None) -> str:
+    """Give the report as one page that needs no network, for `destination` or else the run's folder."""
     from .html import fill_page
 
-    return fill_page(report._figures, report._run, report._account)
+    return fill_page(report._figures, report._run, report._account, destination)

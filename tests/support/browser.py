@@ -28,3 +28,20 @@ def chromium():
             yield browser
         finally:
             browser.close()
+
+
+def accessibility_faults(page):
+    """Each rule of axe that the page breaks, with the first elements that break it."""
+    from axe_playwright_python.sync_playwright import Axe
+
+    violations = Axe().run(page).response["violations"]
+    return {each["id"]: [node["html"][:200] for node in each["nodes"][:3]] for each in violations}
+
+
+def swipe(page, start, end):
+    """Drag one finger between two points of the viewport."""
+    session = page.context.new_cdp_session(page)
+    for kind, share in (("touchStart", 0), ("touchMove", 0.3), ("touchMove", 0.6), ("touchMove", 1)):
+        x, y = (first + share * (last - first) for first, last in zip(start, end, strict=True))
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})

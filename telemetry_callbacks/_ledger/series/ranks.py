@@ -27,6 +27,7 @@ class _Column(Struct, array_like=True):
     # By timer and row. A cell is thousandths of the steps' time, times the ranks, plus its own rank:
     # as one number, the worse of two cells is the greater.
     cells: dict[str, list[int]]
+    steps: tuple[int, int]  # finished before it, and by its end
 
 
 class HeatMap(Struct):
@@ -39,6 +40,7 @@ class HeatMap(Struct):
     _start: int | None = None
     _end: int = 0
     _time: int = 0
+    _steps: tuple[int, int] = (0, 0)
 
     @property
     def _group(self) -> int:
@@ -47,6 +49,8 @@ class HeatMap(Struct):
     def add(self, sums: RankSums) -> None:
         if self._start is None:
             self._start = self._end = max(0, sums.at - sums.time) if sums.time else 0
+            self._steps = max(0, sums.step - max(sums.rows, default=0)), sums.step
+        self._steps = self._steps[0], max(self._steps[1], sums.step)
         self._time += sums.time or sums.at - self._end
         self._end = max(sums.at, self._end)
         lags = zip(sums.rows, sums.lag, strict=False)
@@ -80,7 +84,9 @@ class HeatMap(Struct):
                     name: self._rows([divmod(cell, other._ranks) for cell in row if cell != _BLANK])
                     for name, row in cells.items()
                 }
-            self._columns.append(_Column(column.start + shift, column.end + shift, column.time, cells))
+            self._columns.append(
+                _Column(column.start + shift, column.end + shift, column.time, cells, column.steps)
+            )
 
     def data(self, timers: Sequence[str]) -> dict[str, Any] | None:
         names = [name for name in (_WHOLE_STEP, *timers) if any(name in c.cells for c in self._columns)]
@@ -90,6 +96,7 @@ class HeatMap(Struct):
             "ranks": self._ranks,
             "group": self._group,
             "columns": [[column.start / 1e6, column.end / 1e6] for column in self._columns],
+            "steps": [column.steps for column in self._columns],
             "views": [self._view(name) for name in names],
         }
 
@@ -116,8 +123,10 @@ class HeatMap(Struct):
     def _close_column(self) -> None:
         if self._start is not None and self._time > 0 and self._end > self._start:
             cells = {name: row for name, times in self._sums.items() if (row := self._cells(name, times))}
-            self._columns.append(_Column(self._start, self._end, self._time, _most_uneven(cells)))
-            self._start = self._end
+            self._columns.append(
+                _Column(self._start, self._end, self._time, _most_uneven(cells), self._steps)
+            )
+            self._start, self._steps = self._end, (self._steps[1], self._steps[1])
         self._sums, self._time = {}, 0
 
     def _cells(self, name: str, times: list[int | None]) -> list[int]:
@@ -150,7 +159,8 @@ class HeatMap(Struct):
             for name in a.cells
             if name in b.cells
         }
-        return _Column(a.start, b.end, a.time + b.time, _most_uneven(a.cells | b.cells | both))
+        steps = min(a.steps[0], b.steps[0]), max(a.steps[1], b.steps[1])
+        return _Column(a.start, b.end, a.time + b.time, _most_uneven(a.cells | b.cells | both), steps)
 
 
 def _most_uneven(cells: dict[str, list[int]]) -> dict[str, list[int]]:

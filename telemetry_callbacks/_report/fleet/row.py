@@ -7,10 +7,10 @@ from collections import Counter
 from msgspec import Struct
 
 from ..._core import categories
-from ..._core.alert_names import HANG
 from ..._core.errors import InputError
 from ..._core.text import counted
 from ..._ledger.account import DISRUPTED, Breakdown
+from ..html.figures import is_hanging
 from ..model import Report
 from ..rates import device_seconds_by_category
 from ..schema import Figures, Finding
@@ -100,7 +100,7 @@ def row_of(report: Report) -> Row:
         _damage(figures),
         figures.run,
         never_ended=figures.status == "killed",
-        hanging=figures.status == "running" and _hangs(figures),
+        hanging=is_hanging(figures),
         start_time=first.attempt.start_time,
         last_seen=last.last_seen,
         steps=figures.steps,
@@ -141,14 +141,6 @@ def _damage(figures: Figures) -> str | None:
     if figures.skipped_lines <= torn:
         return None
     return f"Skipped {counted(figures.skipped_lines, 'damaged line')} in its journal."
-
-
-def _hangs(figures: Figures) -> bool:
-    """Whether the newest attempt reported a hang, and has finished no step since."""
-    return any(
-        event.name == HANG and event.attempt == len(figures.attempts) and event.step >= figures.steps
-        for event in figures.events
-    )
 
 
 def _labels(report: Report) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from ..._core import categories
+from ..._core.alert_names import HANG
 from ..schema import Figures
 from ..text import phrases
 from . import words
@@ -38,6 +39,14 @@ class Pipeline(NamedTuple):
     facts: list[tuple[str, str]]
 
 
+def is_hanging(figures: Figures) -> bool:
+    """Whether the run is alive, and its newest attempt has reported a hang and finished no step since."""
+    return figures.status == "running" and any(
+        event.name == HANG and event.attempt == len(figures.attempts) and event.step >= figures.steps
+        for event in figures.events
+    )
+
+
 def headline_tiles(figures: Figures) -> list[Tile]:
     step_time, rates, tiles = figures.step_time, figures.throughput, []
     if step_time.median_seconds is not None:
@@ -59,10 +68,12 @@ def headline_tiles(figures: Figures) -> list[Tile]:
             Tile("Disruptions", words.count(disruptions), f"took {words.duration(cost)}" if cost else "")
         )
     if (price := figures.cost) is not None:
-        tiles.append(Tile("Cost", words.money(price.total), f"{words.money(price.badput)} not productive"))
+        wasted = words.money(price.badput, price.total)
+        tiles.append(Tile("Cost", words.money(price.total), f"{wasted} not productive"))
     left = figures.progress
     if left.remaining_seconds and (steps := phrases.steps_of_plan(figures)):
-        to_pay = "" if left.remaining_cost is None else f", {words.money(left.remaining_cost)} to pay"
+        cost_left, total = left.remaining_cost, price.total if price else None
+        to_pay = "" if cost_left is None else f", {words.money(cost_left, total)} to pay"
         tiles.append(Tile("To finish, about", words.duration(left.remaining_seconds), steps + to_pay))
     return tiles
 

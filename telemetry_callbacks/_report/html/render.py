@@ -14,6 +14,7 @@ from ..._ledger.series.overview import MAX_METRICS
 from ..schema import Figures
 from . import figures as arranged
 from .charts import chart_data
+from .links import link_to
 from .series import Unreadable, read_series
 from .templates import MAX_ROWS, asset, page_template
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import jinja2
 
 
-def fill_page(figures: Figures, run: Run, account: Account) -> str:
+def fill_page(figures: Figures, run: Run, account: Account, destination: str | None) -> str:
     """Make the page. Its charts need a second reading of the journal; if that fails, the rest still comes."""
     said = {event.message for event in figures.events[:MAX_ROWS]}
     notes = [note for note in figures.notes if note not in said]
@@ -38,6 +39,9 @@ def fill_page(figures: Figures, run: Run, account: Account) -> str:
             notes.insert(0, f"Only the first {MAX_METRICS} metrics have charts.")
     return _template().render(
         report=figures,
+        state="hanging" if arranged.is_hanging(figures) else figures.status,
+        total_cost=figures.cost.total if figures.cost else None,
+        link=lambda file: file if destination is None else link_to(f"{run.folder}/{file}", destination),
         tiles=arranged.headline_tiles(figures),
         findings=arranged.findings(figures, account.wall / 1e6, _traces(account)),
         breakdown=arranged.breakdown(figures),
@@ -66,5 +70,5 @@ def notebook_frame(page: str) -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     scripts = [f"/*! uPlot\n{asset('uPlot.LICENSE')}*/\n{asset('uPlot.iife.min.js')}"]
-    scripts += map(asset, ("plot.js", "charts.js"))
+    scripts += map(asset, ("common.js", "pointing.js", "plot.js", "charts.js"))
     return page_template(asset("page.html"), asset("uPlot.min.css") + asset("page.css"), scripts)

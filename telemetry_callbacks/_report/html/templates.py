@@ -18,7 +18,7 @@ MAX_ROWS = 100  # in any one table or list
 
 
 def page_template(source: str, styles: str, scripts: Sequence[str]) -> jinja2.Template:
-    """`source` may import and include the templates in this package's assets."""
+    """Make a page's template. It may use those in our assets, and its `total_cost` sets costs' decimals."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -30,8 +30,11 @@ def page_template(source: str, styles: str, scripts: Sequence[str]) -> jinja2.Te
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     spellings = (words.label, words.code_spans, words.duration, words.percent, words.count, words.number)
-    for spell in (*spellings, words.money, words.quantity, words.moment, words.plural):
+    for spell in (*spellings, words.event_name, words.quantity, words.moment, words.plural):
         environment.filters[spell.__name__] = spell
+    environment.filters["money"] = jinja2.pass_context(
+        lambda page, value, total=None: words.money(value, total or page.get("total_cost"))
+    )
     environment.globals.update(
         styles=styles,
         scripts=scripts,

@@ -134,8 +134,16 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.4g}"
 
 
-def money(value: float | None) -> str:
-    return ABSENT if value is None else _text.money(value)
+def money(value: float | None, total: float | None = None) -> str:
+    """Spell a cost with the decimals of the `total` that it is part of, so that a page has one format."""
+    if value is None:
+        return ABSENT
+    decimals = 4 if 0 < (total or value) < 0.1 else 2
+    return f"<{10**-decimals:.{decimals}f}" if 0 < value < 10**-decimals / 2 else f"{value:,.{decimals}f}"
+
+
+def event_name(name: str) -> str:
+    return label(name.replace("non_finite", "non-finite").replace("_", " "))
 
 
 def quantity(value: float | None, unit: str) -> str:

@@ -3,7 +3,7 @@
 
 const STATUS_TONES = { completed: "good", running: "line", preempted: "warn", interrupted: "warn" };
 
-function timelineChart(element) {
+function timelineChart(box) {
   const { slice, layers } = run.timeline;
   const slices = layers[0]?.shares.length ?? 0;
 
@@ -48,7 +48,7 @@ function timelineChart(element) {
   }
 
   const yAxis = { splits: () => [0, 50, 100], values: (u, ticks) => ticks.map((tick) => `${tick}%`) };
-  makePlot(element, { kind: "time", y: { range: () => [0, 100] }, yAxis, top: 30, draw, describe });
+  makePlot(box, { kind: "time", y: { range: () => [0, 100] }, yAxis, top: 30, draw, describe });
 }
 
 // The stretches of steps that restarts threw away, joined where they overlap.
@@ -80,15 +80,46 @@ function strokes(line, partOf) {
   return found;
 }
 
+// The points between two places on the axis, with those where the line crosses them.
+function visiblePart(points, min, max) {
+  const crossings = [min, max].flatMap((x) => {
+    const after = points.findIndex((point) => point.x >= x);
+    if (after < 1) return [];
+    const [a, b] = [points[after - 1], points[after]];
+    const mean = a.mean + ((b.mean - a.mean) * (x - a.x)) / (b.x - a.x);
+    return Number.isFinite(mean) ? [{ x, mean, low: mean, high: mean }] : [];
+  });
+  return [...points.filter(({ x }) => x >= min && x <= max), ...crossings];
+}
+
+// Lost steps are hatched as well as tinted, so that they differ from a slowdown in more than colour.
+function hatch(ctx, left, top, width, height, px) {
+  ctx.save();
+  ctx.beginPath();
+  ctx.rect(left, top, width, height);
+  ctx.clip();
+  ctx.fillStyle = colour("lost", 0.05);
+  ctx.fill();
+  ctx.beginPath();
+  for (let at = left - height; at < left + width; at += 8 * px) {
+    ctx.moveTo(at, top + height);
+    ctx.lineTo(at + height, top);
+  }
+  ctx.strokeStyle = colour("lost", 0.3);
+  ctx.lineWidth = px;
+  ctx.stroke();
+  ctx.restore();
+}
+
 function triangle(ctx, x, base, height, px) {
   ctx.beginPath();
   for (const [dx, dy] of [[-4 * px, 0], [4 * px, 0], [0, height]]) ctx.lineTo(x + dx, base + dy);
   ctx.fill();
 }
 
-function lineChart(element, chart, lost) {
+function lineChart(box, chart, lost) {
   const bySteps = chart.axis === "step";
-  const marks = JSON.parse(element.dataset.marks);
+  const marks = JSON.parse(box.dataset.marks);
   const attemptAt = (x) => run.attempts.findLastIndex(({ start }) => start <= x);
   const lines = [
     chart.lost && { tone: "lost", label: "Lost to a restart", ...chart.lost, runs: strokes(chart.lost, (x) => lost.findIndex(([, end]) => x <= end)) },
@@ -103,10 +134,8 @@ function lineChart(element, chart, lost) {
   const median = points.map(({ mean }) => mean).sort((a, b) => a - b)[points.length >> 1];
   const logarithmic = bySteps && !clipped && least > 0 && most > 12 * median;
 
-  function range(u) {
-    const { min, max } = u.scales.x;
-    const within = points.filter(({ x }) => x >= min && x <= max);
-    // At the first drawing the horizontal scale is not set yet.
+  function range() {
+    const within = lines.flatMap(({ runs }) => runs.flatMap((some) => visiblePart(some, ...view[chart.axis])));
     const inView = within.length ? within : points;
     const [low, high] = points.length ? extent(inView) : [0, 1];
     if (logarithmic) return [low / 1.25, high * 1.25];
@@ -129,8 +158,10 @@ function lineChart(element, chart, lost) {
   }
 
   function drawRestarts({ ctx, bbox }, x, px) {
-    ctx.fillStyle = colour("lost", 0.09);
-    for (const [first, last] of bySteps ? lost : []) ctx.fillRect(x(first), bbox.top, x(last) - x(first), bbox.height);
+    for (const [first, last] of bySteps ? lost : []) {
+      const [left, right] = [Math.max(bbox.left, x(first)), Math.min(bbox.left + bbox.width, x(last))];
+      if (right > left) hatch(ctx, left, bbox.top, right - left, bbox.height, px);
+    }
     const resumes = run.attempts.slice(1).map(({ firstStep, start }) => (bySteps ? firstStep : start));
     ctx.strokeStyle = colour("muted", resumes.length > 30 ? 0.3 : 0.8);
     ctx.lineWidth = px;
@@ -190,7 +221,7 @@ function lineChart(element, chart, lost) {
 
   function draw(u, x, y, px) {
     const { ctx, bbox } = u;
-    ctx.fillStyle = colour("stall", 0.12);
+    ctx.fillStyle = colour(marks.tone, 0.13);
     marks.from.forEach((from, i) => {
       const [left, right] = [x(from ?? run.steps[0]), x(marks.to[i] ?? run.steps[1])];
       ctx.fillRect(left, bbox.top, right - left, bbox.height);
@@ -231,27 +262,28 @@ function lineChart(element, chart, lost) {
   const yAxis = { values: (u, ticks) => ticks.map((tick) => quantity(tick, chart.unit)), filter: (u, ticks) => ticks };
   if (logarithmic) yAxis.splits = logTicks;
   if (chart.unit.startsWith("bytes")) Object.assign(yAxis, { size: 72, incrs: Array.from({ length: 52 }, (_, power) => 2 ** power) });
-  makePlot(element, { kind: chart.axis, y: { distr: logarithmic ? 3 : 1, range }, yAxis, top: clipped ? 22 : 10, draw, describe });
+  makePlot(box, { kind: chart.axis, y: { distr: logarithmic ? 3 : 1, range }, yAxis, top: clipped ? 22 : 10, draw, describe });
 }
 
-function heatChart(element) {
-  const { ranks, group, columns, views, hosts } = run.heat;
+function heatChart(box) {
+  const { ranks, group, steps, views, hosts } = run.heat;
   const rows = Math.ceil(ranks / group);
-  let view, top;
+  let shown, top;
 
   function choose(index) {
-    view = views[index];
+    shown = views[index];
     // At least 20%, so that noise stays pale, and at most 50%, so that a stall does not hide a steady lag.
-    const peak = view.cells.flat().reduce((a, b) => Math.max(a, b), 0);
+    const peak = shown.cells.flat().reduce((a, b) => Math.max(a, b), 0);
     top = Math.min(500, Math.max(200, Math.round(peak / 50) * 50));
-    document.getElementById("heat-top").textContent = `${top / 10}%${peak > top ? "+" : ""}`;
+    byId("heat-top").textContent = `${top / 10}%${peak > top ? "+" : ""}`;
   }
 
   function draw({ ctx, bbox }, x, y, px) {
     const gap = bbox.height / rows >= 8 * px ? px : 0;
-    columns.forEach(([start, end], index) => {
+    // Where a restart repeats steps, the later attempt is painted over the earlier.
+    steps.forEach(([start, end], index) => {
       const [left, right] = [Math.round(x(start)), Math.round(x(end))];
-      view.cells[index].forEach((cell, row) => {
+      shown.cells[index].forEach((cell, row) => {
         if (cell === null) return;
         const [upper, lower] = [Math.round(y(row * group - 0.5)), Math.round(y(Math.min(ranks, (row + 1) * group) - 0.5))];
         for (const fill of cell ? [colour("inset"), colour("heat", Math.min(1, cell / top))] : [colour("inset")]) {
@@ -263,30 +295,30 @@ function heatChart(element) {
   }
 
   function describe(u, at, position) {
-    const index = columns.findIndex(([start, end]) => start <= at && at <= end);
+    const index = steps.findLastIndex(([start, end]) => start <= at && at <= end);
     const pointed = Math.floor((position + 0.5) / group);
-    const cells = view.cells[index] ?? [];
+    const cells = shown.cells[index] ?? [];
     // A thin row is hard to hit, so a worse neighbour wins.
     const near = rows > 48 ? [pointed, pointed - 1, pointed + 1] : [pointed];
     const row = near.reduce((a, b) => (cells[b] > cells[a] ? b : a));
     if ((cells[row] ?? null) === null) return null;
-    const rank = group === 1 ? row : view.slowest[index][row];
+    const rank = group === 1 ? row : shown.slowest[index][row];
     const who = rank === undefined ? `Ranks ${row * group} to ${Math.min(ranks, (row + 1) * group) - 1}` : `Rank ${rank}`;
     return {
       title: hosts[rank] ? `${who} · ${hosts[rank]}` : who,
-      rows: [["Above the middle rank", `${cells[row] / 10}%`, "heat"], ["Time", columns[index].map((end) => elapsed(end)).join(" to ")]],
+      rows: [["Above the middle rank", `${cells[row] / 10}%`, "heat"], ["Steps", steps[index].map(whole).join(" to ")]],
     };
   }
 
   choose(0);
-  element.style.height = `${Math.min(384, Math.max(rows * 14, Math.min(rows * 28, 168))) + 36}px`;
+  box.style.height = `${Math.min(384, Math.max(rows * 14, Math.min(rows * 28, 168))) + 36}px`;
   const yAxis = {
     incrs: Array.from({ length: 21 }, (_, power) => 2 ** power),
     space: 20,
     grid: { show: false },
     values: (u, ticks) => ticks.map((tick) => (tick ? String(tick) : "rank 0")),
   };
-  const u = makePlot(element, { kind: "time", y: { dir: -1, range: () => [-0.5, ranks - 0.5] }, yAxis, draw, describe });
+  const u = makePlot(box, { kind: "step", y: { dir: -1, range: () => [-0.5, ranks - 0.5] }, yAxis, rows, draw, describe });
   const buttons = [...document.querySelectorAll("#heat-views button")];
   buttons.forEach((button, index) => button.addEventListener("click", () => {
     for (const other of buttons) other.setAttribute("aria-pressed", other === button);
@@ -296,8 +328,8 @@ function heatChart(element) {
 }
 
 if (run.timeline) {
-  timelineChart(document.getElementById("timeline-chart"));
+  timelineChart(byId("timeline-chart"));
   const lost = lostRanges();
-  for (const element of document.querySelectorAll("[data-line]")) lineChart(element, run.lines[element.dataset.line], lost);
-  if (run.heat) heatChart(document.getElementById("heat-chart"));
+  for (const box of document.querySelectorAll("[data-line]")) lineChart(box, run.lines[box.dataset.line], lost);
+  if (run.heat) heatChart(byId("heat-chart"));
 }

@@ -1,7 +1,7 @@
 /* What all charts share: colours, numbers, axes, zoom and the tooltip. Names only ever go in as text. */
 "use strict";
 
-const run = JSON.parse(document.getElementById("charts").textContent);
+const run = JSON.parse(byId("charts").textContent);
 const plots = [];
 const colours = new Map();
 const FONT = getComputedStyle(document.body).fontFamily;
@@ -56,12 +56,14 @@ const decades = (from, to) => Array.from({ length: to - from }, (_, i) => [1, 2,
 const HORIZONTAL = {
   step: {
     limits: () => [run.steps[0], Math.max(run.steps[1], run.steps[0] + 1)],
+    narrowest: 2,
     incrs: decades(0, 16),
     space: 70,
     values: (u, ticks, axis, space, step) => ticks.map((tick) => (step >= 1000 ? number(tick, 7) : whole(tick))),
   },
   time: {
     limits: () => [0, run.seconds],
+    narrowest: 1e-5,
     incrs: [...decades(-6, 0), 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200,
       ...decades(0, 5).map((days) => days * 86400)],
     space: 75,
@@ -72,43 +74,56 @@ const HORIZONTAL = {
 function axis(options) {
   return {
     stroke: () => colour("muted"),
-    font: `11.5px ${FONT}`,
+    font: `12px ${FONT}`, // whole pixels, since uPlot scales only the digits after a point
     ticks: { show: false },
     grid: { stroke: () => colour("rule", 0.8), width: 1 },
     ...options,
   };
 }
 
-const tip = document.getElementById("tip");
-const pointer = { x: 0, y: 0 };
-addEventListener("mousemove", (event) => Object.assign(pointer, { x: event.clientX, y: event.clientY }), true);
+const tip = byId("tip");
 addEventListener("scroll", () => (tip.hidden = true));
+addEventListener("pointerdown", () => (tip.hidden = true), true);
 
-// `content` is a title and rows of [label, value, colour's name].
-function showTip(content) {
+// `content` is a title and rows of [label, value, colour's name]. It is shown beside the chart's cursor.
+function showTip(u, content) {
   tip.hidden = !content;
   if (!content) return;
-  const text = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
-  tip.replaceChildren(text("b", content.title));
+  tip.replaceChildren(element("b", {}, content.title));
   for (const [label, value, tone] of content.rows) {
-    const row = tip.appendChild(document.createElement("div"));
-    if (tone) row.appendChild(Object.assign(text("i", ""), { className: "dot" })).style.background = colour(tone);
-    row.append(label, text("b", value));
+    const dot = tone && element("i", { className: "dot", style: `background: ${colour(tone)}` });
+    tip.append(element("div", {}, dot, label, element("b", {}, value)));
   }
-  const left = pointer.x + 16 + tip.offsetWidth < innerWidth ? pointer.x + 16 : pointer.x - 16 - tip.offsetWidth;
+  const box = u.over.getBoundingClientRect();
+  const [x, y] = [box.left + u.cursor.left, box.top + u.cursor.top];
+  const left = x + 16 + tip.offsetWidth < innerWidth ? x + 16 : x - 16 - tip.offsetWidth;
   tip.style.left = `${Math.max(4, left)}px`;
-  tip.style.top = `${Math.max(4, Math.min(pointer.y + 14, innerHeight - tip.offsetHeight - 8))}px`;
+  tip.style.top = `${Math.max(4, Math.min(y + 14, innerHeight - tip.offsetHeight - 8))}px`;
 }
 
-// Charts along one kind of axis zoom together.
-function zoom(kind, min, max) {
+// What is shown of each kind of axis. A vertical range is worked out from this, because uPlot asks for one
+// before it has taken the new horizontal scale.
+const view = {};
+const isZoomed = (kind) => view[kind].some((end, index) => end !== HORIZONTAL[kind].limits()[index]);
+
+// Charts along one kind of axis zoom together, and never past the run's ends.
+function zoom(kind, from, to) {
+  const [first, last] = HORIZONTAL[kind].limits();
+  const width = Math.max(to - from, HORIZONTAL[kind].narrowest);
+  const start = Math.max(first, Math.min(from, last - width));
+  const [min, max] = (view[kind] = width >= last - first ? [first, last] : [start, start + width]);
   for (const plot of plots) if (plot.kind === kind) plot.u.setScale("x", { min, max });
+  byId("zoom-out").hidden = !Object.keys(view).some(isZoomed);
 }
+
+const zoomOut = (kind) => zoom(kind, ...HORIZONTAL[kind].limits());
+byId("zoom-out").addEventListener("click", () => Object.keys(view).forEach(zoomOut));
 
 // uPlot gives the axes and the selection; `draw` paints inside them, and `describe` fills the tooltip.
-function makePlot(element, { kind, y, yAxis, top = 10, draw, describe }) {
-  const { limits, ...xAxis } = HORIZONTAL[kind];
-  const size = () => ({ width: Math.max(120, element.clientWidth), height: element.clientHeight });
+function makePlot(chart, { kind, y, yAxis, top = 10, rows = 1, draw, describe }) {
+  const { limits, narrowest, ...xAxis } = HORIZONTAL[kind];
+  view[kind] ??= limits();
+  const size = () => ({ width: Math.max(120, chart.clientWidth), height: chart.clientHeight });
   const paint = (u) => {
     const { ctx, bbox } = u;
     ctx.save();
@@ -120,44 +135,35 @@ function makePlot(element, { kind, y, yAxis, top = 10, draw, describe }) {
   };
   const select = (u) => {
     const [min, max] = [u.select.left, u.select.left + u.select.width].map((at) => u.posToVal(at, "x"));
-    if (u.select.width > 4 && max - min >= (kind === "step" ? 1 : 1e-5)) zoom(kind, min, max);
+    if (u.select.width > 4) zoom(kind, min, max);
     u.setSelect({ left: 0, top: 0, width: 0, height: 0 }, false);
   };
-  const hover = (u) => showTip(u.cursor.left >= 0 && describe(u, u.posToVal(u.cursor.left, "x"), u.posToVal(u.cursor.top, "y")));
+  // A chart that is redrawn moves its idle cursor too, which must not hide the tooltip of another.
+  let hasTip = false;
+  const hover = (u) => {
+    const content = u.cursor.left >= 0 && describe(u, u.posToVal(u.cursor.left, "x"), u.posToVal(u.cursor.top, "y"));
+    if (content || hasTip) showTip(u, content);
+    hasTip = Boolean(content);
+  };
   const options = {
     ...size(),
     padding: [top, 20, 0, 0],
     legend: { show: false },
-    cursor: { y: false, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => () => zoom(kind, ...limits()) } },
+    cursor: { y: false, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => () => zoomOut(kind) } },
     scales: { x: { time: false }, y },
-    axes: [axis({ ...xAxis, size: 26, grid: { show: false } }), axis({ size: 58, space: 28, ...yAxis })],
+    axes: [axis({ ...xAxis, size: 26, grid: { show: false } }), axis({ size: 62, space: 28, ...yAxis })],
     series: [{}, { paths: () => null, points: { show: false } }],
     hooks: { draw: [paint], setSelect: [select], setCursor: [hover] },
   };
-  const u = new uPlot(options, [limits(), [1, 1]], element);
+  const u = new uPlot(options, [limits(), [1, 1]], chart);
   plots.push({ kind, u });
-  new ResizeObserver(() => size().width !== u.width && u.setSize(size())).observe(element);
+  followTouches(u);
+  followKeys(chart, u, kind, rows);
+  new ResizeObserver(() => size().width !== u.width && u.setSize(size())).observe(chart);
   return u;
 }
 
-function repaint() {
+addEventListener("themechange", () => {
   colours.clear();
   for (const { u } of plots) u.redraw(false, true);
-}
-
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-prefersDark.addEventListener("change", repaint);
-document.getElementById("theme").addEventListener("click", () => {
-  const root = document.documentElement.dataset;
-  root.theme = (root.theme ? root.theme === "dark" : prefersDark.matches) ? "light" : "dark";
-  repaint();
 });
-
-// In a notebook's frame, following the link would load the notebook.
-for (const link of document.querySelectorAll("a")) {
-  link.addEventListener("click", (event) => {
-    event.preventDefault();
-    const section = document.getElementById(link.getAttribute("href").slice(1));
-    scrollTo({ top: section.getBoundingClientRect().top + scrollY - 60 });
-  });
-}
