@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._core import categories
+from .._core.records import FIT
 from .._ledger.account import DISRUPTED, Account, Breakdown
 from .._ledger.ledger import Stop
 from . import stop_history
@@ -71,7 +72,7 @@ def unsaved_work(account: Account) -> UnsavedWork | None:
 
 def restart_step(account: Account, reached: int) -> int:
     """The step that training goes on from: `reached`, or that of the last save if the run ended badly."""
-    if account.breakdowns[-1].status not in DISRUPTED:
+    if (last := account.breakdowns[-1]).status not in DISRUPTED or last.attempt.start.stage != FIT:
         return reached
     if (save := last_save(account)) is not None:
         return min(save.step, reached)

@@ -210,6 +210,7 @@ class StageFigures(Struct, frozen=True):
     seconds: dict[str, float]
     samples: int | None
     samples_per_second: float | None
+    samples_are_guessed: bool
 
 
 class RollingWindow(Struct, frozen=True):

@@ -66,4 +66,5 @@ def _figures(stage: StageTotals) -> StageFigures:
         seconds=seconds_by_category(stage.totals),
         samples=stage.samples,
         samples_per_second=stage.samples / wall if stage.samples is not None and wall else None,
+        samples_are_guessed=stage.samples_are_guessed,
     )

@@ -14,6 +14,7 @@ from .causes import callback_findings, with_causes
 from .divergence import divergence_findings
 from .garbage import garbage_findings
 from .hardware import hardware_findings
+from .inference import writing_findings
 from .input import input_findings
 from .memory import memory_findings
 from .pace import pace_findings
@@ -34,6 +35,7 @@ _RULES = (
     stop_findings,
     compilation_findings,
     start_up_findings,
+    writing_findings,
     restart_findings,
     between_steps_findings,
     callback_findings,

@@ -20,7 +20,7 @@ class FindingInputs:
         self.account, self.report, self.slow_ranks = account, report, slow_ranks
         self.spent = spending(account)
         self.settings = report.settings
-        self.words = wording_for(account.breakdowns[-1].attempt.start.framework)
+        self.words = wording_for(account.breakdowns[-1].attempt.start.framework, report.stage)
         self.backend = str(self.settings.get("backend") or self.words.backend)
         self.claims = Claims(account)
         self.collector_is_blamed = False  # then its pauses explain no other finding
@@ -36,7 +36,7 @@ class FindingInputs:
             return ""
         return (
             " The dataset is an IterableDataset, so it must be sharded first by get_worker_info(), if it is "
-            "not yet: otherwise every worker yields every sample, and the model trains on duplicates."
+            "not yet: otherwise every worker yields every sample, and the model sees duplicates."
         )
 
     def matters(self, seconds: float, leniency: float = 1) -> bool:

@@ -30,7 +30,8 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
     data = case.spent.recurring[c.DATA_LOADING] - slow_ranks_excess(case).in_input
     first = beyond_ordinary(case, FIRST_BATCH)
     if case.matters(max(0, data) + first):
-        evidence = f"Training waited {case.share(max(0, data))} for input{case.per_step(max(0, data))}."
+        work = case.words.work.capitalize()
+        evidence = f"{work} waited {case.share(max(0, data))} for input{case.per_step(max(0, data))}."
         if first:
             evidence += f" The first batch took {duration(max(case.spent.once[FIRST_BATCH]))}."
         next_step = _on_first_batch(case) if first > data else on_input(case, data)
@@ -38,7 +39,7 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
             evidence += f" The last resume read {replayed:,.0f} batches again to reach its place in the data."
             if first > data:
                 next_step = f"{_REPLAY} {case.words.skip_on_resume}".strip()
-        yield Finding(c.DATA_LOADING, max(0, data) + first, "Training waits for input", evidence, next_step)
+        yield Finding(c.DATA_LOADING, max(0, data) + first, f"{work} waits for input", evidence, next_step)
 
 
 def _on_first_batch(case: FindingInputs) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..._core import categories as c
 from ..._core.alert_names import CRASH_LOOP
+from ..._core.records import FIT
 from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED, Breakdown
 from ..restart_history import CrashLoop, Reason, Setback, saves_are_unseen, setbacks
@@ -65,6 +66,8 @@ def _on_crash_loop(case: FindingInputs, loop: CrashLoop, end: int | None) -> str
 
 
 def restart_findings(case: FindingInputs) -> Iterator[Finding]:
+    if case.report.stage != FIT:
+        return
     totals = case.account.totals
     if case.matters(down := totals[c.DOWNTIME] / 1e6):
         attempts = case.report.attempts

@@ -19,18 +19,18 @@ _ORDINARY_START = {
     FIRST_BATCH: (15.0, 2.0),
 }
 _START_TITLES = {
-    c.STARTUP: ("The process is slow to start", "from process start until training was called"),
+    c.STARTUP: ("The process is slow to start", "from process start until {work} was called"),
     c.DEVICE_INIT: ("Devices are slow to come up", "bringing up accelerators and process groups"),
     c.TRAINING_PREPARATION: (
         "Set-up before the first step is slow",
-        "from the call that starts training to the first step",
+        "from the call that starts {work} to the first step",
     ),
 }
 _WARM_UP = (
     "Look for work that waits for the first step: loading weights lazily, tuning kernels (cudnn.benchmark), "
     "or building them. Built kernels can be kept between runs, as in TRITON_CACHE_DIR."
 )
-RESTORE = "Read the checkpoint from faster storage, or shard it so that each rank reads only its part."
+RESTORE = "Read the saved model from faster storage, or shard it so that each rank reads only its part."
 
 
 def compilation_findings(case: FindingInputs) -> Iterator[Finding]:
@@ -56,7 +56,7 @@ def compilation_findings(case: FindingInputs) -> Iterator[Finding]:
 def start_up_findings(case: FindingInputs) -> Iterator[Finding]:
     for category, (title, what) in _START_TITLES.items():
         if case.matters(seconds := beyond_ordinary(case, category)):
-            evidence = f"It took {_by_attempt(case, category)}, {what}."
+            evidence = f"It took {_by_attempt(case, category)}, {what.format(work=case.words.work)}."
             yield Finding(category, seconds, title, evidence, on_start_up(case, category))
     if case.matters(restoring := sum(case.spent.once[c.CHECKPOINT_RESTORE]), leniency=2):
         evidence = f"Restoring took {_by_attempt(case, c.CHECKPOINT_RESTORE)}."
@@ -81,8 +81,8 @@ def on_compilation(case: FindingInputs, is_repeated: bool) -> str:
             "jax": ". JAX_EXPLAIN_CACHE_MISSES=1 names the cause",
         }
         return (
-            "Pad batches to a few fixed shapes, with the padding masked out of the loss so that the model "
-            f"learns the same{why.get(backend, '')}."
+            "Pad batches to a few fixed shapes, with the padding masked out of the loss so that "
+            f"{case.words.outcome} will not change{why.get(backend, '')}."
         )
     variables = {"torch": "TORCHINDUCTOR_CACHE_DIR", "jax": "JAX_COMPILATION_CACHE_DIR"}
     variable = variables.get(backend, " or ".join(variables.values()))

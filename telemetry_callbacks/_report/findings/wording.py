@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from ..._core.records import FIT
 
 # Reads a numeric setting of the run, or gives None.
 Setting = Callable[[str], float | None]
@@ -41,6 +43,8 @@ class Wording:
     """The defaults are a plain loop's. In a template, `batches` is `steps` times the accumulation."""
 
     backend: str = ""  # where the run's settings name none
+    work: str = "training"
+    outcome: str = "what the model learns"
     # Input
     loader: str = "The DataLoader"
     loader_prefix: str = ""  # of num_workers, pin_memory and persistent_workers
@@ -136,5 +140,6 @@ _ROWS = {
 }
 
 
-def wording_for(framework: str) -> Wording:
-    return next((row for name, row in _ROWS.items() if name in framework.lower()), Wording())
+def wording_for(framework: str, stage: str) -> Wording:
+    row = next((row for name, row in _ROWS.items() if name in framework.lower()), Wording())
+    return row if stage == FIT else replace(row, work="inference", outcome="the results")

@@ -110,12 +110,27 @@ def breakdown(figures: Figures) -> list[dict[str, Any]]:
     ranked = sorted(figures.seconds.items(), key=lambda item: (item[0] != categories.PRODUCTIVE, -item[1]))
     return [
         {
-            **words.category(name, figures.compiler_ran)._asdict(),
+            **words.category(name, figures.compiler_ran, figures.stage)._asdict(),
             "seconds": seconds,
             "share": seconds / wall if wall else 0.0,
             "cost": None if costs is None else costs.get(name, 0.0),
         }
         for name, seconds in ranked
+    ]
+
+
+def stages(figures: Figures) -> list[dict[str, Any]]:
+    """Those beside the fit, each with the `parts` of its time, largest first."""
+    return [
+        {
+            **structs.asdict(stage),
+            "parts": [
+                {**words.category(name, False, stage.stage)._asdict(), "share": seconds / stage.wall_seconds}
+                for name, seconds in stage.seconds.items()
+                if seconds
+            ],
+        }
+        for stage in figures.stages
     ]
 
 
@@ -135,7 +150,11 @@ def attempts(figures: Figures) -> list[dict[str, Any]]:
 def pipelines(figures: Figures) -> list[Pipeline]:
     found = []
     for split, values in figures.input.items():
-        pipeline = Pipeline("Ray Data" if split == "ray" else words.label(split.capitalize()), {}, [])
+        pipeline = Pipeline(
+            "Ray Data" if split == "ray" else words.label(phrases.split_name(split, figures).capitalize()),
+            {},
+            [],
+        )
         for key, value in values.items():
             if match := _STATISTIC.fullmatch(key):
                 stage = _STAGES.get(match[1]) or words.title_and_unit(match[1])[0]

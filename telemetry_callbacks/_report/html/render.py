@@ -46,6 +46,7 @@ def fill_page(figures: Figures, run: Run, account: Account, destination: str | N
         findings=arranged.findings(figures, account.wall / 1e6, _traces(account)),
         breakdown=arranged.breakdown(figures),
         attempts=arranged.attempts(figures),
+        stages=arranged.stages(figures),
         pipelines=arranged.pipelines(figures),
         readings=arranged.readings(figures, charts.get("lines", {})),
         notes=notes,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..._core import categories
 from ..._core import text as _text
+from ..._core.records import FIT
 from ..._core.text import byte_size, counted
 
 ABSENT = "\N{EN DASH}"
@@ -34,8 +35,11 @@ CATEGORIES = {
         "Checkpoint restores", "restore", "Blocked on reading a checkpoint"
     ),
     categories.EVALUATION: Category("Evaluation", "evaluation", "Validation and sanity checks"),
+    categories.WRITING_RESULTS: Category("Writing results", "save", "Blocked on writing predictions"),
     categories.COMPILATION: Category("Compilation", "compilation", "Compiling, and the first steps' warm-up"),
-    categories.STARTUP: Category("Start-up", "startup", "Imports and all else before training is called"),
+    categories.STARTUP: Category(
+        "Start-up", "startup", "Imports and all else before the framework is called"
+    ),
     categories.DEVICE_INIT: Category("Device init", "init", "Bringing up devices and process groups"),
     categories.TRAINING_PREPARATION: Category(
         "Preparation", "preparation", "Setting up model and data for the first step"
@@ -45,6 +49,7 @@ CATEGORIES = {
 }
 
 _WARM_UP = Category("Warm-up", "compilation", "What the first steps took beyond a typical one")
+_LOADING_WEIGHTS = Category("Loading weights", "restore", "Blocked on reading the saved model")
 # Findings that are no category of time.
 _FINDING_TONES = {
     "divergence": "lost",
@@ -68,7 +73,9 @@ _ACRONYMS = frozenset({"cpu", "gpu", "tpu"})
 _UNITS = ("bytes_per_sec", "bytes", "percent", "watts", "celsius", "joules", "seconds", "gib_per_minute")
 
 
-def category(name: str, compiler_ran: bool = True) -> Category:
+def category(name: str, compiler_ran: bool = True, stage: str = FIT) -> Category:
+    if name == categories.CHECKPOINT_RESTORE and stage != FIT:
+        return _LOADING_WEIGHTS
     if name == categories.COMPILATION and not compiler_ran:
         return _WARM_UP
     if name in CATEGORIES:

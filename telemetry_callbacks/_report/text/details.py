@@ -9,7 +9,7 @@ from msgspec import UNSET
 from ..._core import categories
 from ..._core.text import byte_size, counted, duration
 from ..schema import Figures
-from .phrases import category_name
+from .phrases import category_name, split_name
 from .summary import Line, labelled, number, shortened
 
 _MAX_TIMERS = 20
@@ -42,7 +42,7 @@ def _rolling(report: Figures) -> list[Line]:
     for window in [] if report.rolling is UNSET else report.rolling:
         if window.goodput is not None:
             name, seconds = next(item for item in window.seconds.items() if item[0] != categories.PRODUCTIVE)
-            name = category_name(name, report.compiler_ran)
+            name = category_name(name, report.compiler_ran, report.stage)
             badput = f"{shortened(name)} {seconds / window.wall_seconds:.1%}"
             label = f"last {_WINDOW_NAMES[window.window_seconds]}"
             rows.append([label, f"{window.goodput:.1%}", duration(window.wall_seconds), badput])
@@ -70,7 +70,7 @@ def _input(report: Figures) -> list[Line]:
         for part in ("blocked", "transfer", "compute", "first_batch"):
             if f"{part}_total_seconds" in figures:
                 times = (duration(figures[f"{part}_{statistic}_seconds"]) for statistic in rows[0][1:])
-                rows.append([f"{split} {part.replace('_', ' ')}", *times])
+                rows.append([f"{split_name(split, report)} {part.replace('_', ' ')}", *times])
     return table(rows) if rows[1:] else []
 
 

@@ -8,11 +8,16 @@ from pathlib import PurePath
 
 from ..._core import categories
 from ..._core.packages import package_of
+from ..._core.records import FIT
 from ..._core.text import counted, duration
 from ..._ledger.first_cause import FirstCause
 from ..schema import AttemptFigures, Cause, Figures
 
 MAX_CAUSES = 5
+_IN_INFERENCE = {
+    categories.TRAINING_PREPARATION: "preparation",
+    categories.CHECKPOINT_RESTORE: "loading_weights",
+}
 _ENDINGS = {
     "exception": "raised an exception",
     "out_of_memory": "ran out of memory",
@@ -22,8 +27,15 @@ _ENDINGS = {
 }
 
 
-def category_name(category: str, compiler_ran: bool) -> str:
-    return "warm-up" if category == categories.COMPILATION and not compiler_ran else category
+def category_name(category: str, compiler_ran: bool, stage: str = FIT) -> str:
+    if category == categories.COMPILATION and not compiler_ran:
+        return "warm-up"
+    return category if stage == FIT else _IN_INFERENCE.get(category, category)
+
+
+def split_name(split: str, report: Figures) -> str:
+    """The input figures of a stage's batches are kept under "train", as those of all steps are."""
+    return report.stage if split == "train" and report.stage != FIT else split
 
 
 def cause_in_words(cause: Cause) -> str:

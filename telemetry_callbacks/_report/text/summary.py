@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._core import categories
+from ..._core.records import FIT
 from ..._core.text import counted, duration, money, printable
 from ..rates import is_hint
 from ..schema import AttemptFigures, Figures
@@ -40,6 +41,7 @@ def summary_lines(
         *_speed(report),
         *step_part_facts(report),
         *_restarts(report, limit),
+        *_stages(report, limit),
         *_endings(report, limit),
         *_other_lengths(report),
         *_stragglers(report, limit),
@@ -90,13 +92,15 @@ def _headline(report: Figures, width: int) -> Iterator[Line]:
     status, error = report.status, report.attempts[-1].error
     ranks = f" on {report.world_size:,} ranks" if report.world_size > 1 else ""
     reason = f" ({error})" if error and status == "failed" else ""
+    kind, step = ("Run", "step") if report.stage == FIT else (f"{report.stage.capitalize()} run", "batch")
     yield Line(
-        printable(f"Run {report.run_name}: {status}{reason} at step {report.steps:,}{ranks}"),
+        printable(f"{kind} {report.run_name}: {status}{reason} at {step} {report.steps:,}{ranks}"),
         "bold" if status in ("completed", "running") else "bold red",
     )
     goodput = "unknown" if report.goodput is None else f"{report.goodput:.1%}"
     text = f"Goodput {goodput} of {duration(report.wall_seconds)}{_interval(report)}"
-    yield from wrapped(f"{text} (the share spent on steps that were kept)", width, style="bold")
+    work = "steps that were kept" if report.stage == FIT else "batches"
+    yield from wrapped(f"{text} (the share spent on {work})", width, style="bold")
     for finding in report.findings:
         if finding.category == "divergence":
             warning = f"The loss diverged in step {finding.start_step:,}, and goodput does not show that."
@@ -114,7 +118,9 @@ def _interval(report: Figures) -> str:
 
 
 def _breakdown(report: Figures, width: int) -> Iterator[Line]:
-    names = [shortened(phrases.category_name(name, report.compiler_ran)) for name in report.seconds]
+    names = [
+        shortened(phrases.category_name(name, report.compiler_ran, report.stage)) for name in report.seconds
+    ]
     column = max(map(len, names))
     room = max(0, min(_BAR, width - column - 23))
     for name, (category, seconds) in zip(names, report.seconds.items(), strict=True):
@@ -182,6 +188,18 @@ def _restarts(report: Figures, limit: int | None) -> Iterator[tuple[str, str]]:
             f"{part} {duration(parts[part])}" for part in sorted(parts, key=lambda p: -parts[p])
         )
         yield "Disruptions", f"{len(report.disruptions)}, costing {duration(cost)}{named and ': '}{named}"
+
+
+def _stages(report: Figures, limit: int | None) -> Iterator[tuple[str, str]]:
+    shown, named = report.stages[-(limit or 20) :], []
+    for stage in shown:
+        rate = "" if stage.samples_per_second is None else f", {number(stage.samples_per_second)} samples/s"
+        rate += " (from a guessed count)" if rate and stage.samples_are_guessed else ""
+        ending = "" if stage.status == "completed" else f", {stage.status}"
+        named.append(f"{stage.stage} {duration(stage.wall_seconds)}{rate}{ending}")
+    if named:
+        earlier = len(report.stages) - len(shown)
+        yield "Stages", (f"{earlier} earlier, then " if earlier else "") + "; ".join(named)
 
 
 def _endings(report: Figures, limit: int | None) -> Iterator[tuple[str, str]]:
