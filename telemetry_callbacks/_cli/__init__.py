@@ -20,7 +20,7 @@ from telemetry_callbacks._cli.terminal import PROGRAM, tell
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.version import __version__
 
-_COMMANDS = ("report", "runs", "compare", "profile", "analyze", "sync", "doctor.command")
+_COMMANDS = ("run.command", "report", "runs", "compare", "profile", "analyze", "sync", "doctor.command")
 # A long run loads millions of objects that all stay, and collections would go over them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -31,6 +31,7 @@ _PIPE_CLOSED = 141
 
 _EXAMPLES = f"""\
 examples:
+  {PROGRAM} run -- python train.py      measure a script, with no edit to it
   {PROGRAM} report                      where the latest run's time went
   {PROGRAM} runs                        where all runs' device-hours went
   {PROGRAM} compare RUN_A RUN_B         what changed between two runs

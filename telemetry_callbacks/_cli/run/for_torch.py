@@ -1,0 +1,57 @@
+"""Starts the attempt of a plain torch loop, and ends it with the process: the script never will."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import sys
+
+from ..._session.process import Process, may_be_reused_ray_worker
+from ..._training import FitStart
+from ..._training.telemetry import Telemetry, open_training
+from ..._training.torch_loop import TorchLoop
+from .options import Automatic, texts_in_environment
+from .startup._telemetry_autostart import take_token
+
+
+class _AutomaticTelemetry(Telemetry, Automatic):
+    _starts_itself = False
+
+
+def open_loop(optimizers: object) -> TorchLoop | None:
+    """Give the adapter, or None in a process where there is nothing for it to measure."""
+    is_worker = sys.modules["torch"].utils.data.get_worker_info() is not None
+    # These live on long after they have trained, and that time would be taken for a hang.
+    outlives_training = "ipykernel" in sys.modules or hasattr(sys, "ps1") or may_be_reused_ray_worker()
+    if is_worker or outlives_training or Process.live:
+        return None
+    start = FitStart("torch", status_at_exit="completed", resume_step_is_unknown=True)
+    if (opened := open_training(_AutomaticTelemetry(save_on_preemption=None), start)) is None:
+        take_token()  # it is switched off, which needs no explaining
+        return None
+    training, tools = opened
+    if "save_on_preemption" in texts_in_environment():
+        tools.guard.warn(
+            "save_on_preemption",
+            "save_on_preemption does nothing here: only the script knows how to save a plain torch loop.",
+        )
+    loop = TorchLoop(training, tools, optimizers, on_begin=take_token)
+
+    def discard_unless_it_trained() -> None:
+        """It runs before the session's own exit handler, which would keep the attempt."""
+        if not training.progress.begun and not hasattr(sys, "last_value"):
+            training.close(None, discard=True)
+
+    atexit.register(discard_unless_it_trained)
+    if multiprocessing.parent_process() is not None:
+        # Before Python 3.12, a forked child runs no exit handlers. This runs while its error is in flight.
+        multiprocessing.util.Finalize(None, lambda: loop.close(_error_in_flight()), exitpriority=100)
+    return loop
+
+
+def _error_in_flight() -> BaseException | None:
+    """`torch.multiprocessing.spawn` turns a rank's exception into an exit code, so look behind that."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+        return error.__context__
+    return error

@@ -1,0 +1,41 @@
+"""Adds the callback to a call of `train` on Hugging Face's Trainer, or on a subclass such as TRL's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from ... import transformers
+from ..._training import wrap_for_good
+from ..._training.telemetry import Telemetry
+from .options import Automatic
+
+_TRAINER_ATTRIBUTE = "_automatic_telemetry"
+
+
+class TelemetryCallback(transformers.TelemetryCallback, Automatic):
+    """The callback that `run` adds."""
+
+    def join(self, trainer: Any) -> None:
+        """Do what the trainer's constructor has a callback do, so that a restore is timed too."""
+        trainer.add_callback(self)
+        wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
+        wrap_for_good(trainer, "_inner_training_loop", self._running)
+
+
+@contextlib.contextmanager
+def with_callback(train: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+    """Keep the callback in the trainer's list for this call alone, so that the script never finds it."""
+    trainer = args[0]
+    if any(isinstance(callback, Telemetry) for callback in trainer.callback_handler.callbacks):
+        yield args, kwargs
+        return
+    # One for the trainer's life, so that a second call goes on with the first one's run.
+    ours = vars(trainer).get(_TRAINER_ATTRIBUTE) or TelemetryCallback()
+    setattr(trainer, _TRAINER_ATTRIBUTE, ours)
+    ours.join(trainer)
+    try:
+        yield args, kwargs
+    finally:
+        trainer.pop_callback(ours)
