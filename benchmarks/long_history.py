@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from telemetry_callbacks import load_report
 from telemetry_callbacks._journal import codec
 from telemetry_callbacks._journal.loading import kept_steps, open_run
-from telemetry_callbacks._journal.summary import journal_check, load_summary
+from telemetry_callbacks._journal.summary import load_summary, tail_checksum
 from tests.support.long_runs import DAY, Job, write_attempt
 from tests.support.processes import run_python
 
@@ -66,7 +66,7 @@ def build_restarts(folder, count, seconds, now):
             continue
         summary, file = load_summary(model.read_bytes()), source.stored.outline.file
         summary.attempt.start, summary.offset = source.start, file.size
-        summary.journal_check = journal_check(file, file.size)
+        summary.tail_checksum, summary.seen = tail_checksum(file, file.size), (file.size, file.modified)
         name = [file.token, file.size, *model.name.split(".")[2:4], source.stored.earlier, "bin"]
         (folder / "summary" / ".".join(map(str, name))).write_bytes(summary.dump())
     return seconds

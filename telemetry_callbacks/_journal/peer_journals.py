@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 from .._core import clock
 from .._core.records import End, Exit
@@ -37,19 +39,50 @@ def peer_outline(run_dir: str, own: Outline, rank: int) -> Outline | None:
     return None
 
 
+class PeerMarks:
+    """Tells whether the other ranks' journals of an attempt have changed. It lists each folder once."""
+
+    def __init__(self, run_dir: str, pause: Callable[[], None]) -> None:
+        self._run_dir, self._pause = run_dir, pause
+        # By rank: its attempts' numbers, and the running sum of their journals' sizes and times.
+        self._by_rank: dict[int, tuple[list[int], list[int]]] | None = None
+
+    def of(self, own: Outline) -> int:
+        """A number that changes when one arrives, grows or is rewritten, but not with later attempts."""
+        if self._by_rank is None:
+            self._by_rank = {rank: self._listing(rank) for rank in runs.ranks_in(self._run_dir)}
+        newest, mark = max(self._by_rank.get(0, ([], []))[0], default=0), 0
+        for rank, (numbers, sums) in self._by_rank.items():
+            if 0 < rank < own.start.world_size and numbers:
+                # Each rank numbers its own attempts, so one that rank zero has missed puts the others ahead.
+                mark += sums[bisect_right(numbers, own.file.number + max(0, numbers[-1] - newest))]
+        return mark % 2**63
+
+    def _listing(self, rank: int) -> tuple[list[int], list[int]]:
+        files = storage.journal_files(self._run_dir, rank)
+        self._pause()
+        sums = accumulate((file.size + file.modified for file in files), initial=0)
+        return [file.number for file in files], list(sums)
+
+
 class PeerJournals:
     """Called with one of rank zero's shares, it gives the other ranks'. It reads them side by side."""
 
     def __init__(
-        self, run_dir: str, own: Outline, attempt: Attempt, pause: Callable[[], None] = lambda: None
+        self,
+        run_dir: str,
+        own: Outline,
+        attempt: Attempt,
+        pause: Callable[[], None] = lambda: None,
+        before_reading: Callable[[], object] = lambda: None,
     ) -> None:
+        self._before_reading = before_reading
         self._run_dir, self._own, self._attempt, self._pause = run_dir, own, attempt, pause
         self._streams: dict[int, Iterator[Share]] | None = None
         self._next: dict[int, Share | None] = {}
 
     def __call__(self, own: Share) -> dict[int, Share]:
-        tails = min(self._own.file.size, _TAIL_BYTES) * self._own.start.world_size
-        if self._attempt.reduced_live and tails > _MAX_BYTES_FOR_TAILS:
+        if not _wants_rows(self._own, self._attempt):
             return {}
         if self._streams is None:
             self._streams = self._open(own.key if own.open is None else own.open.step)
@@ -78,6 +111,7 @@ class PeerJournals:
 
     @functools.cached_property
     def _peers(self) -> dict[int, Outline]:
+        self._before_reading()
         peers = {}
         for rank in runs.ranks_in(self._run_dir):
             if 0 < rank < self._own.start.world_size and (
@@ -95,6 +129,18 @@ class PeerJournals:
             hosts |= {rank: host for rank, host in enumerate(roster.hosts) if host}
             roster.hosts = [hosts.get(rank, "") for rank in range(max(hosts) + 1)]
         return {rank: _shares(peer, step) for rank, peer in peers.items()}
+
+
+def depends_on_peers(own: Outline, attempt: Attempt) -> bool:
+    """Whether the other ranks' journals went into the attempt's figures."""
+    return attempt.reduced_here and (
+        own.start.world_size <= _MOST_RANKS_FOR_EXITS or _wants_rows(own, attempt)
+    )
+
+
+def _wants_rows(own: Outline, attempt: Attempt) -> bool:
+    tails = min(own.file.size, _TAIL_BYTES) * own.start.world_size
+    return not attempt.reduced_live or tails <= _MAX_BYTES_FOR_TAILS
 
 
 def _exit_of(peer: Outline, is_dead: bool) -> Exit | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class JournalReader:
     ) -> None:
         self.skipped = 0  # lines that were torn or damaged
         self.offset = offset  # just past the whole lines read so far
+        self.checksum = 0  # of those lines; a caller may put that of the lines before `offset` here
         self.names = {} if names is None else names
         self.unfinished = b""  # what follows them
         self._file, self._progress = file, progress
@@ -63,7 +65,8 @@ class JournalReader:
             if len(self.unfinished) > MAX_LINE_BYTES:
                 raise InputError(f"{self._file.parts[0]} has a line of over 16 MB, so it is not a journal.")
             if lines:
-                self.offset += len(text) - len(self.unfinished)
+                whole = memoryview(text)[: len(text) - len(self.unfinished)]
+                self.offset, self.checksum = self.offset + len(whole), zlib.crc32(whole, self.checksum)
                 yield lines
 
     def lines(self) -> Iterator[bytes]:

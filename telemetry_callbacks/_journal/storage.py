@@ -30,6 +30,7 @@ _BUCKET_MOUNTS = re.compile("gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse|
 class Entry(NamedTuple):
     size: int
     is_folder: bool
+    modified: int = 0  # in nanoseconds; 0 on an object store
 
 
 def is_url(location: str) -> bool:
@@ -96,7 +97,7 @@ def entry(location: str) -> Entry | None:
     try:
         if not is_url(location):
             status = os.stat(location)
-            return Entry(status.st_size, stat.S_ISDIR(status.st_mode))
+            return Entry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime_ns)
         with remote(location) as (system, path):
             system.invalidate_cache(path)
             return _remote_entry(system.info(path))
@@ -218,6 +219,7 @@ class JournalFile:
     token: str
     parts: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()  # when it was listed
+    modified: int = 0  # the latest of its parts' times, in nanoseconds; 0 if unknown
 
     @property
     def size(self) -> int:
@@ -248,18 +250,20 @@ def journal_files(
 ) -> list[JournalFile]:
     """In order. `numbers` is given the highest attempt number, and says which attempts are wanted."""
     folder = rank_folder(run_dir, rank)
-    known = sizes(folder) if numbers is None or is_url(folder) else None
+    known = entries(folder) if numbers is None or is_url(folder) else None
     names = known if known is not None else os.listdir(folder) if os.path.isdir(folder) else []
     matches = [(int(match[1]), match) for match in map(_FILE_NAME.fullmatch, names) if match]
     wanted = numbers(max(number for number, _ in matches)) if numbers and matches else None
-    found: dict[tuple[int, str], list[tuple[int, str, int]]] = {}
+    found: dict[tuple[int, str], list[tuple[int, str, int, int]]] = {}
     for number, match in matches:
         if wanted is None or number in wanted:
             name = match[0]
-            size = (entry(join(folder, name)) or Entry(0, False)).size if known is None else known[name]
-            found.setdefault((number, match[2]), []).append((int(match[3] or 0), name, size))
+            part = (entry(join(folder, name)) or Entry(0, False)) if known is None else known[name]
+            found.setdefault((number, match[2]), []).append(
+                (int(match[3] or 0), name, part.size, part.modified)
+            )
     files = []
     for key, parts in sorted(found.items()):
-        _, in_order, lengths = zip(*sorted(parts), strict=True)
-        files.append(JournalFile(*key, tuple(join(folder, name) for name in in_order), lengths))
+        _, in_order, lengths, times = zip(*sorted(parts), strict=True)
+        files.append(JournalFile(*key, tuple(join(folder, name) for name in in_order), lengths, max(times)))
     return files

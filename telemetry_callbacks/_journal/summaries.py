@@ -8,7 +8,9 @@ torn or stale costs time and changes no figure, and a folder that takes no write
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,10 +19,10 @@ from .._ledger.attempt import Attempt
 from .._ledger.series.overview import Overview
 from .._ledger.state import dump_state, load_state
 from . import runs, storage
-from .peer_journals import PeerJournals
+from .peer_journals import PeerJournals, PeerMarks, depends_on_peers
 from .reader import JournalReader, Outline, Progress
 from .storage import JournalFile
-from .summary import Summary, journal_check, load_summary
+from .summary import Summary, is_made_from, load_summary, tail_checksum
 
 FOLDER = "summary"
 TAIL_BYTES = 1 << 18  # of a journal, between its newest summaries
@@ -69,6 +71,7 @@ class Summaries:
         self._outlines: dict[JournalFile, Outline] = {}
         self._names: dict[str, set[_Name]] | None = None
         self._finished: dict[str, tuple[object, Attempt]] = {}
+        self._peer_marks = PeerMarks(run_dir, lambda: self.pause())
         self._newest: tuple[_Name, bytes] | None = None
 
     def outlines(self) -> list[Outline]:
@@ -80,14 +83,13 @@ class Summaries:
         return found
 
     def list_again(self) -> None:
-        """Another process may have stored summaries."""
-        self._names = None
+        """Another process may have stored summaries, and other ranks' journals may have arrived."""
+        self._names, self._peer_marks = None, PeerMarks(self.run_dir, lambda: self.pause())
 
     def fold(self, stored: StoredAttempt, kept_until: int | None, *, with_overview: bool = False) -> Attempt:
         """The whole attempt. Others may be given the same object, so it must not be changed."""
-        file, key = stored.outline.file, (stored, kept_until)
-        known_key, attempt = self._finished.get(file.token, (None, None))
-        if attempt is None or known_key != key or (with_overview and not attempt.overview):
+        file, attempt = stored.outline.file, self._remembered(stored, kept_until)
+        if attempt is None or (with_overview and not attempt.overview):
             is_long = file.size >= TAIL_BYTES or len(self._outlines) >= _MANY_ATTEMPTS
             if is_long or with_overview:
                 attempt = self._summarise(stored, kept_until, keep=is_long)
@@ -97,6 +99,7 @@ class Summaries:
                 attempt.add_all(reader)
                 attempt.skipped_lines, attempt.peers = reader.skipped, None
             if stored.is_over:
+                key = (stored, kept_until, self._peers_mark(stored, attempt))
                 attempt.is_final, self._finished[file.token] = True, (key, attempt)
         return attempt
 
@@ -111,11 +114,15 @@ class Summaries:
     def unread_bytes(self, stored: StoredAttempt, kept_until: int | None) -> int:
         """How much of the journal `fold` has to read, if the summaries prove sound."""
         file, ranks = stored.outline.file, stored.outline.start.world_size
-        if self._finished.get(file.token, (None,))[0] == (stored, kept_until):
+        if self._remembered(stored, kept_until) is not None:
             return 0
         unread = file.size - max((name.offset for name in self._candidates(stored, kept_until)), default=0)
         # A killed attempt's last steps were never reduced, so other ranks' journals are read too.
         return unread * (min(ranks, 64) if stored.outline.ending is None else 1)
+
+    def _remembered(self, stored: StoredAttempt, kept_until: int | None) -> Attempt | None:
+        key, attempt = self._finished.get(stored.outline.file.token, (None, None))
+        return attempt if attempt and key == (stored, kept_until, self._peers_mark(stored, attempt)) else None
 
     def _summarise(self, stored: StoredAttempt, kept_until: int | None, *, keep: bool) -> Attempt:
         name, summary = self._best(stored, kept_until)
@@ -124,12 +131,16 @@ class Summaries:
             reader, overview = self._read(stored, summary, keep=keep)
             attempt.add_all(reader.records([reader.unfinished]))
             attempt.skipped_lines += reader.skipped
-            attempt.measurements.memory.conclude()
+            attempt.conclude()
             overview.finish(stored.earlier)
-            summary.offset += len(reader.unfinished)
+            summary.offset, summary.names = summary.offset + len(reader.unfinished), {}
+            summary.checksum = zlib.crc32(reader.unfinished, summary.checksum)
             summary.overview = dump_state(overview)
             if keep and stored.is_over:
                 self._store(stored, self._encode(stored, summary, overview, stored.earlier))
+        elif summary.seen != _seen(stored.outline.file):
+            summary.seen = _seen(stored.outline.file)  # so that a copied journal is checked only once
+            self._store(stored, (name, summary.dump()))
         attempt.overview, attempt.listener, attempt.peers = summary.overview, None, None
         self.pause()
         return attempt
@@ -149,7 +160,7 @@ class Summaries:
             for record in reader.records(lines):
                 attempt.add(record)
             attempt.skipped_lines, reader.skipped = attempt.skipped_lines + reader.skipped, 0
-            summary.offset = reader.offset
+            summary.offset, summary.checksum = reader.offset, reader.checksum
             # What other ranks' journals gave may still change while they are being written.
             keep = keep and (stored.is_over or not attempt.reduced_here)
             gap = _LONGEST_GAP_BYTES if stored.is_followed else file.size - reader.offset
@@ -168,8 +179,16 @@ class Summaries:
 
         progress(summary.offset)
         if stored.outline.start.world_size > 1:
-            summary.attempt.peers = PeerJournals(self.run_dir, stored.outline, summary.attempt, self.pause)
-        return JournalReader(stored.outline.file, progress, summary.offset, summary.names)
+            # The mark is taken first, so that a journal which grows meanwhile does not pass for read.
+            take_mark = (
+                functools.partial(self._peer_marks.of, stored.outline) if stored.is_over else lambda: 0
+            )
+            summary.attempt.peers = PeerJournals(
+                self.run_dir, stored.outline, summary.attempt, self.pause, take_mark
+            )
+        reader = JournalReader(stored.outline.file, progress, summary.offset, summary.names)
+        reader.checksum = summary.checksum
+        return reader
 
     def _candidates(self, stored: StoredAttempt, kept_until: int | None) -> list[_Name]:
         """The furthest first."""
@@ -193,8 +212,8 @@ class Summaries:
                 summary is not None
                 and summary.offset == name.offset
                 and summary.attempt.start == outline.start
-                and summary.journal_check == journal_check(outline.file, name.offset)
-                and summary.rank_folders == self._rank_folders(summary.attempt)
+                and summary.peers_mark == self._peers_mark(stored, summary.attempt)
+                and is_made_from(summary, outline.file, is_over=stored.is_over)
             ):
                 summary.attempt.ledger.kept_until = kept_until
                 return name, summary
@@ -202,15 +221,17 @@ class Summaries:
         overview = Overview.empty(outline.start.world_size, kept_until, outline.length // 2)
         return None, Summary(Attempt(outline.start, kept_until), dump_state(overview))
 
-    def _rank_folders(self, attempt: Attempt) -> int:
-        return len(runs.ranks_in(self.run_dir)) if attempt.reduced_here else 0
+    def _peers_mark(self, stored: StoredAttempt, attempt: Attempt) -> int:
+        return self._peer_marks.of(stored.outline) if depends_on_peers(stored.outline, attempt) else 0
 
     def _encode(
         self, stored: StoredAttempt, summary: Summary, overview: Overview, earlier: int | None = None
     ) -> tuple[_Name, bytes]:
         file, step = stored.outline.file, overview.highest_step
-        summary.overview, summary.rank_folders = dump_state(overview), self._rank_folders(summary.attempt)
-        summary.journal_check = journal_check(file, summary.offset)
+        summary.overview, summary.peers_mark = dump_state(overview), self._peers_mark(stored, summary.attempt)
+        summary.tail_checksum = tail_checksum(file, summary.offset)
+        # While a journal grows, only the end of what a summary holds is checked.
+        summary.seen = _seen(file) if stored.is_over else (0, 0)
         kept_until = _if_below(summary.attempt.ledger.kept_until, step)
         return _Name(file.token, summary.offset, step, kept_until, earlier), summary.dump()
 
@@ -266,6 +287,10 @@ class _NeedsPeers(Exception):
 
 def _needs_peers(share: object) -> dict[int, Any]:
     raise _NeedsPeers
+
+
+def _seen(file: JournalFile) -> tuple[int, int]:
+    return file.size, file.modified
 
 
 def _if_below(kept_until: int | None, step: int) -> int | None:

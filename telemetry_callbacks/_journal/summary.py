@@ -7,15 +7,15 @@ import zlib
 
 from msgspec import DecodeError, Struct
 
-from .._core.records import Start
 from .._core.version import __version__
 from .._ledger.attempt import Attempt
 from .._ledger.series.overview import Overview
-from .._ledger.state import dump_state, load_state
+from .._ledger.state import dump_state, layout_of, load_state
 from .codec import Names
 from .storage import JournalFile
 
-_CHECKED_BYTES = 4096
+_TAIL_BYTES = 4096
+_QUICKLY_CHECKED_BYTES = 64 << 20
 
 
 class Summary(Struct):
@@ -23,8 +23,10 @@ class Summary(Struct):
     overview: bytes  # stays encoded, since a report needs none of it
     names: Names = {}
     offset: int = 0  # how much of the journal is in it
-    journal_check: int = 0  # of the bytes just before `offset`
-    rank_folders: int = 0  # how many there were, if other ranks' journals were wanted
+    checksum: int = 0  # of all those bytes
+    tail_checksum: int = 0  # of the last of them
+    seen: tuple[int, int] = (0, 0)  # the journal's size and time when all those bytes were last read
+    peers_mark: int = 0  # of the other ranks' journals, if they went into it
 
     def dump(self) -> bytes:
         body = dump_state(self)
@@ -41,13 +43,30 @@ def load_summary(data: bytes) -> Summary | None:
         return None
 
 
-def journal_check(file: JournalFile, offset: int) -> int:
-    """Tells a journal from one that was cut short or rewritten since."""
-    start, found = max(0, offset - _CHECKED_BYTES), b""
+def is_made_from(summary: Summary, file: JournalFile, *, is_over: bool) -> bool:
+    """Whether the journal still begins with the lines that the summary holds."""
+    if file.modified and summary.seen == (file.size, file.modified):
+        return True
+    if summary.tail_checksum != tail_checksum(file, summary.offset):
+        return False
+    # Growth explains a new time. A journal that has not grown was copied, or else changed in place.
+    is_worth_reading = summary.seen[0] == file.size or summary.offset <= _QUICKLY_CHECKED_BYTES
+    if is_over and file.modified and is_worth_reading:
+        return summary.checksum == _checksum(file, 0, summary.offset)
+    return True
+
+
+def tail_checksum(file: JournalFile, offset: int) -> int:
+    return _checksum(file, max(0, offset - _TAIL_BYTES), offset)
+
+
+def _checksum(file: JournalFile, start: int, end: int) -> int:
+    checksum = 0
     for chunk in file.chunks(start):
-        if len(found := found + chunk) >= offset - start:
+        checksum = zlib.crc32(chunk[: end - start], checksum)
+        if (start := start + len(chunk)) >= end:
             break
-    return zlib.crc32(found[: offset - start])
+    return checksum
 
 
 def _check(body: bytes) -> bytes:
@@ -57,5 +76,4 @@ def _check(body: bytes) -> bytes:
 @functools.cache
 def _layout() -> int:
     """A field that is new would otherwise load with its default, as if nothing had been counted in it."""
-    blank = Attempt(Start(0, "", "", 0.0)), Overview.empty(1, None, 0)
-    return zlib.crc32(dump_state((__version__, blank)))
+    return zlib.crc32(__version__.encode(), layout_of(Summary) ^ layout_of(Overview))

@@ -150,6 +150,12 @@ class Attempt:
             self._reduce_here(self._waiting.pop(0))
         if self.start.world_size > 1 and self.status not in ("completed", "interrupted"):
             self._follow_first_cause()
+        self.ledger.finish()
+
+    def conclude(self) -> None:
+        """After `finish`: keep the answers in place of bulky state, so that a summary of it loads quickly."""
+        self.ledger.conclude()
+        self.measurements.conclude()
 
     def _follow_first_cause(self) -> None:
         """Rank zero's own ending is often only the answer to another rank's."""

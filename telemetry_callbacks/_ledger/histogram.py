@@ -12,6 +12,7 @@ from msgspec import Struct, field
 _ROOM = 2048
 _EXACT_LONGEST = 256  # stalls are among these, and their length matters
 _SIGNIFICANT_BITS = 10
+_FINAL_ROOM, _FINAL_EXACT_LONGEST = 512, 16
 
 
 class Histogram(Struct):
@@ -23,14 +24,19 @@ class Histogram(Struct):
     def add(self, values: Iterable[int]) -> None:
         self.counts.update(values)
         if len(self.counts) > self._limit:
-            self._coarsen()
+            self._coarsen(_EXACT_LONGEST)
+
+    def thin(self) -> None:
+        """When it is complete: round it beyond 512 distinct values already, since a run may have hundreds."""
+        if len(self.counts) > _FINAL_ROOM or self._limit > _ROOM:
+            self._coarsen(_FINAL_EXACT_LONGEST)
 
     def copy(self) -> Histogram:
         return Histogram(self.counts.copy(), self._limit)
 
-    def _coarsen(self) -> None:
+    def _coarsen(self, exact_longest: int) -> None:
         counts = self.counts
-        for value in sorted(counts)[:-_EXACT_LONGEST]:
+        for value in sorted(counts)[:-exact_longest]:
             shift = value.bit_length() - _SIGNIFICANT_BITS
             if shift > 0 and (middle := (value >> shift << shift) | (1 << shift - 1)) != value:
                 counts[middle] += counts.pop(value)

@@ -72,6 +72,7 @@ class Ledger(Struct):
     # The rows after the head, by stride and batches.
     _compute: dict[tuple[int, int], Histogram] = {}
     _step_times: dict[int, Histogram] = {}
+    _typical: tuple[int | None, int] | None = None  # in place of `_compute`, once concluded
 
     def copy(self) -> Ledger:
         twin = copy.copy(self)
@@ -124,6 +125,16 @@ class Ledger(Struct):
         self._step_times[stride].add(times[head:])
         return events
 
+    def finish(self) -> None:
+        """No more rows will come."""
+        for histogram in self._step_times.values():
+            histogram.thin()
+
+    def conclude(self) -> None:
+        """Keep only the answers, which stay as they are."""
+        self._typical, self._compute = self.typical(), {}
+        self.model.conclude()
+
     def close_window(self, window: Window, replicas: float = 1) -> Window:
         """Give the window with its rollouts' metrics, and with the step time of its rows.
 
@@ -159,8 +170,8 @@ class Ledger(Struct):
 
     def typical(self) -> tuple[int | None, int]:
         """The median compute of one step, scaled to the commonest count of micro-batches, and that count."""
-        if not self.rows:
-            return None, 1
+        if self._typical is not None or not self.rows:
+            return self._typical or (None, 1)
         [(usual, _)] = self._steps_by_batches.most_common(1)
         counts = _scaled([(stride, batches / usual, h) for (stride, batches), h in self._compute.items()])
         for row in self._head:

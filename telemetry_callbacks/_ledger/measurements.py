@@ -22,7 +22,7 @@ _MAX_EXITS = _MAX_TRACES = 64
 AMOUNTS = ("samples", "tokens", "flops")
 
 
-class Gauge(Struct, array_like=True):
+class Gauge(Struct, array_like=True, gc=False):
     count: int = 0
     total: float = 0.0
     least: float = math.inf
@@ -129,6 +129,14 @@ class Measurements(Struct):
         elif isinstance(record, records.Exit) and len(self.exits) < _MAX_EXITS:
             self.exits.append(record)
         return None
+
+    def conclude(self) -> None:
+        """No more records will come, so keep only what a report reads of each rank and device."""
+        self.memory.conclude()
+        self.lags.conclude()
+        self.throttled = {place: gauge for place, gauge in self.throttled.items() if gauge.total}
+        self.energy = {("", 0): sum(self.energy.values())} if self.energy else {}
+        self.roster = records.Roster(self.roster.hosts)
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MAX_NOTES:

@@ -104,7 +104,7 @@ def hardware(account: Account) -> HardwareFigures:
     for breakdown in account.breakdowns:
         figures = breakdown.attempt.measurements
         hosts |= figures.system_hosts
-        energy += figures.energy.values()
+        energy += [sum(figures.energy.values())] if figures.energy else []
         for key, gauge in figures.hardware.items():
             if gauge.count:
                 gauges.setdefault(key, []).append(gauge)

@@ -44,6 +44,7 @@ class LagTotals(Struct):
     _whole: RankSums = field(default_factory=lambda: RankSums(0, 0))
     _stretch: RankSums = field(default_factory=lambda: RankSums(0, 0))
     _in_stretches: dict[tuple[int, str], int] = {}
+    _conclusion: list[Straggler] | None = None  # in place of the sums by rank
 
     def add(self, sums: RankSums) -> None:
         size = len(self._whole.rows or sums.rows)
@@ -62,6 +63,11 @@ class LagTotals(Struct):
                 self._in_stretches[rank, cause] = self._in_stretches.get((rank, cause), 0) + lost
             self._stretch = RankSums(0, 0)
 
+    def conclude(self) -> None:
+        """No more sums will come, so keep only the answers."""
+        self._conclusion = self.stragglers()
+        self._whole, self._stretch = RankSums(0, 0, chores=self.chores), RankSums(0, 0)
+
     @property
     def chores(self) -> int:
         """Rank zero's small extra time between steps, for which it is not named."""
@@ -69,6 +75,8 @@ class LagTotals(Struct):
 
     def stragglers(self, *, so_far: bool = False) -> list[Straggler]:
         """Worst first. `so_far` is for asking while the job runs, and takes more proof."""
+        if self._conclusion is not None:
+            return self._conclusion
         found = _judge(self._whole, _STRICT if so_far else _ORDINARY)
         named = {straggler.rank for straggler in found}
         losses = dict(self._in_stretches)

@@ -39,6 +39,13 @@ class LongRow(NamedTuple):
     expected: int = 0  # the compute of its neighbours, at its size; 0 is unknown
 
 
+class _Verdicts(NamedTuple):
+    slowdowns: list[Slowdown]
+    rise: Rise | None
+    recurrences: list[Recurrence]
+    long_rows: dict[int, LongRow]
+
+
 class StepModel(Struct):
     _rows: RecentRows = field(default_factory=RecentRows)
     _levels: Levels = field(default_factory=Levels)
@@ -47,6 +54,7 @@ class StepModel(Struct):
     unlisted_stalls: list[tuple[int, int]] = []  # (step, excess) of those that `_long` had no room for
     _opening: list[tuple[int, int, float]] = []  # (step, compute, size) of the first rows
     _announcements: int = 0
+    _verdicts: _Verdicts | None = None  # in place of the rows and chunks, once concluded
 
     def copy(self) -> StepModel:
         twin = _with_own_lists(self)
@@ -82,23 +90,28 @@ class StepModel(Struct):
                 events.append(Event(at, rows.step, alert_names.SLOWDOWN, _announcement(slowdown, rows.step)))
         return events
 
+    def conclude(self) -> None:
+        """No more rows will come, so keep the answers and drop the rows and chunks that gave them."""
+        self._verdicts = _Verdicts(self.slowdowns(), self.rise(), self.recurrences(), self.long_rows())
+        self._rows, self._levels, self._long = _without_lists(self._rows), _without_lists(self._levels), {}
+
     @property
     def has_sizes(self) -> bool:
         return self._rows.has_sizes
 
     def slowdowns(self) -> list[Slowdown]:
-        return self._levels.slowdowns(self._rows)
+        return self._verdicts.slowdowns if self._verdicts else self._levels.slowdowns(self._rows)
 
     def rise(self) -> Rise | None:
-        return self._levels.rise(self._rows)
+        return self._verdicts.rise if self._verdicts else self._levels.rise(self._rows)
 
     def recurrences(self) -> list[Recurrence]:
-        return list(self._with_tail()[0].found)
+        return self._verdicts.recurrences if self._verdicts else list(self._with_tail()[0].found)
 
     def long_rows(self) -> dict[int, LongRow]:
         """Give, by step, the rows of over a second that no rhythm, change of pace or batch size explains."""
         if not self._long:
-            return {}
+            return self._verdicts.long_rows if self._verdicts else {}
         long = dict(self._long)
         self._drop_usual(long, self._rows.steps[self._rows.read :])
         for step in self._with_tail()[1]:
@@ -223,3 +236,7 @@ def _with_own_lists(part: _Part) -> _Part:
     """Copy a struct and its lists, sharing their immutable items."""
     lists = {name: list(value) for name, value in asdict(part).items() if isinstance(value, list)}
     return replace(part, **lists)
+
+
+def _without_lists(part: _Part) -> _Part:
+    return replace(part, **{name: [] for name, value in asdict(part).items() if isinstance(value, list)})

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from telemetry_callbacks import load_report
+from telemetry_callbacks._cli.locating import reader as reader_of
 from telemetry_callbacks._core import row_math
 from telemetry_callbacks._journal import reader, storage, summaries, summary
 from telemetry_callbacks._journal.intervals import totals_between
@@ -169,6 +170,66 @@ def test_journals_of_other_ranks_that_come_late_are_taken_in(small_tails):
     os.rename("away", folder / "journal/rank-00002")
     assert [straggler["rank"] for straggler in load_report(folder).to_dict()["stragglers"]] == [2]
     assert answers(folder) == answers_from_journals_alone(folder)
+
+
+def unreduced_run():
+    """Two ranks that met in no store, so that a report needs both journals. Rank 1 is slow."""
+    folder = write_run(".", steps=2000, world_size=2, straggler=1, peer_journals=True)
+    [own], [other] = (list(folder.glob(f"journal/rank-0000{rank}/*")) for rank in range(2))
+    lines = own.read_bytes().replace(b'"exchange":true', b'"exchange":false').splitlines(keepends=True)
+    own.write_bytes(b"".join(line for line in lines if b'"reduced"' not in line and b'"ranks"' not in line))
+    return folder, other
+
+
+@pytest.mark.parametrize("so_far", ["half", "empty", "zeros", "absent"])
+def test_a_journal_that_is_still_being_copied_leaves_no_stale_answer(small_tails, so_far):
+    folder, other = unreduced_run()
+    whole, watching = other.read_bytes(), reader_of(str(folder.absolute()), None)
+    half = whole[: len(whole) // 2]
+    other.write_bytes({"half": half, "zeros": half.ljust(len(whole), b"\0")}.get(so_far, b""))
+    if so_far == "absent":
+        other.unlink()
+    assert load_report(folder).to_dict()["stragglers"] == watching().to_dict()["stragglers"] == []
+    other.write_bytes(whole)
+    for report in (watching(), load_report(folder)):
+        assert [straggler["rank"] for straggler in report.to_dict()["stragglers"]] == [1]
+    assert answers(folder) == answers_from_journals_alone(folder)
+
+
+def test_a_later_attempt_does_not_make_an_earlier_one_be_read_again(small_tails, bytes_read):
+    folder, other = unreduced_run()
+    before = answers(folder)
+    for rank in range(2):
+        (other.parents[1] / f"rank-0000{rank}/attempt-0002-ab.jsonl").write_text("just begun")
+    bytes_read.clear()
+    assert answers(folder) == before
+    assert sum(bytes_read) < other.stat().st_size / 2
+
+
+@pytest.mark.parametrize("summarised", ["at its end", "while it ran"])
+def test_damage_in_the_middle_of_a_journal_is_noticed(small_tails, monkeypatch, summarised):
+    path = write_attempt(RUN, Job(1, 1, 20), 1, EPOCH, 0, 3000, "completed")
+    content = path.read_bytes()
+    with monkeypatch.context() as patch:
+        if summarised == "while it ran":
+            path.write_bytes(content[:-20_000])
+            patch.setattr("telemetry_callbacks._journal.runs.is_over", lambda *_: False)
+        assert load_report(RUN).to_dict()["skipped_lines"] <= 1
+    middle = len(content) // 3
+    path.write_bytes(content[:middle] + bytes(1 << 16) + content[middle + (1 << 16) :])
+    assert answers(RUN) == answers_from_journals_alone(RUN)
+    assert any("lacks" in note for note in answers(RUN)[0]["notes"])
+
+
+def test_a_copied_run_is_checked_once_and_not_folded_again(small_tails, bytes_read, monkeypatch):
+    size = write_attempt(RUN, Job(1, 1, 20), 1, EPOCH, 0, 3000, "completed").stat().st_size
+    before = answers(RUN)
+    shutil.copytree(RUN, "copy", copy_function=shutil.copyfile)
+    monkeypatch.setattr(Attempt, "add", None)
+    assert answers("copy") == before
+    bytes_read.clear()
+    assert answers("copy") == before
+    assert sum(bytes_read) < size / 10
 
 
 class EveryStretch(Listener):
