@@ -57,6 +57,7 @@ class BatchReader:
     def read(self, batch: Any) -> Counted:
         drawn = self._next_drawn()
         by_axis = self._samples.count(batch, drawn)
+        self._tokens.counter.may_be_time_major = bool(by_axis.doubt)
         readings = self._tokens.read(batch, self._samples.is_time_major)
         if not readings:
             return Counted(self._settle(by_axis), None, None, by_axis.size)
@@ -76,9 +77,10 @@ class BatchReader:
         shards, rows = self._layout.sequence_shards, by_axis.size
         # Runs of tokens are either the batch's rows, in a list, or parts of the same samples.
         packed = known if len(known) == rows and all(each.rows == 1 for each in known) else known[:1]
-        if any(each.restarts for each in packed):
+        are_marked_rows = all(each.rows == 1 and each.restarts is not None for each in packed)
+        if are_marked_rows or any(each.restarts for each in packed):
             rows = sum(each.rows for each in packed)
-            by_axis = _by_boundaries(rows + shards * sum(each.restarts for each in packed), drawn)
+            by_axis = _by_boundaries(rows + shards * sum(each.restarts or 0 for each in packed), drawn)
         tokens, positions = _sum(each.tokens for each in known), _sum(each.positions for each in known)
         if shards > 1:
             tokens, positions = tokens * shards, positions and positions * shards

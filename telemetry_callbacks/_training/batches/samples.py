@@ -72,20 +72,15 @@ class SampleReader:
         axes = _axes_of(batch)
         if matching := _matching(axes, drawn.size):
             self._axis, self._rivals = matching[0], matching[1 : 1 + _MOST_RIVALS]
-            self._largest_confirmed = max(self._largest_confirmed, drawn.size)
+            self._largest_confirmed = 0 if matching[0].is_fields else max(self._largest_confirmed, drawn.size)
             self._judged = SampleCount(None, sources.LOADER)
-            is_lone = self.is_time_major and sum(bool(axis.shape) for axis in axes) == 1
-            if not drawn.is_exact and (is_lone or matching[0].is_fields):
+            if not drawn.is_exact and _may_fit_by_chance(matching[0], axes):
                 return SampleCount(
                     drawn.size, sources.GUESS, "A batch may be as long as the loader's by chance"
                 )
             return SampleCount(drawn.size, sources.LOADER)
         lengths = {axis.size for axis in axes if axis.shape or axis.is_stated}
-        if (
-            usual is not None
-            and usual <= self._largest_confirmed
-            and (lengths == {usual} or usual < drawn.size)
-        ):
+        if usual is not None and self._is_plausible(usual, drawn, lengths):
             return SampleCount(usual, sources.BATCH)  # the collate function has left some out
         found = _likeliest(axes, batch)
         if found is not None and found.is_stated:
@@ -97,6 +92,11 @@ class SampleReader:
         is_short = found.size < drawn.size and (2 * found.size > drawn.size or not drawn.is_exact)
         doubt = f"The loader gave a batch {drawn.size} samples, but its likeliest axis is {found.size} long"
         return SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
+
+    def _is_plausible(self, size: int, drawn: Drawn, first_axes: set[int]) -> bool:
+        """Whether an axis that the loader has confirmed before can be believed against it now."""
+        is_list = self._axis is not None and not self._axis.shape
+        return drawn.size / 2 < size <= self._largest_confirmed and (is_list or first_axes == {size})
 
     def _unless_rivals_differ(self, batch: Any, size: int, most: int) -> SampleCount:
         """With no exact size to hold it against, an axis that fitted by chance shows when others differ."""
@@ -120,7 +120,8 @@ class SampleReader:
             axis = self._axis = _likeliest(axes, batch)
             is_sure = axis is not None and (axis.is_stated or (agree and _is_only_shared_axis(axis, axes)))
             source = sources.BATCH if is_sure else sources.GUESS
-            self._rivals = [each for each in axes if each.shape and each is not axis and agree][:_MOST_RIVALS]
+            self._rivals = [each for each in axes if not each.is_fields and each is not axis and agree]
+            del self._rivals[_MOST_RIVALS:]
         size = None if self._axis is None else self._axis.size
         doubt = f"No loader tells a batch's size, and the first was taken to have {size} samples"
         self._judged = SampleCount(size, source, doubt if source == sources.GUESS else "")
@@ -161,6 +162,14 @@ def _matching(axes: list[_Axis], size: int) -> list[_Axis]:
     if wide and narrow_agree and not is_confirmed and all(axis.shape[1] == size for axis in wide):
         found.append(_Axis(wide[0].path, _second_dimension, size, wide[0].shape))
     return found
+
+
+def _may_fit_by_chance(axis: _Axis, axes: list[_Axis]) -> bool:
+    """Whether a stream's batch could as well be a short one, with another axis of the full length."""
+    arrays = [each for each in axes if each.shape]
+    if axis.length is _second_dimension:
+        return len(arrays) == 1
+    return axis.is_fields or (bool(axis.shape) and any(each.size < axis.size for each in arrays))
 
 
 def _likeliest(axes: list[_Axis], batch: Any) -> _Axis | None:

@@ -28,7 +28,7 @@ class TokenCount(NamedTuple):
     tokens: Any
     positions: int | None  # where padding can be told
     rows: int = 0
-    restarts: int = 0  # sequences beyond the first of each row
+    restarts: int | None = None  # sequences beyond the first of each row, if the batch marks them
 
 
 class SequenceCounter:
@@ -37,16 +37,19 @@ class SequenceCounter:
     def __init__(self) -> None:
         self.named_pad: PadToken | None = None
         self.plain_masks = 0  # those read in a row that held only zeros and ones; -1 after any other
+        self.may_be_time_major = False
         self._learnt_pad: int | None = None
         self._source: str | None = None
         self._has_seen_padding = self._labels_mark_padding = False
         self._rows = self._positions = self._repeating_rows = self._repeated_positions = 0
+        self._columns = self._repeating_columns = 0
 
     @property
     def source(self) -> str | None:
         """Where the counts so far came from, or None before the first."""
         is_doubtful = (
             self._repeating_rows > max(2.0, _REPEATING_ROWS * self._rows)
+            or self._repeating_columns > max(2.0, _REPEATING_ROWS * self._columns)
             or self._repeated_positions > _REPEATED_POSITIONS * self._positions
         )
         return sources.GUESS if is_doubtful else self._source
@@ -71,7 +74,7 @@ class SequenceCounter:
             )
         tokens = rows * length if real is None else int(numpy.count_nonzero(real))
         restarts = _restarts(arrays, sequence_ids, real, rows, length)
-        if restarts + rows >= tokens:
+        if restarts and restarts + rows >= tokens:
             restarts = 0  # positions that never advance are no sequences
         return TokenCount(tokens, rows * length if knows_padding else None, rows, restarts)
 
@@ -82,6 +85,7 @@ class SequenceCounter:
         self._positions += ids.size
         self._source = self._source or (sources.LENGTH if named is None else sources.PAD_ID)
         if ids.shape[1] < 3:
+            self._repeated_positions += ids.size if self.may_be_time_major and named is None else 0
             return None if named is None or named.ends_sequences else ids != named.id
         repeats = (ids[:, -1] == ids[:, -2]) | (ids[:, 0] == ids[:, 1])
         if repeats.any():
@@ -93,6 +97,11 @@ class SequenceCounter:
             runs = (_at_ends(others == others[:, -1:]) | _at_ends(others == others[:, :1])).sum(1) - 1
             self._repeating_rows += len(others)
             self._repeated_positions += int(runs[runs > 2].sum())
+        if self.may_be_time_major and real is not None:
+            self._repeated_positions += int((real & (ids == pad)).sum())
+        elif self.may_be_time_major and len(ids) > 2:
+            self._columns += ids.shape[1]
+            self._repeating_columns += int(((ids[-1] == ids[-2]) | (ids[0] == ids[1])).sum())
         return real
 
     def _learn_pad(self, arrays: TokenArrays) -> None:
@@ -135,8 +144,8 @@ def _at_ends(flags: Any) -> Any:
     return flags & ((others_so_far == 0) | (others_so_far == others_so_far[:, -1:]))
 
 
-def _restarts(arrays: TokenArrays, sequence_ids: Any, real: Any, rows: int, length: int) -> int:
-    """How often a token starts a new sequence straight after a token of another."""
+def _restarts(arrays: TokenArrays, sequence_ids: Any, real: Any, rows: int, length: int) -> int | None:
+    """How often a token starts a new sequence straight after a token of another. None if nothing tells."""
     if (positions := arrays.position_ids) is not None and sequence_ids is None:
         is_new = positions[:, 1:] <= positions[:, :-1]
     elif sequence_ids is not None:
@@ -147,7 +156,7 @@ def _restarts(arrays: TokenArrays, sequence_ids: Any, real: Any, rows: int, leng
             starts = starts[real[0, starts.clip(0, length - 1)] != 0]
         return max(0, int(starts.size) - rows)
     else:
-        return 0
+        return None
     if real is not None:
         is_token = real != 0
         is_new &= is_token[:, 1:] & (is_token.cumsum(1)[:, :-1] > 0)
