@@ -11,7 +11,7 @@ from .._training import TRANSFER, Frame, FrameworkLoggers, Instrumentation, Job,
 from . import _internals
 from ._batches import Batches
 from ._learning import Learning
-from ._profiler import nothing, tap_profiler
+from ._profiler import Calls, nothing, tap_profiler
 from ._settings import describe_job, precision_of
 
 
@@ -87,7 +87,7 @@ class Fit:
 
     def _tap_profiler(self) -> None:
         batches = self.batches
-        by_ending = {
+        by_ending: dict[str, Calls] = {
             "].train_dataloader_next": (batches.start_fetch, batches.end_fetch),
             ".val_next": (batches.start_fetch, batches.stop_waiting),
             # From the fetch on, as the module's transfer hooks run on both sides of the action.
