@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from .._core import parts
 from .._core.guard import guarded
 from .._core.patches import Patches, Wrapper
-from .._session.recording.events import State
+from .._session.recording.events import PartTallies, SideTime, State
 from .._session.recording.timeline import DATA, Frame
 from .._session.session import Session
 from .amounts import AmountCounter, BatchCounts
@@ -95,6 +96,24 @@ class Instrumentation:
     def hold_time(self) -> HeldTime:
         """Keep what is booked from now on from the recorder, until it is known what it was."""
         return HeldTime(self._timeline)
+
+    def add_rollout(self, lengths: Sequence[int], prompt_tokens: int = 0) -> None:
+        """Count a rollout, by the tokens in each of its completions.
+
+        Give `prompt_tokens` only if the completions are the job's samples. Rates then go by rollouts.
+        """
+        if lengths and min(lengths) >= 0:
+            tallies = {
+                parts.COMPLETIONS: len(lengths),
+                parts.COMPLETION_TOKENS: sum(lengths),
+                parts.LONGEST_TOKENS: max(lengths) * len(lengths),
+                parts.PROMPT_TOKENS: prompt_tokens,
+            }
+            self._timeline.append(PartTallies(tallies))
+
+    def add_side_time(self, member: str, since_ns: int) -> None:
+        """Book a member of a part, such as `reward/judge`, that ran until now on another thread."""
+        self._timeline.append(SideTime(member, self.now_ns() - since_ns))
 
     @guarded
     def follow_device(self, device: Any) -> None:

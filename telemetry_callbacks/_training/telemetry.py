@@ -118,6 +118,7 @@ class Telemetry:
         self._guard = Guard()
         self._session: Session | None = None
         self._training: Training | None = None
+        self._tools: Instrumentation | None = None
         self._loop: Loop | None = None
         self._restored: Restored | None = None
         self._last_state: dict[str, Any] = {}
@@ -175,15 +176,29 @@ class Telemetry:
         self._live_loop()
         return Tracked(batches, self._new_pass)
 
-    def phase(self, name: str) -> AbstractContextManager[None]:
+    def phase(self, name: str, productive: bool = False) -> AbstractContextManager[None]:
         """Book a block's time under `name`, suspending whatever it is nested in.
 
         `device_init`, `training_preparation`, `compilation`, `data_loading`, `checkpoint_save`,
         `checkpoint_restore` and `evaluation` are categories of their own. Any other is `custom/<name>`.
+
+        A `productive` phase is work that training needs, such as a rollout. It counts as a part of the
+        step that it lies in or precedes, stays in goodput, and has the timer `train/<name>`.
         """
         self._live_loop()
         training = self._training
-        return _NOTHING if training is None or training.progress.closed else _Phase(training, name)
+        if training is None or training.progress.closed:
+            return _NOTHING
+        return _Phase(training, UserPhase(name, bool(productive)))
+
+    @guarded
+    def record_completions(self, lengths: Iterable[int]) -> None:
+        """Give the tokens in each completion of a rollout, for generation's rate and its slowdowns."""
+        self._live_loop()
+        training, tools = self._training, self._tools
+        if training is not None and tools is not None and not training.progress.evaluating:
+            with self._guard.outside("record_completions"):
+                tools.add_rollout([int(length) for length in lengths])
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Log scalars: numbers, or tensors, which are read later with no sync. A window has their mean."""
@@ -219,7 +234,7 @@ class Telemetry:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and none of a running attempt."""
-        running = dict.fromkeys(("_session", "_training", "_loop", "_fit", "_stage"))
+        running = dict.fromkeys(("_session", "_training", "_tools", "_loop", "_fit", "_stage"))
         return {**vars(self), **running, "_guard": Guard()}
 
     def _live_loop(self) -> Loop | None:
@@ -243,7 +258,7 @@ class Telemetry:
             if session.stage == FIT:
                 self._last_state = session.state()
         self._has_stopped = self._training is not None and self._training.progress.is_stopping
-        self._session = self._training = self._loop = self._fit = self._stage = None
+        self._session = self._training = self._tools = self._loop = self._fit = self._stage = None
         self._guard, self._ended = Guard(), True
 
     def _end(self, error: BaseException | None) -> None:
@@ -281,6 +296,7 @@ def open_training(
         # A hand-written loop joins an earlier run only through `load_state_dict` or its name.
         training, tools = training_for(session, None if telemetry._starts_itself else last_fit)
         telemetry._training, telemetry._session, telemetry._guard = training, session, session.guard
+        telemetry._tools = tools
         session.after_close.append(telemetry._forget)
         on_fault.pop_all()
         return training, tools
@@ -302,13 +318,13 @@ class _Step:
 
 
 class _Phase:
-    def __init__(self, training: Training, name: str) -> None:
-        self._training, self._name = training, name
+    def __init__(self, training: Training, phase: UserPhase) -> None:
+        self._training, self._phase = training, phase
 
     def __enter__(self) -> None:
-        self._frame = self._training.enter(UserPhase(self._name))
+        self._frame = self._training.enter(self._phase)
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         self._training.leave(self._frame)
-        if self._frame is not None and self._name == EVALUATION:
+        if self._frame is not None and self._phase == UserPhase(EVALUATION):
             self._training.record({}, averaged=False)
