@@ -15,6 +15,7 @@ STALL = "stall"
 LOST_PROGRESS = "lost_progress"
 DOWNTIME = "downtime"
 OTHER = "other"
+TUNING = "tuning"  # an event, which names a part of `training_preparation`
 CUSTOM_PREFIX = "custom/"
 # What the profiler costs when we run it. These are no phases of the user's, and get no finding.
 SLOWDOWN_TRACE, REQUESTED_TRACE = "custom/trace_on_slowdown", "custom/telemetry_profile"

@@ -131,6 +131,7 @@ _PIPELINE = [
     Metric("data/ray/batches", "count", "Batches that a rank has taken"),
     Metric("data/ray/rows", "count", "Rows that a rank has taken"),
     Metric("data/ray/producer_rows_per_sec", "1/second", "Rows that the pipeline makes, in its latest pass"),
+    Metric("data/ray/operators/<name>/task_seconds", "seconds", "An operator's tasks in that pass, added up"),
     Metric("data/ray/spilled_bytes", "bytes", "Spilled by the cluster's object store in this attempt"),
     Metric("data/ray/spill_avg_gib_per_minute", "GiB/minute", "That spill's time-weighted average rate"),
     Metric("data/ray/spill_peak_gib_per_minute", "GiB/minute", "Its highest rate over 10 s or more"),

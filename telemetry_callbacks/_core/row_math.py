@@ -137,3 +137,8 @@ def is_sound(block: Steps) -> bool:
     if block.phases and not all(0 <= p.row < rows and p.duration >= 0 <= p.offset for p in block.phases):
         return False
     return block.at + length(block) < 2**53
+
+
+def times_whole_rows(framework: str) -> bool:
+    """Whether a row of several steps is timed as one. Lightning counts each optimizer's step in a batch."""
+    return framework == "lightning"

@@ -30,7 +30,7 @@ class Source:
 
     def overview(self, kept_until: int | None) -> bytes:
         """An encoded `Overview`."""
-        overview = Overview.empty(self.start.world_size, kept_until, 0)
+        overview = Overview.empty(self.start.world_size, kept_until, 0, self.start.framework)
         fold(self, kept_until, overview)
         overview.finish(0)
         return dump_state(overview)

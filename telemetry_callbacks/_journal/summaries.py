@@ -218,7 +218,9 @@ class Summaries:
                 summary.attempt.ledger.kept_until = kept_until
                 return name, summary
             self._forget(name)
-        overview = Overview.empty(outline.start.world_size, kept_until, outline.length // 2)
+        overview = Overview.empty(
+            outline.start.world_size, kept_until, outline.length // 2, outline.start.framework
+        )
         return None, Summary(Attempt(outline.start, kept_until), dump_state(overview))
 
     def _peers_mark(self, stored: StoredAttempt, attempt: Attempt) -> int:

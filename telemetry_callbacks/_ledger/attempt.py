@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from .._core import categories, row_math
+from .._core.alert_names import STARVED_INPUT
 from .._core.records import (
     Beat,
     Begin,
@@ -280,7 +281,9 @@ class Attempt:
         if self.listener is not None:
             self.listener.rows(block)
         for event in events:
-            self._fold_other(event)
+            # With no device clock, a wait for input may be the device's own work.
+            if not (event.name == STARVED_INPUT and self.measurements.settings.get("host_times")):
+                self._fold_other(event)
 
     def _fold_window(self, window: Window, timers: Mapping[str, TimerRange] | None, ranks: int) -> None:
         window = self.ledger.close_window(window, self.measurements.data_parallel_size)

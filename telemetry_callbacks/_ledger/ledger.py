@@ -218,17 +218,21 @@ class Ledger(Struct):
             totals.update(rules.totals(open_row))
         return +totals
 
-    def step_time_counts(self, rules: StepRules) -> Counter[int]:
-        """How often each step time occurred after warm-up."""
-        counts = _scaled([(stride, 1, histogram) for stride, histogram in self._step_times.items()])
+    def step_time_counts(self, rules: StepRules, *, whole_rows: bool = False) -> Counter[int]:
+        """How often each step time occurred after warm-up. With `whole_rows`, each row is one step."""
+        counts = _scaled(
+            [(1 if whole_rows else stride, 1, each) for stride, each in self._step_times.items()]
+        )
         settled = [row for row in self._head[1:] if row.step >= rules.warm_until]
         for row in settled or ([] if counts else self._head[-1:]):
-            counts[(row.compute + row.parts + row.waits + row.other) // row.stride] += row.stride
+            steps = 1 if whole_rows else row.stride
+            counts[(row.compute + row.parts + row.waits + row.other) // steps] += steps
         for row in self._head if settled and rules.typical is not None else ():
             # To leave out a first rollout would make the rest of its cycle look too quick.
             if row.parts and row not in settled:
                 usual = rules.usual(row.step, row.stride, row.batches)
-                counts[(usual + row.parts) // row.stride] += row.stride
+                steps = 1 if whole_rows else row.stride
+                counts[(usual + row.parts) // steps] += steps
         return counts
 
     def steady_time(self, rules: StepRules) -> int:

@@ -41,6 +41,7 @@ from .schema import (
 from .slow_ranks import slow_ranks
 from .stages import stages, stages_after
 from .step_parts import step_parts
+from .time_notes import time_notes
 
 _TOLD_BY_FINDINGS = (SLOWDOWN, STARVED_INPUT)
 
@@ -92,7 +93,7 @@ def report_on(run: Run) -> Report:
 def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals] = ()) -> Report:
     """Work out every section, and then the findings, which read the sections."""
     last = account.breakdowns[-1]
-    notes = [*run.notes, *account.notes, *_attempt_notes(account)]
+    notes = [*run.notes, *account.notes, *_attempt_notes(account), *time_notes(account)]
     throughput = rates.throughput(account, notes)
     if skipped_lines := sum(breakdown.attempt.skipped_lines for breakdown in account.breakdowns):
         notes.append(f"Skipped {skipped_lines} torn or damaged line(s) in the journal.")

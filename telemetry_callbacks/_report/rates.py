@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from .._core import count_sources
+from .._core.row_math import times_whole_rows
 from .._ledger.account import Account, Breakdown
 from .._ledger.histogram import quantiles
 from .schema import StepTimeFigures, ThroughputFigures
@@ -22,7 +23,8 @@ def step_time(account: Account) -> StepTimeFigures:
     """Steps with their waits for input and ranks, after warm-up."""
     counts: Counter[int] = Counter()
     for breakdown in account.breakdowns:
-        counts.update(breakdown.ledger.step_time_counts(breakdown.rules))
+        whole_rows = times_whole_rows(breakdown.attempt.start.framework)
+        counts.update(breakdown.ledger.step_time_counts(breakdown.rules, whole_rows=whole_rows))
     if not counts:
         return StepTimeFigures()
     median, p90, p95, p99, shortest, longest = quantiles(counts, 0.5, 0.9, 0.95, 0.99, 0.0, 1.0)
@@ -31,6 +33,8 @@ def step_time(account: Account) -> StepTimeFigures:
     deviation = sum(abs(time - median) * count for time, count in counts.items()) / steps
     main = max(account.breakdowns, key=lambda breakdown: breakdown.ledger.steps)
     typical = (main.rules.typical or 0) + main.ledger.parts.time / max(1, main.ledger.steps)
+    if times_whole_rows(main.attempt.start.framework):
+        typical *= main.ledger.steps / max(1, main.ledger.rows)
     return StepTimeFigures(
         median_seconds=median / 1e6,
         p90_seconds=p90 / 1e6,

@@ -7,8 +7,10 @@ from typing import Any
 
 from .._core.clock import DeviceClock, Marker
 from .._core.guard import DEVICE_ERROR_NOTE
+from .._core.records import Settings
 from .._platform.probes import cuda
 from .._platform.probes.device_clocks import CudaClock, JaxClock, cuda_clock_if_in_use
+from .._session.recording.events import Entry
 from .._session.session import Session
 
 _PLAIN = (float, int, type(None))
@@ -19,6 +21,7 @@ class Devices:
         self._session = session
         self._jax: JaxClock | None = None
         self._errors_before = cuda.error_count()
+        self._has_host_times = False
 
     @property
     def has_clock(self) -> bool:
@@ -32,10 +35,12 @@ class Devices:
             self.use(cuda_clock_if_in_use())
         elif device.type == "cuda":
             self.use(CudaClock(device))
-        elif device.type != "cpu":
+        elif device.type != "cpu" and not self._has_host_times:
+            self._has_host_times = True
+            self._session.timeline.append(Entry(Settings({"host_times": True})))
             self._session.guard.note(
-                f"There is no device clock for {device.type}, so times are the host's: work that the device "
-                "does later may be booked under the next wait."
+                f"There is no device clock for {device.type}, so work that the device does later may be "
+                "booked under the next wait. Waits for input and time between steps are therefore not judged."
             )
 
     def watch(self, arrays: Any) -> None:

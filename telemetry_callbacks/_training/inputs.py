@@ -17,23 +17,23 @@ class InputTimes:
     def __init__(self, timeline: Timeline) -> None:
         self.awaits_first_batch = False
         self._timeline, self._now_ns = timeline, timeline.now_ns
-        self._first_fetch_ns: int | None = None  # of the pass over the training data
-        self._fetched_ns = 0
+        self._first_wait_ns: int | None = None  # in all fetches since the pass began, up to its first batch
+        self._fetch_ns = self._fetched_ns = 0
         self._may_transfer = False
         self._evaluation = _EvaluationPass(0)
 
     def start_pass(self, evaluating: bool) -> None:
         if evaluating:
             self._evaluation = _EvaluationPass(self._now_ns())
-        else:
-            self.awaits_first_batch, self._first_fetch_ns = True, None
+        elif not self.awaits_first_batch:  # or else making its loader has begun this pass already
+            self.awaits_first_batch, self._first_wait_ns = True, None
 
     def start_fetch(self, evaluating: bool) -> Frame:
         if evaluating:
             self._evaluation.fetch_ns = self._now_ns()
             return _EVALUATION_FETCH
-        if self._first_fetch_ns is None:
-            self._first_fetch_ns = self._now_ns()
+        if self.awaits_first_batch:
+            self._fetch_ns = self._now_ns()
         return self._timeline.enter(tl.DATA)
 
     def end_fetch(self, fetch: Frame) -> None:
@@ -44,6 +44,9 @@ class InputTimes:
         else:
             self._timeline.leave(fetch)
             self._fetched_ns, self._may_transfer = self._now_ns(), True
+            if self.awaits_first_batch and self._fetch_ns:
+                self._first_wait_ns = (self._first_wait_ns or 0) + self._fetched_ns - self._fetch_ns
+                self._fetch_ns = 0
 
     def end_transfer(self, evaluating: bool) -> None:
         if evaluating:
@@ -57,8 +60,8 @@ class InputTimes:
         self.awaits_first_batch = False
         # A loader such as Fabric's moves the batch itself, and the copy may outlast the fetch.
         self._timeline.fetches_use_device = self._may_transfer and is_on_gpu(batch)
-        if self._first_fetch_ns is not None and self._fetched_ns >= self._first_fetch_ns:
-            self._timeline.append(InputTime("train/first_batch", self._fetched_ns - self._first_fetch_ns))
+        if self._first_wait_ns is not None:
+            self._timeline.append(InputTime("train/first_batch", self._first_wait_ns))
 
     def start_evaluation_batch(self) -> None:
         self._evaluation.batch_ns = self._now_ns()

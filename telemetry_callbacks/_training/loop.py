@@ -17,6 +17,11 @@ from .metric_names import MAX_METRIC_NAMES
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
+_DISPATCH_TIMES = (
+    "JAX returns before its work is done, so step times may be dispatch times. "
+    'Pass an array that the step returns to record(), inside the step: record({"loss": loss}).'
+)
+_WAITS_IN_JAX = "JAX waits for other ranks inside the compiled step, so that wait is inside `productive`."
 _WHAT_STEP_TAKES = (
     "step(n) takes the number of optimizer steps finished so far, from 0 and over the whole run. To "
     "accumulate gradients, give each of a step's micro-batches the same n."
@@ -200,10 +205,17 @@ class Loop:
         if step:
             del self._fetched[:-1]  # skipped on the way to the resumed step
         why = "" if "torch" in sys.modules else "counts only torch in a hand-written loop: give a number."
-        # On JAX a batch is global already.
-        settings = {"data_parallel_size": 1} if started_jax_devices() and torch_distributed() is None else {}
+        on_jax = bool(started_jax_devices()) and torch_distributed() is None
         self._training.begin(
-            Job(step, settings, why_no_flop_count=why, logs_after_step=True, before_close=self._finish)
+            Job(
+                step,
+                {"data_parallel_size": 1} if on_jax else {},  # there a batch is global already
+                why_no_flop_count=why,
+                hidden_waits=_WAITS_IN_JAX if on_jax else "",
+                logs_after_step=True,
+                window_values=self._at_window_end,
+                before_close=self._finish,
+            )
         )
 
     def _find_device(self, values: Mapping[str, Any]) -> None:
@@ -223,8 +235,8 @@ class Loop:
             training.end_batch(
                 StepCorrection(training.progress.step + 1 - self._counted_ahead, by_last_batch=True)
             )
-        on_jax = started_jax_devices() and "torch" not in sys.modules
-        if on_jax and not self._has_seen_arrays:
-            self._guard.note(
-                "No JAX array was passed to record() inside a step, so step times may be dispatch times."
-            )
+
+    def _at_window_end(self, is_last: bool) -> dict[str, Any]:
+        if not self._has_seen_arrays and started_jax_devices():
+            self._guard.warn("dispatch times", _DISPATCH_TIMES)
+        return {}

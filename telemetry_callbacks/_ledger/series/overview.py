@@ -54,16 +54,24 @@ class Overview(Struct, Listener):
     metrics_left_out: bool = False
     highest_step: int = 0
     _is_alone: bool = True
+    _times_whole_rows: bool = False
     _window_is_over: bool = True
     _slowest: dict[int, int] = {}
 
     @classmethod
-    def empty(cls, ranks: int, kept_until: int | None, length: int) -> Overview:
+    def empty(cls, ranks: int, kept_until: int | None, length: int, framework: str = "") -> Overview:
         """`length` is no more than the attempt will have. It only saves work."""
         shares = TimeShares(_SLICES)
         shares.cover(length)
         lines = empty_lines(MAIN_POINTS), empty_lines(MAIN_POINTS)
-        return cls(Stretches(kept_until), shares, HeatMap(ranks), *lines, _is_alone=ranks == 1)
+        return cls(
+            Stretches(kept_until),
+            shares,
+            HeatMap(ranks),
+            *lines,
+            _is_alone=ranks == 1,
+            _times_whole_rows=row_math.times_whole_rows(framework),
+        )
 
     def slowest(self, by_step: dict[int, int]) -> None:
         self._slowest = by_step
@@ -76,7 +84,7 @@ class Overview(Struct, Listener):
         self.shares.add_rows(block, start, stretches.length, stretches.plain_rules)
         self.highest_step = max(self.highest_step, row_math.end_step(block))
         times = row_math.step_times(block)
-        times = times if stride == 1 else [whole // stride for whole in times]
+        times = times if stride == 1 or self._times_whole_rows else [whole // stride for whole in times]
         limit = stretches.kept_until
         kept = len(times) if limit is None else min(len(times), max(0, (limit - block.step) // stride))
         self.step_time.kept.add_run(block.step + stride, stride, times[:kept])

@@ -5,17 +5,20 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from ..._core import clock
 from ..._core.guard import Guard
+from ..._core.text import well_formed
 
 _CALL_TIMEOUT_SECONDS = 10.0
 # A poll makes the cluster work too, so the next one waits this many times as long as the last one took.
 _REST_FACTOR = 50
 # Ray spills in bursts. Over less time than this, a rate says more about the polling than about the job.
 _PEAK_INTERVAL_SECONDS = 10.0
+_OPERATORS, _LONGEST_NAME = 5, 150
 _GIB_PER_MINUTE = 2**30 / 60
 
 
@@ -89,7 +92,7 @@ class SpillReader:
 
 
 def producer_throughput(dataset: Any) -> dict[str, float]:
-    """Rows a second out of the pipeline's last operator, in the current or latest pass."""
+    """The pipeline's rows a second, and its slowest operators, in the current or latest pass."""
     import ray
 
     if hasattr(dataset, "get_stats_summary"):
@@ -99,7 +102,24 @@ def producer_throughput(dataset: Any) -> dict[str, float]:
         # The last operator only deals blocks out to the ranks, and keeps no statistics of its own.
         summary = stats.to_summary()
         summary = summary.parents[0] if summary.parents else summary
+    values = _slowest_operators(summary)
     rows = summary.operators_stats[-1].output_num_rows if summary.operators_stats else None
-    if not rows or not rows.sum or (seconds := summary.get_total_wall_time()) <= 0:
-        return {}
-    return {"data/ray/producer_rows_per_sec": rows.sum / seconds}
+    if rows and rows.sum and (seconds := summary.get_total_wall_time()) > 0:
+        values["data/ray/producer_rows_per_sec"] = rows.sum / seconds
+    return values
+
+
+def _slowest_operators(summary: Any) -> dict[str, float]:
+    """The seconds that the busiest operators' tasks took, added up."""
+    seconds: Counter[str] = Counter()
+    pending = [summary]
+    while pending:
+        summary = pending.pop()
+        pending += summary.parents
+        for operator in summary.operators_stats:
+            if operator.wall_time is not None and operator.wall_time.sum:
+                seconds[well_formed(operator.operator_name)[:_LONGEST_NAME]] += operator.wall_time.sum
+    return {
+        f"data/ray/operators/{name}/task_seconds": float(time)
+        for name, time in seconds.most_common(_OPERATORS)
+    }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from msgspec import structs
 
-from ..._core.categories import LOST_PROGRESS
+from ..._core.categories import DATA_LOADING, LOST_PROGRESS, OTHER
 from ..._ledger.account import Account
 from ..schema import Figures, Finding
 from ..slow_ranks import SlowRank
+from ..time_notes import has_setting
 from .between_steps import between_steps_findings
 from .case import FindingInputs
-from .causes import callback_findings, with_causes
+from .causes import CALLBACKS, callback_findings, with_causes
 from .divergence import divergence_findings
 from .garbage import garbage_findings
 from .hardware import hardware_findings
@@ -53,6 +54,9 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
     claiming = [*crash_loop_findings(case), *unsaved_findings(case, diverged)]
     claiming += [*suspension_findings(case), *garbage_findings(case)]
     found = [finding for rule in _RULES for finding in rule(case)]
+    if has_setting(account, "host_times"):
+        # The device's queued work may lie in these, so their seconds need not be lost.
+        found = [finding for finding in found if finding.category not in (DATA_LOADING, OTHER, CALLBACKS)]
     found += list(pace_findings(case, [*found, *claiming]))
     for divergence in diverged:
         found = [f for f in found if not _lies_after(f, divergence.start_step or 0)]

@@ -10,6 +10,7 @@ from ..._core.text import duration
 from ..schema import Finding
 from ..spending import FIRST_BATCH
 from .case import FindingInputs
+from .ray_input import on_ray_input, waits_for_ray_operators
 from .start_up import beyond_ordinary
 from .stragglers import slow_ranks_excess
 
@@ -23,7 +24,6 @@ _REPLAY = (
 )
 _BUSY_CPU_PERCENT = 90
 _MAX_WORKERS = 32
-_RAY_STAGES = ("get_ref_bundles", "fetch_block", "block_to_batch", "format", "collate", "finalize")
 
 
 def input_findings(case: FindingInputs) -> Iterator[Finding]:
@@ -33,7 +33,7 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
         work = case.words.work.capitalize()
         evidence = f"{work} waited {case.share(max(0, data))} for input{case.per_step(max(0, data))}."
         if first:
-            evidence += f" The first batch took {duration(max(case.spent.once[FIRST_BATCH]))}."
+            evidence += f" The first batch took {duration(_longest_first_batch(case))}."
         next_step = _on_first_batch(case) if first > data else on_input(case, data)
         if first and (replayed := case.setting("replayed_batches")):
             evidence += f" The last resume read {replayed:,.0f} batches again to reach its place in the data."
@@ -42,7 +42,15 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
         yield Finding(c.DATA_LOADING, max(0, data) + first, f"{work} waits for input", evidence, next_step)
 
 
+def _longest_first_batch(case: FindingInputs) -> float:
+    """The figure of the report's input section, where it has one."""
+    measured = case.report.input.get("train", {}).get("first_batch_max_seconds")
+    return measured or max(case.spent.once[FIRST_BATCH])
+
+
 def _on_first_batch(case: FindingInputs) -> str:
+    if waits_for_ray_operators(case):
+        return on_ray_input(case)
     resumed = any(breakdown.attempt.start_step for breakdown in case.account.breakdowns)
     skips = resumed and not case.settings.get("ignore_data_skip")
     return f"{_SLOW_FIRST_BATCH} {case.words.skip_on_resume if skips else ''}".strip()
@@ -51,11 +59,8 @@ def _on_first_batch(case: FindingInputs) -> str:
 def on_input(case: FindingInputs, waited: float) -> str:
     figures, workers = case.report.input.get("train", {}), case.setting("num_workers")
     prefix, place = case.words.loader_prefix, case.words.loader_place
-    if ray := case.report.input.get("ray"):
-        stage = max(_RAY_STAGES, key=lambda stage: ray.get(f"{stage}_total_seconds") or 0)
-        if stage == _RAY_STAGES[0]:
-            return "Ray Data makes blocks too slowly: give its operators more CPUs, or materialize() them."
-        return f"Ray Data's slowest stage is {stage}: raise prefetch_batches, or move work into map_batches."
+    if case.report.input.get("ray"):
+        return on_ray_input(case)
     if figures.get("transfer_total_seconds", 0) > waited / 2:
         pin = f"Set {prefix}pin_memory=True {place}" if case.settings.get("pin_memory") is False else None
         return f"Most of it is the move to the device. {pin or 'Send fewer, smaller tensors'}."

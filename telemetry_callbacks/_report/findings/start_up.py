@@ -8,6 +8,7 @@ from ..._core import categories as c
 from ..._core.text import counted, duration
 from ..schema import Finding
 from ..spending import FIRST_BATCH
+from ..time_notes import tuning_in_words, tuning_seconds
 from .case import FindingInputs
 
 # Seconds for one attempt: the most that is ordinary, and how much of more than that no fix would remove.
@@ -30,6 +31,7 @@ _WARM_UP = (
     "Look for work that waits for the first step: loading weights lazily, tuning kernels (cudnn.benchmark), "
     "or building them. Built kernels can be kept between runs, as in TRITON_CACHE_DIR."
 )
+_TUNE_ONCE = "Search once, and give later runs the value that it found."
 RESTORE = "Read the saved model from faster storage, or shard it so that each rank reads only its part."
 
 
@@ -57,7 +59,14 @@ def start_up_findings(case: FindingInputs) -> Iterator[Finding]:
     for category, (title, what) in _START_TITLES.items():
         if case.matters(seconds := beyond_ordinary(case, category)):
             evidence = f"It took {_by_attempt(case, category)}, {what.format(work=case.words.work)}."
-            yield Finding(category, seconds, title, evidence, on_start_up(case, category))
+            advice, tuning = on_start_up(case, category), tuning_seconds(case.account)
+            if (
+                category == c.TRAINING_PREPARATION
+                and sum(tuning.values()) > sum(case.spent.once[category]) / 2
+            ):
+                title, advice = "Tuning takes much of the run", _TUNE_ONCE
+                evidence = f"Of {_by_attempt(case, category)} of preparation, {tuning_in_words(tuning)}."
+            yield Finding(category, seconds, title, evidence, advice)
     if case.matters(restoring := sum(case.spent.once[c.CHECKPOINT_RESTORE]), leniency=2):
         evidence = f"Restoring took {_by_attempt(case, c.CHECKPOINT_RESTORE)}."
         yield Finding(c.CHECKPOINT_RESTORE, restoring, "Restoring is slow", evidence, RESTORE)

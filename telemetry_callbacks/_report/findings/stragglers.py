@@ -11,6 +11,7 @@ from ..._ledger.reduction.stragglers import listed
 from ..schema import Finding
 from ..slow_ranks import SlowRank
 from .case import FindingInputs
+from .ray_input import on_ray_input, waits_for_ray_operators
 from .suspensions import ON_SUSPENSION, suspended_seconds
 
 UNEVEN_RANKS = (
@@ -105,6 +106,10 @@ def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
 
 
 def _on_input(case: FindingInputs, who: str) -> str:
+    if waits_for_ray_operators(case):
+        return (
+            f"All ranks draw on one pipeline, and whichever is served last waits most. {on_ray_input(case)}"
+        )
     workers = case.setting("num_workers")
     more = "fetch further ahead" if workers is None else f"raise num_workers from {workers:g}"
     warning = "" if workers is None else case.sharding_warning

@@ -79,7 +79,8 @@ class Publisher(Listener):
             return
         self._release()
         times = row_math.step_times(block)
-        times = times if block.stride == 1 else [time // block.stride for time in times]
+        if block.stride != 1 and not row_math.times_whole_rows(self._attempt.start.framework):
+            times = [time // block.stride for time in times]
         self._step_times += times
         del self._step_times[:-10_000]
         if self._details:
@@ -105,6 +106,8 @@ class Publisher(Listener):
             # What trails the last step would repeat that step's keys with a sliver of their time.
             values = {k: v for k, v in values.items() if not k.startswith(("timers/train/", "data/train/"))}
         elif times := sorted(self._step_times):
+            if metrics.STEP_TIME in values and row_math.times_whole_rows(attempt.start.framework):
+                values[metrics.STEP_TIME] *= attempt.ledger.steps / attempt.ledger.rows
             middle = times[(len(times) - 1) // 2]
             values[metrics.STEP_DEVIATION] = sum([abs(each - middle) for each in times]) / len(times) / 1e6
             if (remaining := remaining_time(account)) is not None:

@@ -79,7 +79,8 @@ def _ray(report: Figures, width: int) -> list[Line]:
     parts = [
         f"{key.removesuffix('_total_seconds')} {duration(value)}"
         for key, value in figures.items()
-        if key.endswith("_total_seconds")
+        # The table of input has the waits and the time between them, as training met them.
+        if key.endswith("_total_seconds") and not key.startswith(("blocked", "training", "first_batch"))
     ]
     if "spilled_bytes" in figures:
         parts.append(f"spilled {byte_size(figures['spilled_bytes'])}")

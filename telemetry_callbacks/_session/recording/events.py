@@ -99,6 +99,7 @@ class Occurrence(_Unmarked):
     name: str
     message: str
     detail: str = ""
+    seconds: float = 0.0  # of one that lasted
 
 
 class Alive(_Unmarked):

@@ -213,7 +213,9 @@ class Recorder:
                 windows.add_logged_losses(self._steps_before_loss(), event.values)
             case Occurrence():
                 at = self.at(self.progress_ns)
-                self._out.append(Event(at, self.step, event.name, event.message, detail=event.detail))
+                self._out.append(
+                    Event(at, self.step, event.name, event.message, 0, event.detail, event.seconds)
+                )
             case StepValues():
                 self._write_scalars(windows.evaluated.take() | numbers_in(event.values), epoch=False)
             case EpochEnd():
