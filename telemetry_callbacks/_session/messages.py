@@ -73,5 +73,4 @@ class Snapshot:
     timer_seconds: Mapping[str, float] = field(default_factory=dict)  # the built-in timers
     carried: Carried | None = None  # the run's totals, as of the latest request for them
     summary: Record | None = None  # as sinks get it, but of the run so far; only on request
-    earlier_traces: int = 0  # those that the run's earlier attempts kept
     stage: StageTotals | None = None  # of a stage that has ended

@@ -125,6 +125,7 @@ class Session:
             self._check_abandonment,
             self.guard,
         )
+        self.traces = self._worker.traces
         self.free_read_values = self._worker.free_read_values
         self.bursts = self._worker.bursts
         self._sampler = Sampler(options, self.world, post, self.guard)
@@ -161,14 +162,6 @@ class Session:
     @property
     def is_restored(self) -> bool:
         return self._restored is not None
-
-    @property
-    def slowdowns(self) -> int:
-        return self._worker.slowdowns
-
-    @property
-    def earlier_traces(self) -> int:
-        return self._worker.snapshot.earlier_traces
 
     def keep_file(self, name: str, content: bytes) -> None:
         """In the run's folder, without waiting for it."""

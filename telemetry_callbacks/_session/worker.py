@@ -31,6 +31,7 @@ from .peers import DROPPED_MESSAGES, Alone, Peers, Stuck
 from .recording.recorder import Recorder
 from .recording.timeline import Timeline
 from .recording.values import ValueReader
+from .traces.desk import TraceDesk
 
 TICK_SECONDS = 0.5
 _BEAT_AFTER = 100_000  # a shorter open row is not worth a line
@@ -62,6 +63,7 @@ class Worker:
         self._recorder = Recorder(timeline.events, origin_ns, options.timer_log_level, self._reader, guard)
         self.bursts = BurstScheduler(timeline, options.find_causes, guard)
         self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard)
+        self.traces = TraceDesk(timeline, journal, guard)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
         self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)
@@ -174,12 +176,15 @@ class Worker:
         self._exchange()
         self._answer_requests()
         self._find_causes()
+        with self._guard("Following a trace"):
+            self._follow_traces()
         moved, self._moved = self._moved, False
         if self._hangs is not None:
             here = Stuck(self._recorder.step, self._recorder.state)
             is_first = self._launch is not None and here.step == self._launch.start_step
             at = self._where()[0]
-            if hang := self._hangs.check(moved, at, self._rank, here, self._peers, is_first_step=is_first):
+            is_fine = self.traces.explains_standstill(moved) or moved
+            if hang := self._hangs.check(is_fine, at, self._rank, here, self._peers, is_first_step=is_first):
                 self._keep_own([hang])
         if not moved:
             self._on_standstill()
@@ -190,9 +195,18 @@ class Worker:
     def _find_causes(self, *, is_last: bool = False) -> None:
         if self._run is not None and self._run.slowdowns != self._peers.bulletin.slowdowns:
             self._peers.announce(slowdowns=self._run.slowdowns)
-            self.snapshot = replace(self.snapshot, earlier_traces=self._run.earlier_traces)
         with self._guard("Finding causes"):
             self._keep_own(self._causes.update(self._rank, self.slowdowns, is_last=is_last))
+
+    def _follow_traces(self) -> None:
+        launch, run = self._launch, self._run
+        if launch is None:
+            return
+        if run is not None:
+            slowdowns = run.slowdowns if self._options.trace_on_slowdown else 0
+            if order := self.traces.next_order(launch.start, slowdowns, lambda: run.earlier_traces):
+                self._peers.announce(trace=order)
+        self._keep_own(self.traces.follow(self._peers, launch.start, self._where()[0]))
 
     def _where(self) -> tuple[int, int]:
         return self._recorder.at(self._timeline.now_ns()), self._recorder.step
@@ -200,6 +214,7 @@ class Worker:
     def _drain(self, *, without_device: bool = False) -> None:
         now = self._timeline.now_ns()
         records = self._recorder.drain(without_device=without_device)
+        self.traces.see_rows(records)
         self._moved |= self._recorder.moved
         records, self._posted = records + self._posted + self._wall_clock.check(self._recorder.step), []
         if self._recorder.first_step is None:
@@ -318,6 +333,8 @@ class Worker:
         self._read_inbox()
         self._drain(without_device=True)
         self._find_causes(is_last=True)
+        patience = 0.3 if closing.status == "completed" else 0.0
+        self._keep_own(self.traces.finish(self._where()[0], closing.until(patience)))
         end = End(
             closing.status,
             self._recorder.open_row(0),

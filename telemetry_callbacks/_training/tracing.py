@@ -1,163 +1,251 @@
-"""`trace_on_slowdown`: a few steps of the framework's own profiler. A profiler of the user's comes first."""
+"""The training thread's part in a trace: it starts, stops and exports. The job's own profiler comes first."""
 
 from __future__ import annotations
 
-import gc
-import gzip
+import atexit
+import contextlib
+import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from .._core.alert_names import TRACE
-from .._core.categories import CUSTOM_PREFIX
-from .._core.patches import Patches, around
+from .._core.patches import Patches
+from .._interop.traces import UNFINISHED_STEP
+from .._platform.probes.cuda import is_capturing
 from .._platform.probes.identity import started_jax_devices
-from .._session.recording.events import Occurrence
+from .._platform.probes.profilers import FrameworkProfiler, JaxProfiler, TorchProfiler
 from .._session.session import Session
+from .._session.traces.orders import Exported, Refused, TraceOrder
 
-_STEPS = 3
-_MAX_TRACES = 3
-_PHASE = f"{CUSTOM_PREFIX}trace_on_slowdown"
-_YIELDED = "The job uses a profiler of its own, so trace_on_slowdown keeps no trace."
-_UNSAFE = "This version's profiler differs, so trace_on_slowdown keeps no trace."
-
-
-class _Torch:
-    def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-
-    def watch(self, patches: Patches, before_another: Callable[[], None]) -> bool:
-        module = self._torch.autograd.profiler
-        entries = (
-            (module.profile, "_prepare_trace"),
-            (module.emit_nvtx, "__enter__"),
-            (module.emit_itt, "__enter__"),
-        )
-        return all(patches.wrap(kind, name, around(before_another), _UNSAFE) for kind, name in entries)
-
-    def is_taken(self) -> bool:
-        """One that has a schedule may be idle now, or warming up, and neither shows in torch's state."""
-        kinds = (self._torch.profiler.profile, self._torch.autograd.profiler.profile)
-        is_on = self._torch.autograd._profiler_enabled()
-        return is_on or any(issubclass(type(each), kinds) for each in gc.get_referrers(*kinds))
-
-    def start(self, folder: Path) -> None:
-        self._profile = self._torch.profiler.profile()
-        self._profile.start()
-
-    def stop(self, folder: Path) -> bytes:
-        profile, self._profile = self._profile, None
-        profile.stop()
-        profile.export_chrome_trace(str(folder / "trace.json"))
-        return gzip.compress((folder / "trace.json").read_bytes(), 1)
+_YIELDED = "The job uses a profiler of its own."
+_OTHER_FIT = "Another fit in this process is being traced."
+_NO_PROFILER = "A trace needs torch or JAX."
+_UNKNOWN_PROFILER = "This version's profiler differs from those we know."
+_FAILED = "The profiler failed. The job's log says how."
+_NO_STEP = "Evaluations come too often for a whole step to be traced."
+_ENDED = "The fit ended during the trace."
 
 
-class _Jax:
-    def __init__(self) -> None:
-        self._profiler = sys.modules["jax"].profiler
-        self._state = sys.modules["jax._src.profiler"]._profile_state
-
-    def watch(self, patches: Patches, before_another: Callable[[], None]) -> bool:
-        """Each way to start a trace takes this lock first, also by a name imported before the fit."""
-        lock = self._state.lock
-
-        class Announced:
-            def __enter__(self) -> None:
-                before_another()
-                lock.acquire()
-
-            def __exit__(self, *_: object) -> None:
-                lock.release()
-
-        patches.shadow(self._state, "lock", Announced())
-        return True
-
-    def is_taken(self) -> bool:
-        return self._state.profile_session is not None
-
-    def start(self, folder: Path) -> None:
-        options = self._profiler.ProfileOptions()
-        options.python_tracer_level = 0  # it would take the place of the job's `sys.setprofile`
-        self._profiler.start_trace(str(folder), profiler_options=options)
-
-    def stop(self, folder: Path) -> bytes:
-        self._profiler.stop_trace()
-        return next(folder.rglob("*.trace.json.gz")).read_bytes()
+@dataclass
+class _Running:
+    order: TraceOrder
+    profiler: FrameworkProfiler
+    patches: Patches
+    first_step: int | None  # None while it warms up
+    restarts: int
+    thread: int = field(default_factory=threading.get_ident)
+    mark: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # of the present step
+    is_superseded: bool = False  # by a profiler that the job started on another thread
 
 
-class SlowdownTrace:
-    """For rank zero's training thread."""
+class Tracer:
+    """Carries out the orders of the session's `TraceDesk`. For the training thread, except where it says."""
 
-    def __init__(self, session: Session, backend: object, patches: Patches) -> None:
-        self._session, self._guard = session, session.guard
-        self._slowdowns = self._traces = self._first_step = 0
-        self._folder: tempfile.TemporaryDirectory[str] | None = None  # while a trace is running
-        self._is_ours = False
-        self._profiler: _Torch | _Jax | None = None
-        if backend == "jax" or (session.framework == "loop" and started_jax_devices()):
-            self._profiler = _Jax()
-        elif backend != "tensorflow" and "torch" in sys.modules:
-            self._profiler = _Torch()
-        if self._profiler is None:
-            self._guard.note("trace_on_slowdown needs torch or JAX, so it keeps no trace.")
-        elif self._profiler.is_taken():
-            self._give_up(_YIELDED)
-        elif not self._profiler.watch(patches, self._yield):
-            self._profiler = None
+    # A process has one profiler. The lock keeps the job's other threads out while ours starts or stops.
+    _lock = threading.RLock()
+    _active: ClassVar[Tracer | None] = None
+
+    def __init__(self, session: Session) -> None:
+        self.desk = session.traces
+        self._session, self._timeline, self._guard = session, session.timeline, session.guard
+        self._running: _Running | None = None
+        self._answered: TraceOrder | None = None
+        self._put_off: _Running | None = None  # by an evaluation
+        self._is_acting = False
+        self._backend: object = None
+        self._device: Any = None
+        Tracer.stop_if_left()
+
+    @classmethod
+    def stop_if_left(cls) -> None:
+        """A fit that another thread closed has left its profiler on, for the thread that started it."""
+        if cls._active is not None and cls._active._session.closed:
+            cls._active.close(keep=False)
+
+    @classmethod
+    def forget_in_child(cls) -> None:
+        """A loader worker that is forked during a trace would record its operators as long as it lives."""
+        cls._lock = threading.RLock()
+        tracer, cls._active = cls._active, None
+        if tracer is not None and (running := tracer._running) is not None:
+            tracer._running = None
+            if running.thread == threading.get_ident():
+                with tracer._guard.outside("Leaving a trace"):
+                    running.profiler.let_go(in_child=True)
+
+    def begin(self, backend: object, device: Any) -> None:
+        self._backend, self._device = backend, device
 
     def after_step(self, step: int) -> None:
-        if self._folder is not None:
-            if step >= self._first_step + _STEPS:
-                self.stop()
-        elif self._session.slowdowns > self._slowdowns and self._profiler is not None:
-            self._slowdowns = self._session.slowdowns
-            self._as_ours(lambda: self._start(step))
+        """While the desk has an order."""
+        order, running = self.desk.order, self._running
+        if order is None or order is self._answered or step < order.start or is_capturing():
+            return
+        if running is None:
+            with self._acting(order):
+                self._start(order, step)
+        elif running.is_superseded or step >= (running.first_step or step) + order.steps:
+            with self._acting(order):
+                self._stop(_YIELDED, job_goes_on=True, at_step_end=True)
+        else:
+            with self._lock, self._guard.outside("Tracing"):
+                running.first_step = running.first_step or step
+                self._mark_next_step(step)
 
-    def stop(self) -> None:
-        if self._folder is not None:
-            self._as_ours(self._stop)
+    def before_evaluation(self) -> None:
+        """It may be long, and would fill the memory with events. A trace with no step yet starts anew."""
+        if (running := self._running) is not None:
+            reason = _YIELDED if running.is_superseded else _NO_STEP if running.restarts > 1 else None
+            with self._acting(running.order):
+                self._stop(reason, job_goes_on=True)
 
-    def _as_ours(self, action: Callable[[], None]) -> None:
-        timeline = self._session.timeline
-        frame, self._is_ours = timeline.enter(_PHASE), True
+    def after_evaluation(self) -> None:
+        if self._put_off is not None and self._running is None and not self._session.closed:
+            self.after_step(self._timeline.step)
+
+    def close(self, *, keep: bool) -> None:
+        """On any thread. Without `keep`, it waits for no device, which may hang after a failure."""
+        running = self._running
+        if running is not None and not self._is_acting and self._may_stop(running):
+            with self._acting(running.order):
+                self._stop(_ENDED, keep=keep)
+
+    @contextlib.contextmanager
+    def _acting(self, order: TraceOrder) -> Iterator[None]:
+        """Book the time as ours, and let no fault of a profiler reach the job."""
+        is_training = threading.get_ident() == self._timeline.thread
+        frame = self._timeline.enter(order.category) if is_training else None
         try:
-            with self._guard.outside("Tracing a slowdown") as shield:
-                action()
+            with self._lock:
+                self._is_acting = True
+                try:
+                    with self._guard.outside("Tracing") as shield:
+                        yield
+                finally:
+                    self._is_acting = False
             if shield.error is not None:
-                self._profiler = None
+                self._answer(Refused(order, _FAILED))
         finally:
-            self._is_ours = False
-            timeline.leave(frame)
+            if frame is not None:
+                self._timeline.leave(frame)
 
-    def _start(self, step: int) -> None:
-        assert self._profiler is not None
-        if self._traces + self._session.earlier_traces < _MAX_TRACES:
-            folder = tempfile.TemporaryDirectory(prefix="telemetry-trace-", ignore_cleanup_errors=True)
-            self._profiler.start(Path(folder.name))
-            self._folder, self._first_step = folder, step
-            self._traces += 1
+    def _start(self, order: TraceOrder, step: int) -> None:
+        earlier, self._put_off = self._put_off, None
+        restarts = earlier.restarts + 1 if earlier is not None and earlier.order is order else 0
+        with contextlib.ExitStack() as unless_started:
+            patches = unless_started.enter_context(Patches(self._guard))
+            profiler = self._choose_profiler()
+            reason = _NO_PROFILER if profiler is None else self._why_not(profiler, patches, order)
+            if profiler is None or reason:
+                self._answer(Refused(order, reason))
+                return
+            self._session.bursts.pause()
+            unless_started.callback(self._session.bursts.resume)
+            self._wait_for_device()
+            profiler.start(stacks=order.stacks)
+            unless_started.pop_all()
+        warms_up = order.warm_up and not restarts
+        self._running = _Running(order, profiler, patches, None if warms_up else step, restarts)
+        Tracer._active = self
+        if not warms_up:
+            self._mark_next_step(step)
 
-    def _stop(self) -> None:
-        folder, self._folder, timeline = self._folder, None, self._session.timeline
-        assert folder is not None and self._profiler is not None
-        with folder:
+    def _why_not(self, profiler: FrameworkProfiler, patches: Patches, order: TraceOrder) -> str:
+        """The watch comes first, so that no profiler of the job's can start unseen after the check."""
+        if Tracer._active is not None:
+            return _OTHER_FIT
+        if not profiler.watch(patches, self._before_another):
+            return _UNKNOWN_PROFILER
+        return _YIELDED if profiler.is_taken() or (order.stacks and sys.getprofile()) else ""
+
+    def _choose_profiler(self) -> FrameworkProfiler | None:
+        is_torchs = "torch" in sys.modules and type(self._device).__module__ == "torch"
+        is_jax_loop = self._session.framework == "loop" and not is_torchs and started_jax_devices()
+        if self._backend == "jax" or is_jax_loop:
+            return JaxProfiler()
+        return (
+            TorchProfiler(self._device) if self._backend != "tensorflow" and "torch" in sys.modules else None
+        )
+
+    def _mark_next_step(self, step: int) -> None:
+        if (running := self._running) is not None:
+            running.mark.close()
+            running.mark.enter_context(running.profiler.mark(f"ProfilerStep#{step + 1}"))
+
+    def _stop(
+        self, reason: str | None, *, keep: bool = True, job_goes_on: bool = False, at_step_end: bool = False
+    ) -> None:
+        """`reason` is given if no step was traced. With none, the order stays open."""
+        running, self._running = self._running, None
+        if running is None:
+            return
+        order, profiler, folder = running.order, running.profiler, None
+        with contextlib.ExitStack() as afterwards:
+            afterwards.enter_context(running.patches)
+            afterwards.callback(self._session.bursts.resume)
+            Tracer._active = None
             try:
-                if timeline.device is not None:
-                    timeline.device.synchronize()
+                keep = keep and not running.is_superseded and self._has_steps(running)
+                with running.mark:
+                    if keep and not at_step_end:
+                        running.mark.enter_context(profiler.mark(UNFINISHED_STEP))
+                if keep:
+                    self._wait_for_device()
+                    folder = tempfile.mkdtemp(prefix="telemetry-trace-")
             finally:
-                content = self._profiler.stop(Path(folder.name))
-        if timeline.step > self._first_step:
-            name = f"traces/step-{self._first_step}.json.gz"
-            self._session.keep_file(name, content)
-            message = f"A trace of steps {self._first_step + 1:,} to {timeline.step:,} is in {name}."
-            timeline.append(Occurrence(TRACE, message, name))
+                if running.is_superseded:
+                    profiler.let_go(in_child=False)
+                else:
+                    self._export(profiler, folder, job_goes_on)
+        if folder is not None and running.first_step is not None:
+            is_on_cpu = isinstance(profiler, TorchProfiler) and not profiler.uses_device
+            steps = self._timeline.step - running.first_step
+            self._answer(Exported(order, folder, running.first_step, steps, is_on_cpu))
+        elif reason is not None:
+            self._answer(Refused(order, reason))
+        else:
+            self._put_off = running
 
-    def _yield(self) -> None:
-        if not self._is_ours and self._profiler is not None:
-            self.stop()
-            self._give_up(_YIELDED)
+    def _export(self, profiler: FrameworkProfiler, folder: str | None, job_goes_on: bool) -> None:
+        with contextlib.ExitStack() as unless_exported:
+            if folder is not None:
+                unless_exported.callback(shutil.rmtree, folder, ignore_errors=True)
+            profiler.stop(folder, job_goes_on=job_goes_on and folder is not None)
+            unless_exported.pop_all()
 
-    def _give_up(self, why: str) -> None:
-        self._profiler = None
-        self._guard.note(why)
+    def _before_another(self, ends_our_session: bool) -> None:
+        """On any thread. It cannot wait for the training thread, which may be waiting for it."""
+        with self._lock:
+            running = self._running
+            if running is None or self._is_acting:
+                return
+            if not self._may_stop(running):
+                running.is_superseded |= ends_our_session
+                return
+            with self._acting(running.order):
+                self._stop(_YIELDED, keep=False)
+
+    def _may_stop(self, running: _Running) -> bool:
+        return running.profiler.stops_on_any_thread or running.thread == threading.get_ident()
+
+    def _has_steps(self, running: _Running) -> bool:
+        return running.first_step is not None and self._timeline.step > running.first_step
+
+    def _wait_for_device(self) -> None:
+        if self._timeline.device is not None:
+            self._timeline.device.synchronize()
+
+    def _answer(self, answer: Exported | Refused) -> None:
+        if answer.order is not self._answered:
+            self._answered = answer.order
+            self.desk.answers.append(answer)
+            self._session.wake()
+
+
+atexit.register(Tracer.stop_if_left)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Tracer.forget_in_child)

@@ -37,7 +37,7 @@ from .preemption import Preemption
 from .progress import Progress
 from .results import BatchResult, StepCorrection
 from .tensors import snapshot
-from .tracing import SlowdownTrace
+from .tracing import Tracer
 from .windows import WindowChores
 
 FETCH = tl.DATA  # the activity of waiting for the next batch
@@ -101,7 +101,7 @@ class Training:
         )
         self._job = Job(0)
         self._device = DeviceIdentity()
-        self._trace: SlowdownTrace | None = None
+        self._tracer = Tracer(session)
         self._collectives: CollectiveWatch | None = None
         self._batch: Frame | None = None
         self._evaluation: Frame | None = None  # the outermost
@@ -140,9 +140,7 @@ class Training:
         self._checked_step = job.step
         if self._options.save_on_preemption is not None or self._loop_asks_to_stop:
             self._preemption.listen(job.last_save)
-        if self._options.trace_on_slowdown and session.world.rank == 0:
-            with self._guard.outside("Preparing trace_on_slowdown"):
-                self._trace = SlowdownTrace(session, settings.get("backend"), self._patches)
+        self._tracer.begin(settings.get("backend"), job.device)
         if self.progress.ranks > 1:
             self._watch_other_ranks(job)
 
@@ -291,8 +289,8 @@ class Training:
             progress.step = timeline.step = step
             if step >= progress.window_end and not self._job.logs_after_step:
                 self._chores.end_window()
-            if self._trace is not None:
-                self._trace.after_step(step)
+            if self._tracer.desk.order is not None:
+                self._tracer.after_step(step)
         if result.logged:
             self._check_losses(result.logged)
         if self._preemption.agreement is not None and self._job.last_save is None:
@@ -370,6 +368,10 @@ class Training:
             return None
         if state == CHECKPOINT_SAVE and self._timeline.stack[-1][0] == CHECKPOINT_SAVE:
             return None
+        if state == EVALUATION:
+            self._tracer.before_evaluation()
+        elif state == CHECKPOINT_SAVE and self.progress.is_stopping:
+            self._tracer.close(keep=False)
         frame = self._timeline.enter(tl.DATA if state == DATA_LOADING else state)
         if state == CHECKPOINT_SAVE and self._save is None:
             self._save = frame, sys.exc_info()[1]
@@ -384,6 +386,8 @@ class Training:
             self._inputs.end_evaluation_batch(counted=self._session.begun)
             self._evaluation, self.progress.evaluating = None, False
         self._timeline.leave(frame)
+        if frame[0] == EVALUATION and self._evaluation is None:
+            self._tracer.after_evaluation()
         if self._save is not None and frame is self._save[0]:
             error, earlier, self._save = sys.exc_info()[1], self._save[1], None
             # The last save after a notice leaves by SystemExit once it is whole.
@@ -418,8 +422,7 @@ class Training:
     def _finish(self, status: Ending | None) -> None:
         try:
             self._amounts.stop_counting_flops()
-            if self._trace is not None and self._tools.on_training_thread():
-                self._trace.stop()
+            self._tracer.close(keep=status == "completed")
             if status is not None:
                 if self._save is not None:
                     message = "The attempt ended in the middle of a save."

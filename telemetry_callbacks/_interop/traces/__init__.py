@@ -3,3 +3,6 @@
 `decoding` turns a file into events, `trace` sorts them by device and thread, and `summary` adds them up.
 Times are microseconds until `summary` gives seconds.
 """
+
+# A job that has to stop its trace between two step ends puts a span of this name into the open step.
+UNFINISHED_STEP = "ProfilerStep#unfinished"

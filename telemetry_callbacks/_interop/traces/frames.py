@@ -71,7 +71,9 @@ def frame_to_blame(call_stack: str) -> str | None:
 def running_functions(frames: Spans[str], window: Window) -> Spans[Function]:
     """The function that answers for each instant of one thread."""
     known = {frame: function for frame in set(frames.labels) if (function := function_of(frame))}
-    kept = Spans((start, end, known[frame]) for start, end, frame in frames if frame in known)
+    kept = Spans(
+        (start, end, known[frame]) for start, end, frame in frames.where(map(known.get, frames.labels))
+    )
     return Spans(innermost(_without_calls_into_libraries(kept.in_order(), window)))
 
 

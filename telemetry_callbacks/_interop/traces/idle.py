@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .frames import Function, running_functions
-from .spans import Spans, Window, innermost, outermost, union
+from .spans import Cover, Spans, Window, innermost, outermost, union
 from .trace import HostThread, Trace, TracedDevice
 
 INPUT, SYNC, OPERATOR, PYTHON, QUEUED, UNKNOWN = "input", "sync", "operator", "python", "queued", "unknown"
@@ -29,12 +29,7 @@ class Activity(NamedTuple):
     name: str = ""
 
 
-class IdleSpan(NamedTuple):
-    start: float
-    end: float
-    activity: Activity
-    function: Function | None
-
+IdleSpan = tuple[float, float, Activity, Function | None]
 
 _IN_PYTHON, _WAS_QUEUED, _NOT_KNOWN = Activity(PYTHON), Activity(QUEUED), Activity(UNKNOWN)
 
@@ -55,15 +50,37 @@ class ThreadActivity:
         fetches = set(filter(_FETCH.match, {*thread.annotations.labels, *thread.operators.labels}))
         calls.extend(Spans(span for span in thread.annotations if span[2] in fetches))
         known = {name: Activity(INPUT if name in fetches else OPERATOR, name) for name in set(calls.labels)}
-        return Spans((start, end, known[name]) for start, end, name in outermost(calls.in_order()))
-
-    @functools.cached_property
-    def annotations(self) -> Spans[str]:
-        return Spans(innermost(self._thread.annotations.in_order()))
+        outer = outermost(calls.in_order())
+        return Spans(zip(outer.starts, outer.ends, map(known.__getitem__, outer.labels), strict=True))
 
     @functools.cached_property
     def functions(self) -> Spans[Function]:
         return running_functions(self._thread.frames, self._window)
+
+    def spans(self, start: float, end: float) -> list[IdleSpan]:
+        """Cut the time from `start` to `end` wherever the call, the annotation or the function changes."""
+        (call_ends, calls), (note_ends, notes), (function_ends, functions) = self._covers
+        call, note = bisect_right(call_ends, start), bisect_right(note_ends, start)
+        function = bisect_right(function_ends, start)
+        spans: list[IdleSpan] = []
+        while True:
+            stop = min(call_ends[call], note_ends[note], function_ends[function], end)
+            spans.append((start, stop, calls[call] or notes[note] or _IN_PYTHON, functions[function]))
+            if stop == end:
+                return spans
+            start = stop
+            while call_ends[call] <= start:
+                call += 1
+            while note_ends[note] <= start:
+                note += 1
+            while function_ends[function] <= start:
+                function += 1
+
+    @functools.cached_property
+    def _covers(self) -> tuple[Cover[Activity], Cover[Activity], Cover[Function]]:
+        annotations = innermost(self._thread.annotations.in_order())
+        in_python = Spans((start, end, Activity(PYTHON, name)) for start, end, name in annotations)
+        return self.calls.cover(), in_python.cover(), self.functions.cover()
 
     def syncs(self, is_jax: bool) -> Iterator[tuple[float, float, Activity]]:
         """The calls that may wait for the device, each named after the operator that made it."""
@@ -73,11 +90,10 @@ class ThreadActivity:
             places += [(thread.operators, _JAX_SYNC), (thread.frames, _JAX_SYNC)]
         for spans, pattern in places:
             names = {name for name in set(spans.labels) if pattern.match(name[:200])}
-            for start, end, name in spans if names else ():
-                if name in names:
-                    index = self.calls.index_at((start + end) / 2)
-                    caller = name.rpartition(" ")[2] if index is None else self.calls.labels[index].name
-                    yield start, end, Activity(SYNC, caller)
+            for start, end, name in spans.where(map(names.__contains__, spans.labels)) if names else ():
+                index = self.calls.index_at((start + end) / 2)
+                caller = name.rpartition(" ")[2] if index is None else self.calls.labels[index].name
+                yield start, end, Activity(SYNC, caller)
 
 
 class HostActivity:
@@ -104,60 +120,40 @@ class HostActivity:
                 if index < len(busy):
                     end, following = min(end, busy.starts[index]), busy.labels[index]
                     launched_at, launcher = queued_since[following], device.launched_by[following]
+                host_end = min(end, launched_at)
+                if start < host_end:
+                    spans = self._host_spans(start, host_end, launcher)
+                    sync = self._syncs.index_at(drained)
+                    yield from spans if sync is None else self._after_sync(spans, sync, drained)
+                    start = host_end
                 if start < end:
-                    yield from self._gap(start, end, drained, launched_at, launcher)
+                    yield start, end, _WAS_QUEUED, None
 
-    def _gap(
-        self, start: float, end: float, drained: float, launched_at: float, launcher: str | None
-    ) -> Iterator[IdleSpan]:
-        host_end = max(start, min(end, launched_at))
-        if host_end > start:
-            sync, lead = self._sync_at(drained)
-            for span in self._host_spans(start, host_end, launcher):
-                # Without the sync, the host would have been ahead by the time that it waited there.
-                covered = min(span.end, drained + lead)
-                if sync is not None and span.activity.kind != INPUT and covered > span.start:
-                    yield span._replace(end=covered, activity=sync)
-                    span = span._replace(start=covered)
-                if span.end > span.start:
-                    yield span
-        if end > host_end:
-            yield IdleSpan(host_end, end, _WAS_QUEUED, None)
+    def _after_sync(self, spans: list[IdleSpan], sync: int, drained: float) -> Iterator[IdleSpan]:
+        """Without the sync, the host would have been ahead by the time that it waited there."""
+        until = drained + (drained - self._syncs.starts[sync])
+        for start, end, activity, function in spans:
+            if activity.kind != INPUT and start < until:
+                yield start, min(end, until), self._syncs.labels[sync], function
+                start = until
+            if start < end:
+                yield start, end, activity, function
 
-    def _sync_at(self, drained: float) -> tuple[Activity | None, float]:
-        index = self._syncs.index_at(drained)
-        return (
-            (None, 0.0) if index is None else (self._syncs.labels[index], drained - self._syncs.starts[index])
-        )
-
-    def _host_spans(self, start: float, end: float, launcher: str | None) -> Iterator[IdleSpan]:
+    def _host_spans(self, start: float, end: float, launcher: str | None) -> list[IdleSpan]:
         """Follow the thread that launches the next work while it is in a call, and else the main thread."""
         main = self.main
         if main is None:
-            yield IdleSpan(start, end, _NOT_KNOWN, None)
-        elif launcher is None or self.threads[launcher] is main:
-            yield from _spans_of(main, start, end)
-        else:
-            other = self.threads[launcher]
-            for since, until, call in other.calls.pieces(start, end):
-                if call is None:
-                    yield from _spans_of(main, since, until)
-                    continue
-                for first, last, function in other.functions.pieces(since, until):
-                    pieces = [(first, last, function)] if function else main.functions.pieces(first, last)
-                    yield from (IdleSpan(begin, stop, call, caller) for begin, stop, caller in pieces)
-
-
-def _spans_of(thread: ThreadActivity, start: float, end: float) -> Iterator[IdleSpan]:
-    for since, until, function in thread.functions.pieces(start, end):
-        for first, last, call in thread.calls.pieces(since, until):
-            if call is not None:
-                yield IdleSpan(first, last, call, function)
-                continue
-            for begin, stop, annotation in thread.annotations.pieces(first, last):
-                yield IdleSpan(
-                    begin, stop, Activity(PYTHON, annotation) if annotation else _IN_PYTHON, function
+            return [(start, end, _NOT_KNOWN, None)]
+        if launcher is None or self.threads[launcher] is main:
+            return main.spans(start, end)
+        spans = []
+        for since, until, call, function in self.threads[launcher].spans(start, end):
+            for first, last, activity, caller in main.spans(since, until):
+                is_in_call = call.kind == OPERATOR
+                spans.append(
+                    (first, last, call, function or caller) if is_in_call else (first, last, activity, caller)
                 )
+        return spans
 
 
 def _earliest_launch_from(device: TracedDevice) -> Sequence[float]:

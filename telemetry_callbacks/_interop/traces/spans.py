@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from array import array
 from bisect import bisect_left, bisect_right
@@ -10,6 +12,7 @@ from typing import Generic, TypeVar
 
 _Label = TypeVar("_Label")
 Window = tuple[float, float]
+Cover = tuple[Sequence[float], list[_Label | None]]
 
 
 class Spans(Generic[_Label]):
@@ -18,8 +21,11 @@ class Spans(Generic[_Label]):
     def __init__(self, spans: Iterable[tuple[float, float, _Label]] = ()) -> None:
         self.starts, self.ends = array("d"), array("d")
         self.labels: list[_Label] = []
-        for span in spans:
-            self.add(*span)
+        add_start, add_end, add_label = self.starts.append, self.ends.append, self.labels.append
+        for start, end, label in spans:
+            add_start(start)
+            add_end(end)
+            add_label(label)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -40,9 +46,8 @@ class Spans(Generic[_Label]):
     def order(self) -> list[int]:
         """The indexes by start. Of two that start together, the longer comes first, as it holds the other."""
         order = sorted(range(len(self)), key=self.starts.__getitem__)
-        if any(
-            map(operator.eq, map(self.starts.__getitem__, order), map(self.starts.__getitem__, order[1:]))
-        ):
+        starts = array("d", map(self.starts.__getitem__, order))
+        if any(map(operator.eq, starts, starts[1:])):
             order.sort(key=self.ends.__getitem__, reverse=True)
             order.sort(key=self.starts.__getitem__)
         return order
@@ -61,17 +66,16 @@ class Spans(Generic[_Label]):
         index = bisect_right(self.starts, time) - 1
         return index if index >= 0 and time <= self.ends[index] else None
 
-    def pieces(self, start: float, end: float) -> Iterator[tuple[float, float, _Label | None]]:
-        """Cut the time from `start` to `end` at the spans' edges. Between spans the label is None."""
-        for index in range(bisect_right(self.ends, start), bisect_left(self.starts, end)):
-            if self.starts[index] > start:
-                yield start, self.starts[index], None
-                start = self.starts[index]
-            stop = min(self.ends[index], end)
-            yield start, stop, self.labels[index]
-            start = stop
-        if start < end:
-            yield start, end, None
+    def cover(self) -> Cover[_Label]:
+        """All of time, in pieces: the end of each, and its label, which is None between two spans."""
+        edges = array("d", [math.inf]) * (2 * len(self) + 1)
+        edges[:-1:2], edges[1::2] = self.starts, self.ends
+        labels: list[_Label | None] = [None] * len(edges)
+        labels[1::2] = self.labels
+        return edges, labels
+
+    def where(self, is_wanted: Iterable[object]) -> Iterator[tuple[float, float, _Label]]:
+        return itertools.compress(self, is_wanted)
 
     def time_within(self, windows: Iterable[Window]) -> float:
         total = 0.0
@@ -101,7 +105,7 @@ def outermost(spans: Iterable[tuple[float, float, _Label]]) -> Spans[_Label]:
     reached = float("-inf")
     for start, end, label in spans:
         if end > reached:
-            kept.add(max(start, reached), end, label)
+            kept.add(start if start > reached else reached, end, label)
             reached = end
     return kept
 
@@ -115,7 +119,10 @@ def innermost(spans: Iterable[tuple[float, float, _Label]]) -> Iterator[tuple[fl
             outer_end, outer_label = open_spans[-1]
             if outer_end <= start:
                 open_spans.pop()
-            if (stop := min(outer_end, start)) > now:
+                stop = outer_end
+            else:
+                stop = start
+            if stop > now:
                 yield now, stop, outer_label
                 now = stop
         now = start

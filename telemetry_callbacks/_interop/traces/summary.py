@@ -13,10 +13,10 @@ import msgspec
 from ..._core.text import printable
 from .decoding import NotATraceError, read_pieces
 from .frames import Function
-from .idle import Activity, HostActivity
+from .idle import OPERATOR, Activity, HostActivity
 from .spans import Spans, Window, innermost, union
 from .step_picture import StepPicture, picture_of_a_step
-from .trace import COMMUNICATION, COMPUTE, DEVICE_COPY, HOST_COPY, MEMSET, Trace, TracedDevice, build_trace
+from .trace import COMMUNICATION, DEVICE_COPY, HOST_COPY, MEMSET, Trace, TracedDevice, Work, build_trace
 
 # The step, the process group and the name. Each rank's n-th collective under one key is the same one.
 CollectiveKey = tuple[int | None, str, str]
@@ -74,6 +74,7 @@ class TraceSummary:
     step_seconds: float
     has_stacks: bool
     has_launches: bool
+    operator_seconds: float = 0.0  # of the main thread in the steps, without its waits for input
     devices: list[DeviceSummary] = field(default_factory=list)
     kernels: CallTotals = field(default_factory=CallTotals)
     copies: CallTotals = field(default_factory=CallTotals)
@@ -105,13 +106,11 @@ def summarize_trace(
     host = HostActivity(trace, _extent(trace))
     for device in trace.devices:
         summary.devices.append(_summarize_device(trace, device, host, step_windows, with_pictures))
-        for totals, kinds in (
-            (summary.kernels, (COMPUTE, COMMUNICATION)),
-            (summary.copies, (HOST_COPY, DEVICE_COPY)),
-        ):
-            chosen = Spans((start, end, work.name) for start, end, work in device.work if work.kind in kinds)
-            totals.add(_totals(chosen, chosen.labels))
+        _add_work(device, summary)
     if not trace.devices:
+        calls = host.main.calls if host.main else ()
+        operators = Spans(span for span in calls if span[2].kind == OPERATOR)
+        summary.operator_seconds = operators.time_within(step_windows) / 1e6
         summary.host_collectives = _host_collectives(trace)
         summary.host_picture = picture_of_a_step(trace, None, host) if with_pictures else None
     return summary
@@ -131,6 +130,17 @@ def _totals(spans: Iterable[tuple[float, float, str]], calls: Iterable[str]) -> 
     for start, end, name in spans:
         seconds[name] += (end - start) / 1e6
     return totals
+
+
+def _add_work(device: TracedDevice, summary: TraceSummary) -> None:
+    times: dict[Work, float] = defaultdict(float)
+    for start, end, work in device.work:
+        times[work] += end - start
+    for work, calls in Counter(device.work.labels).items():
+        if work.kind != MEMSET:
+            totals = summary.copies if work.kind in (HOST_COPY, DEVICE_COPY) else summary.kernels
+            totals.seconds[work.name] += times[work] / 1e6
+            totals.calls[work.name] += calls
 
 
 def _summarize_device(
@@ -163,12 +173,10 @@ def _splitter(device: TracedDevice) -> Callable[[Sequence[Window]], TimeSplit]:
     """What a kind of work leaves exposed is what it adds to the time that the kinds before it cover."""
     kinds = [work.kind for work in device.work.labels]
     present = set(kinds)
-    covered = [union(itertools.compress(device.work, map(MEMSET.__ge__, kinds)))]
+    covered = [union(device.work.where(map(MEMSET.__ge__, kinds)))]
     for kind in (COMMUNICATION, HOST_COPY, DEVICE_COPY):
         is_new = kind in present
-        covered.append(
-            union(itertools.compress(device.work, map(kind.__ge__, kinds))) if is_new else covered[-1]
-        )
+        covered.append(union(device.work.where(map(kind.__ge__, kinds))) if is_new else covered[-1])
 
     def split(windows: Sequence[Window]) -> TimeSplit:
         times = (each.time_within(windows) / 1e6 for each in covered)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from . import UNFINISHED_STEP
 from .decoding import EventArguments, TraceEvent, TracePiece
 from .frames import frame_to_blame
 from .spans import Spans
@@ -276,6 +277,9 @@ def _steps(threads: dict[str, HostThread]) -> tuple[str | None, Spans[int]]:
                 steps.ends[-1] = start  # the time between two steps in a row belongs to the first
             steps.add(start, end, number)
     lengths = [end - start for start, end, _ in steps]
-    if len(steps) > 1 and lengths[-1] < _STUB_STEP_SHARE * min(lengths[-2], statistics.median(lengths[:-1])):
+    is_stub = len(steps) > 1 and lengths[-1] < _STUB_STEP_SHARE * min(
+        lengths[-2], statistics.median(lengths[:-1])
+    )
+    if is_stub or UNFINISHED_STEP in threads[main_thread].annotations.labels:
         steps = steps.picked(range(len(steps) - 1))
     return main_thread, steps

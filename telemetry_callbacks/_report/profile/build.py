@@ -52,7 +52,7 @@ def build_profile(traces: Sequence[TraceSummary], notes: Iterable[str] = ()) -> 
         operators=_largest_first(trace.operators for trace in traces),
         ranks=ranks,
         findings=trace_findings(devices, idle, copies, ranks, is_jax=traces[0].is_jax),
-        notes=[*notes, *_notes(traces, devices, idle, ranks)],
+        notes=[*_notes(traces, devices, idle, ranks), *notes],
     )
 
 

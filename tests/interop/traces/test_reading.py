@@ -57,7 +57,7 @@ def test_a_folder_is_read_by_rank_without_its_other_json(profile):
     Path("traces/config.json").write_text('{"learning_rate": 0.1}')
     found = profile("traces")
     assert [device["name"] for device in found["devices"]] == ["rank 0, GPU:0", "rank 1, GPU:0"]
-    assert "config.json" in found["notes"][0]
+    assert "config.json" in found["notes"][-1]
 
 
 def test_a_trace_is_read_from_a_url(profile):

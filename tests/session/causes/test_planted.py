@@ -1,8 +1,6 @@
 """Planted faults, in real jobs with real time. The benchmark has the whole list."""
 
 import gc
-import gzip
-import json
 import sys
 import threading
 import time
@@ -13,7 +11,7 @@ import torch
 
 from benchmarks import _planted_causes as jobs
 from benchmarks import causes
-from telemetry_callbacks import Telemetry, load_report
+from telemetry_callbacks import Telemetry
 from telemetry_callbacks._cli import main
 from telemetry_callbacks._session.causes.burst import CauseBurst
 from tests.support.accounting import journals, quiet, report
@@ -171,31 +169,3 @@ def test_a_recompile_on_jax_has_its_function_and_reason():
                 time.sleep(0.005)
     names = [c["name"] for f in report()["findings"] if f["category"] == "compilation" for c in f["causes"]]
     assert names[0] == "triple (an argument's shape changed)"
-
-
-def slowing_job(**options):
-    with Telemetry(**quiet(trace_on_slowdown=True, log_every_n_steps=10, **options)) as telemetry:
-        for step in range(200):
-            with telemetry.step(step):
-                torch.ones(4).sum()
-                time.sleep(0.01 if step < 120 else 0.05)
-
-
-def test_a_slowdown_is_traced_and_linked_from_the_page(monkeypatch):
-    monkeypatch.setattr("telemetry_callbacks._training.tracing.started_jax_devices", list)
-    slowing_job(html_report=True)
-    trace = sorted(Path("telemetry/run/traces").iterdir())[0]
-    assert any(
-        each["name"] == "aten::sum" for each in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    )
-    assert f'href="traces/{trace.name}"' in Path("telemetry/run/report.html").read_text()
-    assert load_report("telemetry/run").to_dict()["seconds"]["custom/trace_on_slowdown"] > 0
-
-
-def test_a_trace_yields_to_the_users_profiler(monkeypatch):
-    monkeypatch.setattr("telemetry_callbacks._training.tracing.started_jax_devices", list)
-    with torch.profiler.profile() as theirs:
-        slowing_job()
-    assert sum(event.name == "aten::sum" for event in theirs.events()) == 200
-    assert not Path("telemetry/run/traces").exists()
-    assert any("profiler of its own" in note for note in report()["notes"])

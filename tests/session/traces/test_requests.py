@@ -1,0 +1,115 @@
+"""`profile RUN_DIR` and `trace_on_slowdown`, on real jobs."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from telemetry_callbacks import load_report
+from telemetry_callbacks._journal.trace_request import read_request
+
+OURS = "custom/telemetry_profile"
+
+
+def calls(found, name="aten::ones"):
+    return sum(each["calls"] for each in found["operators"] if each["name"] == name)
+
+
+def test_a_job_with_no_option_gives_the_steps_that_are_asked_for_again_and_again(job):
+    job.start("steady")
+    first, second = job.profile("--steps", "5"), job.profile("--stacks", "--html", "page.html")
+    assert [len(found["traces"][0]["steps"]) for found in (first, second)] == [5, 3]
+    assert (calls(first), calls(second)) == (6, 4)  # with the step in which the profiler warms up
+    assert "no lasting slowdown" in first["notes"][-1] and "jobs.py" in Path("page.html").read_text()
+    assert "there is no rank 1" in job.profile("--ranks", "1", refused=True)
+    job.finish()
+    assert "has ended (completed)" in job.profile(refused=True)
+
+
+def test_a_jax_job_is_traced(job):
+    job.start("on_jax")
+    found = job.profile()
+    assert len(found["traces"][0]["steps"]) == 3 and calls(found, "PjitFunction(<lambda>)")
+    job.finish()
+
+
+def test_what_a_trace_costs_is_ours_and_no_stall_slowdown_or_hang(job):
+    job.start("costly_to_trace")
+    job.profile()
+    report = job.finish()
+    assert report["seconds"][OURS] > 3.1 and report["seconds"].get("stall", 0) == 0
+    assert report["step_time"]["max_seconds"] < 1 and report["events"] == []
+    assert not {OURS, "stall", "other"} & {finding["category"] for finding in report["findings"]}
+    assert sum(report["seconds"].values()) == pytest.approx(report["wall_seconds"])
+
+
+def test_a_slowdown_that_outlasts_the_trace_is_told(job):
+    job.start("slower_afterwards")
+    assert "the job is now slower" in job.profile()["notes"][-1]
+    assert any(note.startswith("After the trace at step") for note in job.finish()["notes"])
+
+
+def test_an_evaluation_is_never_traced(job):
+    job.start("evaluating_after_each_step")
+    assert len(job.profile()["traces"][0]["steps"]) == 1
+    job.finish()
+
+
+def test_ranks_trace_the_same_steps_and_one_that_waits_for_the_export_books_that_as_ours(job):
+    job.start("two_ranks")
+    found = job.profile()
+    zero, one = found["traces"]
+    assert (zero["rank"], one["rank"]) == (0, 1) and zero["steps"] == one["steps"]
+    assert (found["ranks"][0]["rank"], found["ranks"][0]["came_last"]) == (1, 3)
+    assert [trace["rank"] for trace in job.profile("--ranks", "1")["traces"]] == [1]
+    report = job.finish()
+    assert report["seconds"][OURS] > 2.9 and report["seconds"].get("straggler_wait", 0) < 1
+    assert report["stragglers"] == [] and not any("hang" in event["name"] for event in report["events"])
+
+
+def test_a_hung_job_gets_an_answer_at_once(job):
+    job.start("hanging")
+    began = time.monotonic()
+    assert "hung" in job.profile(refused=True) and time.monotonic() - began < 20
+
+
+def test_a_job_that_stands_still_unwatched_gets_an_answer_at_the_timeout(job):
+    job.start("stuck_unwatched")
+    time.sleep(1)
+    assert "may be hung" in job.profile("--timeout", "1", refused=True)
+
+
+def test_a_request_for_another_attempt_starts_nothing(job):
+    job.start("steady")
+    Path("telemetry/run/trace-request.json").write_text('{"id": 1, "attempt": 5, "ranks": [0]}')
+    time.sleep(2.5)
+    assert OURS not in job.finish()["seconds"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"steps": 10**6},
+        {"steps": "3"},
+        {"ranks": ["../x"]},
+        {"ranks": [0] * 5000},
+        {"file": "/x"},
+        {"id": 2**70},
+    ],
+)
+def test_a_request_holds_only_numbers_within_limits(change):
+    request = {"id": 1, "attempt": 5, "ranks": [0]}
+    Path("trace-request.json").write_text(json.dumps(request))
+    assert read_request(".") is not None
+    Path("trace-request.json").write_text(json.dumps(request | change))
+    assert read_request(".") is None
+
+
+def test_a_slowdown_is_traced_and_linked_from_the_page(job):
+    job.start("slowing")
+    job.wait_for("telemetry/run/traces/step-*.json.gz")
+    job.finish()
+    [trace] = Path("telemetry/run/traces").iterdir()
+    assert f'href="traces/{trace.name}"' in Path("telemetry/run/report.html").read_text()
+    assert load_report("telemetry/run").to_dict()["seconds"]["custom/trace_on_slowdown"] > 0
