@@ -6,7 +6,7 @@ from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
 from .._platform.probes.scalars import to_floats
 from .._platform.ranks.world import World
-from .._session.recording.timeline import BACKWARD, FORWARD, OPTIMIZER, PEERS, TRANSFER, Frame
+from .._session.recording.timeline import BACKWARD, COMPUTE, FORWARD, OPTIMIZER, PEERS, TRANSFER, Frame
 from .._session.session import FitStart
 from ..sinks._registry import FrameworkLoggers
 from .amounts import BatchCounts
@@ -24,6 +24,7 @@ from .training import FETCH, Training
 
 __all__ = [
     "BACKWARD",
+    "COMPUTE",
     "FETCH",
     "FORWARD",
     "OPTIMIZER",

@@ -20,7 +20,8 @@ def describe_job(trainer: Any) -> dict[str, Any]:
         "checkpoint_every_n_train_steps": state.save_steps if args.save_strategy == "steps" else None,
         "checkpoint_every_n_epochs": 1 if args.save_strategy == "epoch" else None,
         **loader_settings(loader),
-        "batch_size": trainer._train_batch_size,
+        "batch_size": getattr(trainer, "_train_batch_size", None),  # a trainer with its own loop has none
+        "generator": _generator(trainer),
     }
     # With any other dataset, a resume skips indices and reads nothing.
     if found.get("iterable_dataset") and not args.ignore_data_skip:
@@ -51,6 +52,15 @@ def _describe_ranks(trainer: Any) -> dict[str, Any]:
         "devices": max(args.world_size, args.n_gpu, len(_mapped_devices(trainer.model))),
         "data_parallel_size": data_parallel_size(trainer),
     }
+
+
+def _generator(trainer: Any) -> str | None:
+    """Name what generates the rollouts of a TRL trainer."""
+    if (use_vllm := getattr(trainer, "use_vllm", None)) is None:
+        return None
+    return (
+        "rollout_func" if getattr(trainer, "rollout_func", None) else "vllm" if use_vllm else "transformers"
+    )
 
 
 def data_parallel_size(trainer: Any) -> int:

@@ -11,6 +11,7 @@ from .._core import metrics
 from .._core.guard import guarded
 from .._training import (
     BACKWARD,
+    COMPUTE,
     FORWARD,
     OPTIMIZER,
     BatchCounts,
@@ -21,8 +22,10 @@ from .._training import (
     Training,
     around,
     detached,
+    find_frame,
     snapshot,
 )
+from ._recipes import recipe_for
 from ._settings import formula_for
 
 _Call = Callable[..., Any]
@@ -34,7 +37,11 @@ class Steps:
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
         self._training, self._trainer, self._guard = training, trainer, tools.guard
         self._tools = tools
+        self._recipe = recipe_for(training, tools, trainer)
+        self.why_no_flop_count = self._recipe.why_no_flop_count
         self._batch: Frame | None = None
+        self._tapped_ns = 0
+        self._has_own_loop = False  # the trainer makes its steps without `training_step`
         self._norms = TorchNorms(tools.options.log_norms, tools.guard)
         self._flops: _Call | None = None
         self._measured: BatchCounts | None = None
@@ -50,7 +57,12 @@ class Steps:
         self.wrap(trainer, "training_step", self._stepping, "steps are not timed")
         self.wrap(trainer.accelerator, "backward", self._going_backward, "backward counts as forward")
         self.wrap(handler, "on_substep_end", around(self._end_batch), "steps are not timed")
-        self.wrap(handler, "on_step_end", around(self._end_step), "steps are not counted")
+        self.wrap(handler, "on_step_end", around(self._end_step, self._go_on), "steps are not counted")
+        self._tapped_ns = self._tools.now_ns()
+        self._has_own_loop = find_frame("_inner_training_loop", lambda owner: owner is trainer) is None
+        with self._guard("Timing the parts of the step"):
+            self._recipe.tap()
+        self._go_on()
         if self._norms.wanted:
             self.wrap(trainer.accelerator, "clip_grad_norm_", self._keeping_norm, "there is no gradient norm")
             if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.device.type == "xla":
@@ -59,7 +71,7 @@ class Steps:
 
     def start_epoch(self) -> None:
         self._training.start_pass(self._trainer.callback_handler.train_dataloader)
-        if self._tools.options.flops_per_batch is None:
+        if self._tools.options.flops_per_batch is None and not self.why_no_flop_count:
             # Anew, since fine-tuning unfreezes layers between epochs.
             self._flops = formula_for(self._trainer, self._guard.note)
 
@@ -87,7 +99,7 @@ class Steps:
 
     def _going_backward(self, backward: _Call) -> _Call:
         def marked_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
-            self._training.mark(BACKWARD, loss)
+            self._training.mark(COMPUTE if self._has_own_loop else BACKWARD, loss)
             return backward(loss, *args, **kwargs)
 
         return marked_backward
@@ -103,7 +115,10 @@ class Steps:
 
     @guarded
     def _start_batch(self, batch: Any) -> None:
-        measured = self._measured = self._tools.count(batch)
+        if self._has_own_loop:
+            self._has_own_loop = False
+            self.abandon_batch()
+        measured = self._measured = self._recipe.count(batch)
         self._batch = self._training.start_batch(FORWARD)
         if self._flops is not None and measured is not None:
             self._measured = replace(measured, flops=self._flops(batch))
@@ -111,7 +126,7 @@ class Steps:
     @guarded
     def _end_passes(self, loss: Any) -> None:
         trainer = self._trainer
-        self._loss = loss
+        self._loss, self._measured = loss, self._recipe.recount(self._measured)
         if trainer.accelerator.sync_gradients:
             self._training.mark(OPTIMIZER)
             # After the step, the scheduler has moved on to the next step's rate.
@@ -129,9 +144,30 @@ class Steps:
     @guarded
     def _end_step(self) -> None:
         state = self._trainer.state
+        if self._has_own_loop or self._batch is None:
+            self._end_own_step()
         self._end_batch(state.global_step)
         if state.global_step == state.max_steps:
             self._measure_parameters()
+
+    def _end_own_step(self) -> None:
+        """Prepare to end a step of a trainer such as TRL's PPO, which tells only of each step's end."""
+        if self._batch is None:
+            self._training.enter(COMPUTE, self._tapped_ns)
+            self._batch = self._training.start_batch()
+        self._has_own_loop, self._measured = True, self._tools.count(None)
+        self._guard.note(
+            f"{type(self._trainer).__name__} does not call training_step, so all time from one step's end to the "
+            "next counts as the step, with its waits for input. Samples and tokens are unknown, unless "
+            "samples_per_batch and tokens_per_batch give them."
+        )
+
+    @guarded
+    def _go_on(self) -> None:
+        """Start the next step of a trainer's own loop, once the callbacks have heard of the last."""
+        state = self._trainer.state
+        if self._has_own_loop and state.global_step != state.max_steps:
+            self._batch = self._training.start_batch()
 
     def _measure_parameters(self) -> None:
         if self._norms.wanted:
