@@ -41,7 +41,8 @@ def test_names():
         "WebhookSink", "MLflowSink", "OpenTelemetrySink",
     }  # fmt: skip
     assert public(Telemetry()) == {
-        "close", "load_state_dict", "phase", "record", "run_dir", "should_stop", "state_dict", "step",
+        "close", "load_state_dict", "phase", "record", "record_completions",
+        "run_dir", "should_stop", "state_dict", "step",
         "timers", "track",
     }  # fmt: skip
     assert public(Report) == {"history", "to_dict"}

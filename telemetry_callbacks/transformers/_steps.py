@@ -157,9 +157,9 @@ class Steps:
             self._batch = self._training.start_batch()
         self._has_own_loop, self._measured = True, self._tools.count(None)
         self._guard.note(
-            f"{type(self._trainer).__name__} does not call training_step, so all time from one step's end to the "
-            "next counts as the step, with its waits for input. Samples and tokens are unknown, unless "
-            "samples_per_batch and tokens_per_batch give them."
+            f"{type(self._trainer).__name__} does not call training_step, so all time from one step's end "
+            "to the next counts as the step, with its waits for input. Samples and tokens are unknown, "
+            "unless samples_per_batch and tokens_per_batch give them."
         )
 
     @guarded
