@@ -21,9 +21,8 @@ from .._journal import storage
 from .._journal.runs import process_identity
 from .._platform.probes.cgroup import Cgroup
 from .._platform.probes.identity import DeviceIdentity
-from .._platform.ranks.agreement import Agreement
 from .._platform.ranks.mailbox import Mailbox
-from .._platform.ranks.stores import find_store, store_available
+from .._platform.ranks.stores import store_available
 from .._platform.ranks.world import World, detect_world
 from .._platform.timers import Timers, TimerTap
 from ..sinks import Record, WandbSink
@@ -35,6 +34,7 @@ from .journal import Journal
 from .labels import automatic_labels
 from .leader import Leader
 from .messages import Close, Launch, Message, Wake
+from .notices import Notices
 from .options import Options
 from .peers import Alone, Follower, Hello, Peers
 from .process import Process, UnseenError, start_up_seconds, status_after
@@ -130,8 +130,7 @@ class Session:
         self.bursts = self._worker.bursts
         self._sampler = Sampler(options, self.world, post, self.guard)
         self._sigterm = SigtermWatch(self._before_sigterm)
-        self._agreement: Agreement | None = None
-        self._noticed_at = 0.0
+        self.notices = Notices(self._sigterm, self.guard)
         # Only now, so that a fault above leaves no thread behind to report a hang.
         self._worker.start()
         Process.live.add(self)
@@ -224,39 +223,6 @@ class Session:
         self.wake()
         self._sampler.start(self.world, self._host, self._where, self._opening.is_repeat)
 
-    def divert_sigterm(self, previous: object, *, passes_on_at_once: bool) -> Agreement | None:
-        """From now on SIGTERM is a notice, upon which the ranks agree on a step to stop after."""
-        source = find_store() if self.world.size > 1 else None
-        if source is None and self.world.size > 1:
-            self.guard.warn("divert", "The ranks have no store to meet in, so they cannot stop on a notice.")
-            return None
-        agreement = self._agreement = Agreement(
-            self.world,
-            f"fit{Process.shared_fits}",
-            source.connect if source else None,
-            self.give_up_notice,
-            self.guard,
-        )
-
-        def notice() -> None:
-            self._noticed_at = self._noticed_at or _clock.current.wall()
-            agreement.notice()
-
-        if not self._sigterm.divert(notice, previous, passes_on_at_once):
-            self.guard.warn("divert", "Only a fit on the main thread can hear a notice of preemption.")
-        if Process.has_notice:
-            notice()
-        return agreement
-
-    def give_up_notice(
-        self, why: str = "The ranks could not agree on a step to stop at, so none saves."
-    ) -> None:
-        self.guard.warn("notice", why)
-        self._sigterm.stop_diverting()
-
-    def pass_sigterm_on(self) -> None:
-        self._sigterm.pass_on()
-
     def state(self) -> dict[str, Any]:
         """For a checkpoint. It waits a moment at most for the worker to bring the totals up to date."""
         is_current = self.closed or not self.begun or self.world.rank
@@ -271,7 +237,7 @@ class Session:
         if isinstance(error, UnseenError):
             self.guard.note("The fit ended early, by an exception or Ctrl-C that could not be seen.")
         kind = exits.kind_of(error) if error is not None and status == "failed" else None
-        has_stopped = self._agreement is not None and self._agreement.is_due
+        has_stopped = self.notices.has_stopped
         is_save_error = has_stopped and status == "failed" and not isinstance(error, SystemExit)
         is_signalled = self._sigterm.seen or (has_stopped and not is_save_error)
         if "preempted" in (status, kind) or (is_signalled and status != "interrupted"):
@@ -309,7 +275,7 @@ class Session:
         return before is not None and exits.may_be_killed_child(error) and Cgroup().oom_kills() > before
 
     def _exit(self, kind: ExitKind, error: str = "") -> Exit:
-        time = self._noticed_at if kind == "preempted" else 0.0
+        time = self.notices.heard_at if kind == "preempted" else 0.0
         return Exit(self.world.rank, self._host, kind, error, time or _clock.current.wall())
 
     def _close(self, closing: Close) -> None:
@@ -343,8 +309,7 @@ class Session:
                 self._launch(None, Alone())
             self.timeline.enter(tl.OTHER)
         self.timeline.mute()
-        if self._agreement is not None:
-            self._agreement.close(closing.left(0.05), has_failed=closing.status != "completed")
+        self.notices.close(closing.left(0.05), has_failed=closing.status != "completed")
         self._sampler.close(closing.left(closing.device_share))
 
     def _release(self) -> None:
@@ -353,8 +318,6 @@ class Session:
         for release in (self.timers.close, self._sigterm.remove, *self.after_close):
             with self.guard("Closing"):
                 release()
-        if self._agreement is not None:
-            Process.has_notice = bool(self._noticed_at) and not self._agreement.is_due
         atexit.unregister(self._at_exit)
         Process.live.discard(self)
 
@@ -366,8 +329,7 @@ class Session:
 
     def _check_abandonment(self) -> None:
         """On the worker's thread, which cannot wait for itself."""
-        if self._agreement is not None:
-            self._agreement.check_deadline()
+        self.notices.tick()
         if not self.closed and (error := self._opening.find_abandonment()) is not None:
             threading.Thread(target=self.close, args=(error,), name="telemetry-close", daemon=True).start()
 
@@ -378,7 +340,7 @@ class Session:
     def _at_exit(self) -> None:
         self.close_if_abandoned()
         error = self._opening.error_at_exit() or getattr(sys, "last_value", None)
-        if error is not None or self._sigterm.seen or (self._agreement and self._agreement.is_due):
+        if error is not None or self._sigterm.seen or self.notices.has_stopped:
             self.close(error)
             return
         if self._exit_watch is None or self.closed:

@@ -22,7 +22,7 @@ _MAIN_THREAD_GRACE_SECONDS = 0.5
 
 
 class SigtermWatch:
-    """`on_fatal` is called, for a bounded time, just before the process ends."""
+    """Holds SIGTERM for one attempt. It calls `on_fatal`, for a bounded time, before the process ends."""
 
     def __init__(self, on_fatal: Callable[[], None]) -> None:
         self.seen = False
@@ -59,7 +59,7 @@ class SigtermWatch:
         return True
 
     def pass_on(self, frame: FrameType | None = None) -> None:
-        """A diverted signal, to the handler that would have had it. The default action stays owed."""
+        """Give a diverted signal to the handler that would have had it. The default action stays owed."""
         if not self.was_diverted:
             return
         if self._previous_action is not None:
@@ -72,7 +72,7 @@ class SigtermWatch:
             self._previous(signal.SIGTERM, frame or sys._getframe())
 
     def stop_diverting(self) -> None:
-        """From any thread. A diverted signal takes its usual course after all."""
+        """Let SIGTERM take its usual course after all, also one that has been diverted. From any thread."""
         self._on_notice = None
         self._handled.clear()
         if self.was_diverted:
@@ -85,7 +85,7 @@ class SigtermWatch:
             self._start_watcher()
 
     def remove(self) -> None:
-        """Also in a forked child, which must die as it would have."""
+        """Put the previous handler back. A forked child does so too, as it must die as it would have."""
         self._on_notice = None
         if self._native is None or not _on_main_thread():
             return
@@ -169,14 +169,40 @@ class SigtermWatch:
                         self._end_process()
 
 
+class Interrupter:
+    """Has the main thread call a function in the middle of whatever Python code or system call it is in.
+
+    It uses SIGURG, which does nothing to a process that has no handler for it, and so may come late.
+    """
+
+    def __init__(self, action: Callable[[FrameType | None], None]) -> None:
+        self._handler = lambda signum, frame: action(frame)
+        self._is_installed = False
+
+    def install(self) -> None:
+        if os.name == "posix" and _on_main_thread() and _native_handler(signal.SIGURG) is None:
+            signal.signal(signal.SIGURG, self._handler)
+            self._is_installed = True
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        if self._is_installed and (thread := threading.main_thread().ident) is not None:
+            signal.pthread_kill(thread, signal.SIGURG)
+
+    def remove(self) -> None:
+        if self._is_installed and _on_main_thread() and signal.getsignal(signal.SIGURG) is self._handler:
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
+        self._is_installed = False
+
+
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _native_handler() -> int | None:
-    """The operating system's handler: None for the default action."""
+def _native_handler(number: int = signal.SIGTERM) -> int | None:
+    """Give the address of the operating system's handler, or None for the default action."""
     get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    handler: int | None = get(signal.SIGTERM)
+    handler: int | None = get(number)
     return handler
 
 
@@ -188,6 +214,6 @@ def _swap_action(action: bytes | None) -> bytes:
 
 
 def _set_default_action() -> None:
-    """Unlike `signal.signal`, from any thread."""
+    """Let SIGTERM end the process. Unlike `signal.signal`, this works on any thread."""
     put = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
     put(signal.SIGTERM, None)

@@ -1,6 +1,6 @@
 """All that a framework's adapter may use. `docs/architecture.md` says how to write one."""
 
-from .._core.patches import Patches, around, wrap_for_good
+from .._core.patches import Patches, Wrapper, around, wrap_for_good
 from .._platform.probes.flop_layers import flop_formula
 from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
@@ -16,7 +16,7 @@ from .instrumentation import Instrumentation
 from .job import Job, loader_settings
 from .norms import TorchNorms
 from .phases import UserPhase
-from .preemption import LastSave
+from .preemption import EXIT_CODE, CheckpointFolder, LastSave, Place, WeightSample, is_unfinished
 from .progress import Progress
 from .results import BatchResult, StepCorrection
 from .tensors import detached, snapshot
@@ -25,6 +25,7 @@ from .training import FETCH, Training
 __all__ = [
     "BACKWARD",
     "COMPUTE",
+    "EXIT_CODE",
     "FETCH",
     "FORWARD",
     "OPTIMIZER",
@@ -32,6 +33,7 @@ __all__ = [
     "TRANSFER",
     "BatchCounts",
     "BatchResult",
+    "CheckpointFolder",
     "CombinedLoaders",
     "FitCall",
     "FitStart",
@@ -41,16 +43,20 @@ __all__ = [
     "Job",
     "LastSave",
     "Patches",
+    "Place",
     "Progress",
     "StepCorrection",
     "TorchNorms",
     "Training",
     "UserPhase",
+    "WeightSample",
     "World",
+    "Wrapper",
     "around",
     "detached",
     "find_frame",
     "flop_formula",
+    "is_unfinished",
     "loader_settings",
     "snapshot",
     "to_floats",

@@ -25,6 +25,7 @@ from ..sinks import Sink
 from . import FitStart, Instrumentation, Training
 from .loop import Loop
 from .phases import UserPhase
+from .preemption import Place
 from .tracked import Tracked
 from .training import training_for
 
@@ -67,7 +68,7 @@ class Telemetry:
         labels: Text by name, such as a team, kept with the run.
         find_causes: Look for the line behind a costly category, in short bursts. False: never sample.
         trace_on_slowdown: Keep a few steps of `torch.profiler` or `jax.profiler` when a slowdown starts.
-        save_on_preemption: A folder. On SIGTERM, all ranks save there after one step, and exit with 143.
+        save_on_preemption: A folder. On SIGTERM or `request_stop`, all ranks save there, and exit with 143.
     """
 
     # A callback's attempts start with its framework's fit.
@@ -123,7 +124,7 @@ class Telemetry:
         self._restored: Restored | None = None
         self._last_state: dict[str, Any] = {}
         self._last_run_dir: str | None = None
-        self._ended = self._has_stopped = False
+        self._ended = self._has_stopped = self._has_request = False
 
     @property
     def timers(self) -> Timers:
@@ -143,14 +144,33 @@ class Telemetry:
 
     @property
     def should_stop(self) -> bool:
-        """After a SIGTERM to any rank, true on all ranks from the same step on: save, and leave the loop.
+        """After a notice to any rank, true on all ranks from the same point on: save, and leave the loop.
 
-        Once a loop has read it, or has `save_on_preemption`, that signal no longer ends the process.
+        Read it after each step, and between the batches of a long evaluation. Once a loop has read it, or
+        has `save_on_preemption`, SIGTERM no longer ends the process.
         """
         if self._loop is None or (training := self._training) is None:
             return self._has_stopped
-        training.stop_if_preempted()
+        training.stop_if_preempted(Place.PAUSE)
         return training.progress.is_stopping
+
+    def request_stop(self) -> None:
+        """Give the notice of preemption that SIGTERM gives, from any thread on any rank. It returns at once.
+
+        A callback then saves and exits, and in a hand-written loop `should_stop` turns true. With no fit in
+        progress, the notice waits for the next one.
+        """
+        if not self._options.enabled:
+            return
+        if self._options.save_on_preemption is None and not self._starts_itself:
+            self._guard.warn("request", "request_stop() does nothing, as save_on_preemption names no folder.")
+            return
+        self._has_request = True
+        self._pass_request_on()
+
+    def _pass_request_on(self) -> None:
+        if (session := self._session) is not None:
+            session.notices.hear()
 
     def __enter__(self: _Self) -> _Self:
         self._ended = False
@@ -258,6 +278,7 @@ class Telemetry:
             if session.stage == FIT:
                 self._last_state = session.state()
         self._has_stopped = self._training is not None and self._training.progress.is_stopping
+        self._has_request = self._has_request and not self._has_stopped
         self._session = self._training = self._tools = self._loop = self._fit = self._stage = None
         self._guard, self._ended = Guard(), True
 
@@ -298,6 +319,8 @@ def open_training(
         telemetry._training, telemetry._session, telemetry._guard = training, session, session.guard
         telemetry._tools = tools
         session.after_close.append(telemetry._forget)
+        if telemetry._has_request:
+            session.notices.hear()
         on_fault.pop_all()
         return training, tools
     return None

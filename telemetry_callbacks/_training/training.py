@@ -33,7 +33,7 @@ from .instrumentation import Instrumentation
 from .job import Job, loader_settings, settings_of
 from .metric_names import MetricNames
 from .phases import PhaseNames, UserPhase
-from .preemption import Preemption
+from .preemption import Place, Preemption
 from .progress import Progress
 from .results import BatchResult, StepCorrection
 from .tensors import snapshot
@@ -89,7 +89,7 @@ class Training:
             session, self.enter, self.leave, self._amounts, self._inputs, self._devices
         )
         self._patches = self._tools.patches
-        self._preemption = Preemption(session, self._patches)
+        self._preemption = Preemption(session, self._patches, self._tools.timed(CHECKPOINT_SAVE))
         self.progress = Progress(session, self._preemption)
         self._metric_names = MetricNames(self._guard)
         self._phase_names = PhaseNames(self._guard)
@@ -106,7 +106,6 @@ class Training:
         self._batch: Frame | None = None
         self._evaluation: Frame | None = None  # the outermost
         self._save: tuple[Frame, BaseException | None] | None = None  # with the error then being handled
-        self._checked_step = 0
         self._has_batched = self._has_described_loader = self._loop_asks_to_stop = False
         if may_be_reused_ray_worker():
             self._guard.note("Ray may have started this worker long before, so `startup` is not measured.")
@@ -130,6 +129,8 @@ class Training:
             self._devices.follow(job.device)
             self._device = device_identity(job.device)
         settings = settings_of(job, self._device, self._options)
+        if self._preemption.obstacle:
+            settings["notice_obstacle"] = self._preemption.obstacle
         chores.settings |= settings
         self._amounts.expect(job)
         session.begin(job.step, settings, self._device, job.surroundings)
@@ -137,9 +138,8 @@ class Training:
             self._amounts.cannot_count_flops(job.why_no_flop_count)
         chores.count_parameters()
         self._compiles.watch_what_is_loaded()
-        self._checked_step = job.step
         if self._options.save_on_preemption is not None or self._loop_asks_to_stop:
-            self._preemption.listen(job.last_save)
+            self._preemption.listen(job.last_save, job.step)
         self._tracer.begin(settings.get("backend"), job.device)
         if self.progress.ranks > 1:
             self._watch_other_ranks(job)
@@ -293,8 +293,8 @@ class Training:
                 self._tracer.after_step(step)
         if result.logged:
             self._check_losses(result.logged)
-        if self._preemption.agreement is not None and self._job.last_save is None:
-            self._preemption.reach(step or progress.step + 1)
+        if self._preemption.is_listening and self._job.last_save is None:
+            self._preemption.arrive(Place.STEP_END, step or progress.step + 1)
 
     @guarded
     def record(self, values: Mapping[str, Any], averaged: bool = True) -> None:
@@ -315,23 +315,20 @@ class Training:
                 marker = mark_after(kept.values())
                 self._timeline.append(events.Recorded(kept, marker, self.progress.evaluating))
 
-    def stop_if_preempted(self) -> None:
-        """After a batch, where a checkpoint would be whole. If a notice has come, it saves and exits.
+    def stop_if_preempted(self, place: Place = Place.STEP_END) -> None:
+        """When the fit comes to `place`. After a notice, it saves and exits where a checkpoint is whole.
 
         A job with no `last_save` saves for itself. There the first call makes SIGTERM a notice, and the
         caller reads `progress.is_stopping`.
         """
-        step, last_save = self.progress.step, self._job.last_save
-        if self._session.closed:
+        if self._session.closed or threading.get_ident() != self._timeline.thread:
             return
-        if last_save is None:
+        if self._job.last_save is not None:
+            self._preemption.arrive(place, self.progress.step)
+        elif place is Place.PAUSE:
             self._listen_for_the_loop()
-        elif step > self._checked_step:
-            self._checked_step = step
-            with self._guard("Agreeing on a step to stop at"):
-                self._preemption.reach(step)
-            if self._preemption.is_due:
-                self._tools.timed(CHECKPOINT_SAVE)(self._preemption.save_and_exit)(last_save, step)
+            if not self.progress.in_batch:
+                self._preemption.arrive(place, self.progress.step)
 
     def close(self, error: BaseException | None, *, discard: bool = False) -> None:
         """However the fit ends, on any thread. `discard` leaves no trace of what was no fit after all."""
@@ -358,10 +355,10 @@ class Training:
 
     @guarded
     def _listen_for_the_loop(self) -> None:
-        if not self._loop_asks_to_stop and self._tools.on_training_thread():
+        if not self._loop_asks_to_stop:
             self._loop_asks_to_stop = True
-            if self._session.begun:
-                self._preemption.listen(None)
+            if self._session.begun and not self._preemption.is_listening:
+                self._preemption.listen(None, self.progress.step)
 
     def _enter_state(self, state: State) -> Frame | None:
         if state == DATA_LOADING and self._evaluation is not None:

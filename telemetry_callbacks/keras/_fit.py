@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._core.categories import EVALUATION
 from .._core.guard import guarded
-from .._training import FitCall, Frame, Instrumentation, Job, LastSave, Training, around
+from .._training import FitCall, Frame, Instrumentation, Job, Training, around
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend
+from ._preemption import Stops
 from ._settings import describe_job, parameter_count, precision_of, weights_key
 from ._tensorflow import TensorFlowBackend
 from ._torch import TorchBackend
@@ -68,19 +67,14 @@ class Fit:
         self._first_batch = self._uncounted = 0  # the latter by the optimizer
         self._evaluation: Frame | None = None
         self._validation_iterator: Any = None
+        self._stops: Stops | None = None
         with self._guard("Tapping Keras"):
             wrap = tools.patches.wrap
             self.follows_callbacks = wrap(
                 call.callback_list, "on_train_end", self._ending_after, _LATE_ENDING
             )
-            if tools.options.save_on_preemption is not None:
-                stopping = around(after=training.stop_if_preempted)
-                wrap(
-                    call.callback_list,
-                    "on_train_batch_end",
-                    stopping,
-                    _internals.changed("a notice saves nothing"),
-                )
+            if tools.options.save_on_preemption is not None and call.callback_list is not None:
+                self._stops = Stops(training, tools, model, call, self.begin)
             for hook in _internals.HOOKS:
                 wrap(call.callback_list, hook, self._ending_on_error, _LATE_ENDING)
             _internals.time_callbacks(tools, call.callbacks)
@@ -140,7 +134,7 @@ class Fit:
                 why_no_flop_count=backend.why_no_flop_count,
                 before_close=self._before_close,
                 window_values=lambda is_last: backend.learning.take() or {},
-                last_save=LastSave("step-{step:09d}.keras", self._save),
+                last_save=self._stops.last_save if self._stops else None,
                 count_parameters=lambda: parameter_count(self._model),
             )
         )
@@ -149,7 +143,7 @@ class Fit:
             backend.begin()
         self._follow_maker("train_function", backend.tap_training)
         self._follow_maker("test_function", backend.tap_validation)
-        self._time_fetches(self._arguments.epoch_iterator)
+        self._time_fetches(self._arguments.epoch_iterator, self._stops)
         self._arguments = _internals.Call()  # so that the data is not kept
 
     def start_epoch(self, epoch: int, params: Mapping[str, Any]) -> None:
@@ -176,19 +170,10 @@ class Fit:
         counted = int(counter.numpy()) if may_skip else batches - self._uncounted
         _last_counts[self._model] = _Counts(epoch + 1, batches, counted)
 
-    def _save(self, folder: str) -> str:
-        """Every rank takes part, as reading the weights may be a collective. Rank zero's file is kept."""
-        if hasattr(self._model, "jax_state_sync"):
-            self._model.jax_state_sync()
-        path = os.path.join(folder, "model.keras")
-        with tempfile.TemporaryDirectory() as scratch:
-            self._model.save(os.path.join(scratch, "model.keras") if self.training.progress.rank else path)
-        return path
-
-    def _time_fetches(self, iterator: Any) -> None:
+    def _time_fetches(self, iterator: Any, stops: Stops | None = None) -> None:
         def wrapper(advance: Callable[[], Any]) -> Callable[..., Any]:
             timed = functools.partial(self._tools.fetch, advance) if self._backend.sees_input else advance
-            return self._ending_unless_data_ended(timed)
+            return self._ending_unless_data_ended(stops.fetching(timed) if stops else timed)
 
         otherwise = "The loop over the data could not be seen, so some input wait is inside `other`."
         self._tools.patches.wrap(iterator, "__next__", wrapper, otherwise)

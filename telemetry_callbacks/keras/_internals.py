@@ -77,7 +77,8 @@ def find_call(method: str = "fit") -> Call:
             break
         elif name == method:
             call.frame, call.epoch_iterator = frame, variables.get("epoch_iterator")
-            names = ("x", "validation_data", "validation_freq")
+            validating = ("validation_data", "validation_freq", "validation_batch_size", "validation_steps")
+            names = ("x", "batch_size", *validating)
             call.arguments = {name: variables.get(name) for name in names}
             break
     return call

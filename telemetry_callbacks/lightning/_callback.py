@@ -15,6 +15,7 @@ from .._training import BACKWARD, OPTIMIZER, TRANSFER, FitStart, World
 from .._training.telemetry import Telemetry, open_training
 from . import _internals
 from ._fit import Fit
+from ._spawning import teach_spawning_parents
 from ._stage import LightningStage
 
 
@@ -59,6 +60,8 @@ class TelemetryCallback(Telemetry, _Callback):
         # Lightning gives its callbacks `log` at the start of each call, well before `setup`.
         if name == "log":
             self._called_ns = clock.current.now_ns()
+        elif name == "_options" and value.save_on_preemption is not None:
+            teach_spawning_parents()
         super().__setattr__(name, value)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

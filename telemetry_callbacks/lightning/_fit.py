@@ -11,6 +11,7 @@ from .._training import TRANSFER, Frame, FrameworkLoggers, Instrumentation, Job,
 from . import _internals
 from ._batches import Batches
 from ._learning import Learning
+from ._preemption import Stops
 from ._profiler import Calls, nothing, tap_profiler
 from ._settings import describe_job, precision_of
 
@@ -25,7 +26,10 @@ class Fit:
         self.learning = Learning(training.progress, tools, trainer, module)
         self.batches = Batches(training, tools, trainer, module, self._logged)
         self._evaluation: Frame | None = None
+        self._stops: Stops | None = None
         with tools.guard("Tapping Lightning"):
+            if tools.options.save_on_preemption is not None:
+                self._stops = Stops(training, tools, trainer)
             self._tap_profiler()
             _internals.time_checkpoints(tools, trainer)
             _internals.time_loader_set_up(training, tools, trainer)
@@ -49,7 +53,7 @@ class Fit:
                 precision,
                 device=trainer.strategy.root_device,
                 model=trainer.strategy.model,
-                last_save=_internals.last_save(trainer),
+                last_save=self._stops.last_save if self._stops else None,
                 may_know_pad_id=[trainer.datamodule],
                 before_close=self._before_close,
                 window_values=self._window_values,
@@ -66,8 +70,8 @@ class Fit:
                 "This run's folder is under ./telemetry, and not in the Trainer's default_root_dir. "
                 "Set log_dir to move it."
             )
-        if tools.options.save_on_preemption is not None:
-            _internals.stop_after_batches(training, tools, trainer)
+        if self._stops is not None:
+            self._stops.begin()
         if training.progress.ranks > 1:
             _internals.time_signal_broadcast(tools, trainer)
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import signal
 from collections.abc import Callable
 from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, DATA_LOADING, EVALUATION
 from .._core.guard import Guard
-from .._training import PEERS, Frame, Instrumentation, LastSave, Training, around, detached
+from .._training import PEERS, Frame, Instrumentation, Training, detached
 
 
 def changed(consequence: str) -> str:
@@ -95,34 +93,6 @@ def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
     tools.patches.wrap(
         trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", tools.timed(PEERS), otherwise
     )
-
-
-def stop_after_batches(training: Training, tools: Instrumentation, trainer: Any) -> None:
-    """After every `on_train_batch_end`, in the state that `ModelCheckpoint` saves and Lightning resumes."""
-    connector, otherwise = getattr(trainer, "_logger_connector", None), changed("a notice saves nothing")
-
-    def stop() -> None:
-        if not training.progress.evaluating:
-            training.stop_if_preempted()
-
-    tools.patches.wrap(connector, "on_batch_end", around(after=stop), otherwise)
-
-
-def last_save(trainer: Any) -> LastSave:
-    """The name is one that `ckpt_path="last"` finds."""
-
-    def write(folder: str) -> str:
-        trainer.save_checkpoint(path := os.path.join(folder, "checkpoint"))
-        if saves_asynchronously(trainer):
-            trainer.strategy.checkpoint_io.teardown()
-        return path
-
-    def users_handler(handler: Any) -> Any:
-        """Lightning's own starts a collective on the one rank that has the signal."""
-        is_lightnings = type(handler).__name__ == "_HandlersCompose"
-        return trainer._signal_connector._original_handlers.get(signal.SIGTERM) if is_lightnings else handler
-
-    return LastSave("last-{step:09d}.ckpt", write, users_handler)
 
 
 def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable[[], None]) -> None:

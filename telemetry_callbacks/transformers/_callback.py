@@ -10,6 +10,7 @@ from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
 from ._fit import Fit
+from ._preemption import passing_over_unfinished
 from ._stage import TrainerStage
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ class TelemetryCallback(Telemetry, _Callback):
         wrap_for_good(trainer, "_inner_training_loop", self._running)
         wrap_for_good(trainer, "evaluate", self._evaluating)
         wrap_for_good(trainer, "predict", self._predicting)
+        if self._options.save_on_preemption is not None:
+            wrap_for_good(trainer, "train", passing_over_unfinished)
         return trainer
 
     def _restoring(self, trainer: Any, load: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,7 +150,7 @@ class TelemetryCallback(Telemetry, _Callback):
     def _begin(self) -> None:
         if (fit := self._fit) is not None:
             state = fit.trainer.state
-            if state.global_step and isinstance(saved := state.stateful_callbacks.get(_STATE_KEY), dict):
+            if isinstance(saved := state.stateful_callbacks.get(_STATE_KEY), dict):
                 self.load_state_dict(saved)
             fit.begin()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,12 +15,11 @@ from .._training import (
     FrameworkLoggers,
     Instrumentation,
     Job,
-    LastSave,
-    Patches,
     TorchNorms,
     Training,
     around,
 )
+from ._preemption import Stops
 from ._settings import describe_job, precision_of, sequence_shards
 from ._steps import Steps
 
@@ -35,11 +33,6 @@ _NOT_FORWARDED = frozenset(
 
 class SIGTERMException(Exception):
     """Never raised. By this name, an attempt's ending is known to be a preemption."""
-
-
-def _users_handler(handler: Any) -> Any:
-    """That of `enable_jit_checkpoint` would save once more, on its own rank alone."""
-    return getattr(getattr(handler, "__self__", None), "_original_sigterm_handler", handler)
 
 
 def callback_kind(callback: object) -> str | None:
@@ -65,6 +58,7 @@ class Fit:
         self._ending: BaseException | None = None
         self._evaluation_fetch: Frame | None = None
         self._epoch = self._first_step = 0
+        self._stops: Stops | None = None
         with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
@@ -72,6 +66,8 @@ class Fit:
             # After every callback's hook: one may start a W&B run, and one may still be saving at the end.
             self._wrap(handler, "on_train_begin", around(after=begin), "no step is recorded")
             self._wrap(handler, "on_train_end", around(after=lambda: end(self._ending)), "the end is unseen")
+            if tools.options.save_on_preemption is not None:
+                self._stops = Stops(training, tools, trainer)
 
     def begin(self) -> None:
         """Describe the job and tap its steps. `auto_find_batch_size` calls it again for a smaller batch."""
@@ -96,14 +92,13 @@ class Fit:
                 why_no_flop_count=self._steps.why_no_flop_count,
                 window_values=self._steps.window_values,
                 surroundings=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
-                last_save=LastSave("checkpoint-{step}", self._save, _users_handler),
+                last_save=self._stops.last_save if self._stops else None,
                 count_parameters=lambda: TorchNorms.count_parameters(trainer.model.parameters()),
             )
         )
         self._steps.tap()
-        if tools.options.save_on_preemption is not None:
-            stopping = around(after=training.stop_if_preempted)
-            self._wrap(trainer.callback_handler, "on_step_end", stopping, "a notice saves nothing")
+        if self._stops is not None:
+            self._stops.begin()
         if training.progress.ranks > 1:
             otherwise = "the ranks' wait to add up their labels counts as `data_loading`"
             self._wrap(trainer, "_get_num_items_in_batch", tools.timed(PEERS), otherwise)
@@ -156,14 +151,6 @@ class Fit:
         self._steps.abandon_batch()
         can_retry = self.trainer.args.auto_find_batch_size and self.trainer._train_batch_size > 1
         return bool(can_retry and should_reduce_batch_size(error))
-
-    def _save(self, folder: str) -> str:
-        trainer = self.trainer
-        with Patches(self._guard) as patches:
-            patches.shadow(trainer, "_get_output_dir", lambda *_, **__: folder)
-            patches.shadow(trainer, "_push_from_checkpoint", lambda *_: None)  # there is no time for it
-            trainer._save_checkpoint(trainer.model_wrapped, None)
-        return os.path.join(folder, f"checkpoint-{trainer.state.global_step}")
 
     def _tap_checkpoints(self, store_state: Callable[[], None]) -> None:
         tools, trainer = self.tools, self.trainer

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..._core import categories as c
 from ..._core.alert_names import CRASH_LOOP
+from ..._core.notice_obstacles import NOTICE_OBSTACLES
 from ..._core.records import FIT
 from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED, Breakdown
@@ -138,12 +139,14 @@ def on_setback(case: FindingInputs, reason: Reason) -> str:
         return "An attempt stopped in good order without saving its last steps: save as it stops."
     if reason == "failure":
         return on_failure(case)
+    if obstacle := NOTICE_OBSTACLES.get(str(case.settings.get("notice_obstacle"))):
+        return f"The job cannot count on saving when SIGTERM comes. {obstacle}"
     if case.settings.get("save_on_preemption"):
         return (
             "save_on_preemption is on, yet a preemption lost steps. Check that the notice leaves time for a "
             "step and a save, and that the restart loads that checkpoint."
         )
-    return f"{case.words.save_on_preemption}. A preemption then loses nothing."
+    return f"{case.words.save_on_preemption}. If its notice is a SIGTERM, a preemption then loses nothing."
 
 
 def on_failure(case: FindingInputs) -> str:

@@ -1,9 +1,10 @@
-"""Jobs that save on a notice and resume from it, in each framework. They run in forks of one process.
+"""What the jobs of all frameworks share, and the hand-written loop.
 
-Each step's batch follows from its number, so the final weights do not depend on where a job was stopped.
+Each job saves on a notice and resumes from it. A step's batch follows from its number, so the final weights
+do not depend on where a job was stopped. A job calls `at(place, step)` wherever it comes, which is how a test
+times its notice.
 """
 
-import faulthandler
 import hashlib
 import os
 import signal
@@ -11,32 +12,58 @@ import time
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader
 
 from telemetry_callbacks import Telemetry
-from tests.support.accounting import quiet
-from tests.support.forking import exit_code, fork
-from tests.support.processes import free_port
 
 FOLDER = Path("notice")
-OPTIONS = quiet(save_on_preemption=FOLDER, log_every_n_steps=5)
-STEP_SECONDS = 0.02
+OPTIONS = {
+    "run_name": "run", "save_on_preemption": FOLDER, "log_every_n_steps": 5,
+    "sinks": [], "print_summary": False, "html_report": False, "system_interval_seconds": None,
+}  # fmt: skip
+WITHOUT_OPTION = {**OPTIONS, "save_on_preemption": None}
+EPOCH_STEPS, VALIDATION_BATCHES = 20, 3
 
 
 def rank():
-    return int(os.environ.get("RANK", 0))
+    if torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
 
 
-def in_step(step, on_step):
-    """Leaves the step's number where the sender of the notice can read it."""
-    Path(f"step-{rank()}.new").write_text(str(step))
-    os.replace(f"step-{rank()}.new", f"step-{rank()}")
-    on_step(step)
-    time.sleep(STEP_SECONDS)
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def nothing(*_):
     pass
+
+
+def stepping(place, step):
+    """Takes a little time for each step, and leaves its number where another process can read it."""
+    if place == "step":
+        Path(f"step-{rank()}.new").write_text(str(step))
+        os.replace(f"step-{rank()}.new", f"step-{rank()}")
+        time.sleep(0.02)
+
+
+def signal_group():
+    os.killpg(0, signal.SIGTERM)
+
+
+def once(place, step, action, on_rank=0):
+    """Gives an `at` that calls `action` the first time that a rank is there. None stands for all ranks."""
+    pending = [action]
+
+    def at(now, number):
+        if pending and (now, number) == (place, step) and on_rank in (None, rank()):
+            pending.pop()()
+        stepping(now, number)
+
+    return at
+
+
+def notice_at(step, place="step", on_rank=0, then_sleep=0.0):
+    return once(place, step, lambda: signal_group() or time.sleep(then_sleep), on_rank)
 
 
 def batch_at(step):
@@ -44,164 +71,88 @@ def batch_at(step):
     return inputs, inputs.sum(1, keepdim=True)
 
 
+class Numbers(torch.utils.data.Dataset):
+    """Gives its numbers, and tells `at` of each fetch that the training process makes itself."""
+
+    def __init__(self, numbers, at=nothing, step=None):
+        self.numbers, self.at, self.step = numbers, at, step
+
+    def __len__(self):
+        return len(self.numbers)
+
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() is None:
+            self.at("input", self.step() if self.step else self.numbers[index])
+        return torch.tensor(self.numbers[index])
+
+
+def loader(dataset, workers=None, persistent=False, early=False, **options):
+    """`workers` is a start method. `early` looks at a batch now, so that persistent workers exist already."""
+    if workers:
+        options |= {"num_workers": 1, "multiprocessing_context": workers, "persistent_workers": persistent}
+    batches = torch.utils.data.DataLoader(dataset, **{"batch_size": None} | options)
+    if early:
+        next(iter(batches))
+    return batches
+
+
 def latest(pattern):
     return max(FOLDER.glob(pattern), key=lambda path: (len(path.name), path.name), default=None)
 
 
+def note(event, step):
+    """Keeps a list, across attempts, of what an unbroken run does once."""
+    if rank() == 0:
+        with open("events", "a") as file:
+            file.write(f"{event} {step}\n")
+
+
 def keep_weights(arrays):
-    Path(f"weights-{rank()}").write_text(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).hexdigest())
+    if rank() == 0:
+        Path("weights").write_text(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).hexdigest())
 
 
-def loop(steps, options=OPTIONS, on_step=nothing, workers=0, context=None):
-    if ranks := int(os.environ.get("WORLD_SIZE", 1)) > 1:
+def loop(steps, options=OPTIONS, at=stepping, on_start=nothing, **loading):
+    if ranks() > 1:
         torch.distributed.init_process_group("gloo")
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     saved = torch.load(path) if (path := latest("*.pt")) else {"step": 0, "model": model.state_dict()}
     model.load_state_dict(saved["model"])
-    wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks else model
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks() > 1 else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    numbers = DataLoader(
-        range(saved["step"], steps), None, num_workers=workers, multiprocessing_context=context
-    )
+    numbers = loader(Numbers(range(saved["step"], steps), at), **loading)
+
+    def stop_if_told(step, owes_validation):
+        if telemetry.should_stop:
+            with telemetry.phase("checkpoint_save"):
+                if rank() == 0:
+                    at("last save", step)
+                    FOLDER.mkdir(exist_ok=True)
+                    state = {"step": step, "model": model.state_dict(), "owes_validation": owes_validation}
+                    torch.save(state, FOLDER / f"{step}.pt")
+            raise SystemExit(143)
+
+    def validate(step):
+        with telemetry.phase("evaluation"):
+            for _ in range(VALIDATION_BATCHES):
+                stop_if_told(step, True)
+                at("validation", step)
+        note("validation", step)
+
     with Telemetry(**options) as telemetry:
-        for step in telemetry.track(numbers):
+        on_start(telemetry)
+        at("setup", saved["step"])
+        if saved.get("owes_validation"):
+            validate(saved["step"])
+        for step in map(int, telemetry.track(numbers)):
             with telemetry.step(step):
-                in_step(step, on_step)
+                at("step", step)
                 inputs, targets = batch_at(step)
                 optimizer.zero_grad()
                 torch.nn.functional.mse_loss(wrapped(inputs), targets).backward()
                 optimizer.step()
-            if telemetry.should_stop:
-                with telemetry.phase("checkpoint_save"):
-                    if rank() == 0:
-                        FOLDER.mkdir(exist_ok=True)
-                        torch.save({"step": step + 1, "model": model.state_dict()}, FOLDER / f"{step + 1}.pt")
-                raise SystemExit(143)
+            if (step + 1) % 5 == 0:
+                validate(step + 1)
+            stop_if_told(step + 1, False)
     keep_weights(p.detach().numpy() for p in model.parameters())
-
-
-def lightning(steps, options=OPTIONS, on_step=nothing, workers=0, on_save=nothing, **arguments):
-    from telemetry_callbacks.lightning import TelemetryCallback
-    from tests.support.lightning_jobs import Model, SlowDisk, loader, trainer
-
-    class Module(Model):
-        def training_step(self, batch, batch_idx):
-            in_step(self.global_step, on_step)
-            return self.loss(batch_at(self.global_step))
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
-            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
-            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-    torch.manual_seed(0)
-    model, ranks = Module(), int(os.environ.get("WORLD_SIZE", 1))
-    trainer(
-        TelemetryCallback(**options),
-        max_steps=steps,
-        max_epochs=-1,
-        plugins=[SlowDisk(on_save)],
-        **({"strategy": "ddp", "devices": ranks} if ranks > 1 else {}) | arguments,
-    ).fit(model, loader(14, num_workers=workers), ckpt_path=latest("*.ckpt"))
-    keep_weights(p.detach().numpy() for p in model.parameters())
-
-
-def transformers(steps, options=OPTIONS, on_step=nothing, workers=0, **arguments):
-    from telemetry_callbacks.transformers import TelemetryCallback
-    from tests.support import transformers_jobs as jobs
-
-    stepping = jobs.Calls(on_step_begin=lambda state, control: in_step(state.global_step, on_step))
-    model = jobs.tiny_model()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Dropout):
-            layer.p = 0.0  # the Trainer's resume does not restore the random state exactly
-    backend = {"ddp_backend": "gloo"} if int(os.environ.get("WORLD_SIZE", 1)) > 1 else {}
-    saved = latest("checkpoint-*")
-    jobs.trainer(
-        stepping,
-        TelemetryCallback(**options),
-        model=model,
-        max_steps=steps,
-        dataloader_num_workers=workers,
-        **backend,
-        **arguments,
-    ).train(resume_from_checkpoint=saved and str(saved))
-    keep_weights(p.detach().numpy() for p in model.parameters())
-
-
-def keras(steps, options=OPTIONS, on_step=nothing, workers=0):
-    import keras
-
-    from telemetry_callbacks.keras import TelemetryCallback
-
-    keras.utils.set_random_seed(0)
-    if path := latest("*.keras"):
-        model = keras.saving.load_model(path)
-    else:
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-        model.compile("adam", "mse")
-    first = int(model.optimizer.iterations.numpy())
-    global Batches  # so that its pool can pickle it
-
-    class Batches(keras.utils.PyDataset):
-        def __len__(self):
-            return steps - first
-
-        def __getitem__(self, index):
-            return tuple(part.numpy() for part in batch_at(first + index))
-
-    stepping = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda n, logs: in_step(first + n, on_step)
-    )
-    if first < steps:
-        data = Batches(workers=2, use_multiprocessing=True) if workers else Batches()
-        model.fit(data, shuffle=False, verbose=0, callbacks=[stepping, TelemetryCallback(**options)])
-    keep_weights(model.get_weights())
-
-
-def start(job, ranks, *args, **options):
-    """Gives the pids. Each rank leads a process group, as under torchrun."""
-    port = free_port()
-
-    def run(number):
-        os.setsid()
-        log = os.open(f"log-{number}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        faulthandler.register(signal.SIGQUIT, log, chain=True)
-        if ranks > 1:
-            place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": ranks, "MASTER_PORT": port}
-            place |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": ranks}
-            os.environ.update({name: str(value) for name, value in place.items()})
-        job(*args, **options)
-
-    for path in Path().glob("step-*"):
-        path.unlink()
-    return [fork(run, number) for number in range(ranks)]
-
-
-def steps_begun(ranks):
-    """By rank; None before its first."""
-    paths = [Path(f"step-{number}") for number in range(ranks)]
-    return [int(path.read_text()) + 1 if path.exists() else None for path in paths]
-
-
-def await_step(pids, least=0):
-    deadline = time.monotonic() + 120
-    while not all(step is not None and step > least for step in steps_begun(len(pids))):
-        assert time.monotonic() < deadline, logs()
-        assert not os.waitid(os.P_PID, pids[0], os.WEXITED | os.WNOHANG | os.WNOWAIT), logs()
-        time.sleep(0.005)
-
-
-def exit_codes(pids):
-    return [exit_code(pid, 60) for pid in pids]
-
-
-def logs():
-    return "\n".join(path.read_text()[-3000:] for path in sorted(Path().glob("log-*")))
-
-
-def notice_at(step, on_rank=0, number=signal.SIGTERM):
-    return lambda now: (now, rank()) == (step, on_rank) and os.killpg(0, number)
