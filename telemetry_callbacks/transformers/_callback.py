@@ -10,7 +10,6 @@ from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
 from ._fit import Fit
-from ._preemption import passing_over_unfinished
 from ._stage import TrainerStage
 
 if TYPE_CHECKING:
@@ -75,8 +74,6 @@ class TelemetryCallback(Telemetry, _Callback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if (fit := self._fit_of(state)) is not None:
             fit.send_logged(logs or {})
-        elif self._stage is not None:
-            self._stage.send_logged(logs or {})
 
     def _fit_of(self, state: Any) -> Fit | None:
         """Another trainer may share this callback, and evaluate in the midst of the fit."""
@@ -94,10 +91,8 @@ class TelemetryCallback(Telemetry, _Callback):
         trainer = frame.f_locals["self"]
         wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
         wrap_for_good(trainer, "_inner_training_loop", self._running)
-        wrap_for_good(trainer, "evaluate", self._evaluating)
-        wrap_for_good(trainer, "predict", self._predicting)
-        if self._options.save_on_preemption is not None:
-            wrap_for_good(trainer, "train", passing_over_unfinished)
+        # Not `evaluate` or `predict`: in `Trainer(...).predict(data)`, only a method keeps the trainer.
+        wrap_for_good(trainer, "evaluation_loop", self._evaluating)
         return trainer
 
     def _restoring(self, trainer: Any, load: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,17 +102,17 @@ class TelemetryCallback(Telemetry, _Callback):
     def _running(self, trainer: Any, loop: Callable[..., Any]) -> Callable[..., Any]:
         return loop if (fit := self._open(trainer)) is None else fit.ending_on_error(loop)
 
-    def _evaluating(self, trainer: Any, evaluate: Callable[..., Any]) -> Callable[..., Any]:
-        stage = self._open_stage(trainer, "validate")
-        return evaluate if stage is None else stage.closing_after(evaluate)
+    def _evaluating(self, trainer: Any, loop: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
+            is_prediction = kwargs.get("description") == "Prediction"
+            stage = self._open_stage(trainer, "predict" if is_prediction else "validate")
+            return loop(*args, **kwargs) if stage is None else stage.run(loop, *args, **kwargs)
 
-    def _predicting(self, trainer: Any, predict: Callable[..., Any]) -> Callable[..., Any]:
-        stage = self._open_stage(trainer, "predict")
-        return predict if stage is None else stage.closing_after(predict)
+        return evaluation_loop
 
     @guarded
     def _open_stage(self, trainer: Any, stage: str) -> TrainerStage | None:
-        """None inside a fit or another stage, as when `evaluate` calls itself for each of its datasets."""
+        """None inside a fit, of which an evaluation is a part."""
         args, callbacks = trainer.args, trainer.callback_handler.callbacks
         if self not in callbacks:
             return None

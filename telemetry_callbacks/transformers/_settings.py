@@ -33,13 +33,13 @@ def describe_job(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def describe_stage(trainer: Any, loader: Any, batches_so_far: int) -> dict[str, Any]:
+def describe_stage(trainer: Any, loader: Any) -> dict[str, Any]:
     """For one pass of `evaluate` or `predict` over `loader`."""
     from transformers.trainer_utils import has_length
 
     return {
         **_describe_ranks(trainer),
-        "total_steps": batches_so_far + len(loader) if has_length(loader) else None,
+        "total_steps": len(loader) if has_length(loader) else None,
         **loader_settings(loader),
         "batch_size": trainer.args.eval_batch_size,
     }

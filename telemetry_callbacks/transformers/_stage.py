@@ -1,8 +1,8 @@
-"""Translates one `Trainer.evaluate` or `predict` outside a fit for `Training`. Each batch is a step."""
+"""Translates one dataset's `evaluate` or `predict` outside a fit for `Training`. Each batch is a step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import structs
@@ -35,43 +35,33 @@ class TrainerStage:
         with tools.guard("Tapping the Trainer"):
             handler = trainer.callback_handler
             tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", callback_kind)
-            self._wrap(trainer, "evaluation_loop", self._looping)
             self._wrap(trainer, "prediction_step", self._predicting)
             self._wrap(handler, "on_prediction_step", around(self._end_batch, self._await_batch))
             if trainer.compute_metrics is not None:
                 self._wrap(trainer, "compute_metrics", tools.timed(UserPhase("compute_metrics")))
 
-    def closing_after(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap the Trainer's method, so that the stage ends with it, however that is."""
+    def run(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call the Trainer's `evaluation_loop`. The stage ends with it, however that is."""
+        self._begin(args[0] if args else kwargs.get("dataloader"))
+        try:
+            output = loop(*args, **kwargs)
+        except BaseException as error:
+            self.training.close(error)
+            raise
+        self._stop_waiting()
+        self._keep_results(output)
+        self.training.close(None)
+        return output
 
-        def call_and_close(*args: Any, **kwargs: Any) -> Any:
-            try:
-                result = method(*args, **kwargs)
-            except BaseException as error:
-                self.training.close(error)
-                raise
-            if not self.training.progress.step:
-                self._guard.note("No batch was seen: this Trainer has a loop of its own, or had no data.")
-            self.training.close(None)
-            return result
-
-        return call_and_close
-
-    def send_logged(self, logs: Mapping[str, Any]) -> None:
-        self.training.record({k: v for k, v in logs.items() if isinstance(v, int | float)}, averaged=False)
+    @guarded
+    def _keep_results(self, output: Any) -> None:
+        if not self.training.progress.step:
+            self._guard.note("No batch was seen: this Trainer has a loop of its own, or had no data.")
+        results = getattr(output, "metrics", None) or {}
+        self.training.record({k: v for k, v in results.items() if isinstance(v, int | float)}, averaged=False)
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         self._tools.patches.wrap(owner, name, wrapper, f"The Trainer has no `{name}`, so it is not timed.")
-
-    def _looping(self, loop: Callable[..., Any]) -> Callable[..., Any]:
-        def evaluation_loop(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-            self._start_pass(dataloader)
-            try:
-                return loop(dataloader, *args, **kwargs)
-            finally:
-                self._stop_waiting()
-
-        return evaluation_loop
 
     def _predicting(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def prediction_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,11 +74,10 @@ class TrainerStage:
         return prediction_step
 
     @guarded
-    def _start_pass(self, loader: Any) -> None:
-        """With a dict of datasets, there is one pass for each."""
+    def _begin(self, loader: Any) -> None:
         trainer, settings, precision = self.trainer, {}, None
         with self._guard("Describing the job"):
-            settings = describe_stage(trainer, loader, self.training.progress.step)
+            settings = describe_stage(trainer, loader)
             precision = precision_of(trainer)
         self.training.begin(
             Job(

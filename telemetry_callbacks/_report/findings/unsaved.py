@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ..._core import categories as c
+from ..._core.records import FIT
 from ..._core.text import counted, duration
 from ..._ledger.account import DISRUPTED
 from ..last_save import UNSAVED_WORK, unsaved_work
@@ -20,7 +21,7 @@ def unsaved_findings(case: FindingInputs, divergences: Sequence[Finding]) -> Ite
     """It claims its seconds, which are productive until a restart throws them away."""
     breakdowns = case.account.breakdowns
     is_looping = case.crash_loops and case.crash_loops[-1].attempts.stop == len(breakdowns)
-    if breakdowns[-1].status not in DISRUPTED or is_looping:
+    if breakdowns[-1].status not in DISRUPTED or is_looping or case.report.stage != FIT:
         return
     if case.report.checkpoints.last_step is None:
         yield from _no_checkpoint(case)
