@@ -16,6 +16,7 @@ from ..._core.categories import (
     PRODUCTIVE,
     STALL,
     STALL_EXCESS,
+    WRITING_RESULTS,
     is_worth_fixing,
 )
 from ..._core.guard import Guard
@@ -30,7 +31,7 @@ from .samples import FEWEST_LOOKS, Samples
 from .scheduler import BurstScheduler, rest_after
 from .stacks import Stacks
 
-_SEARCHED = (DATA_LOADING, OTHER, CHECKPOINT_SAVE)
+_SEARCHED = (DATA_LOADING, OTHER, CHECKPOINT_SAVE, WRITING_RESULTS)
 _IN_STEPS = (PRODUCTIVE, DATA_LOADING, OTHER)
 _BURST_SECONDS, _BURST_STEPS = 4.0, 4
 _MAX_RETRIES = 3  # each four times as long, for a cost that comes too seldom for a short burst to meet
