@@ -5,7 +5,6 @@ signal handler, so debuggers, coverage and Dynamo never meet it.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import random
 import sys
@@ -22,6 +21,7 @@ from .frames import Action, keep
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
 # loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
 _SWITCH_SECONDS = 5e-5
+_SHORTEST_PAUSE = 1e-4  # so that the job gets going again between two looks
 _LATE_NS, _CROWDED = 1_000_000, 0.2
 _KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
 _CORE_FIELD = 36  # in a thread's `stat`, after its name
@@ -67,7 +67,8 @@ def looks(
     """Looks at the thread `native_id` until `next_interval` gives None.
 
     `see` is given the sleep before each look, and runs it at once with the actions that do the looking.
-    A call that keeps the GIL delays the look until it returns, and so gets its whole length.
+    The moments of the looks are drawn with no regard to the job. A call that keeps the GIL delays a look
+    until it returns, and that look stands for all the moments that passed meanwhile.
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
     collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
@@ -76,30 +77,37 @@ def looks(
         if lowers:
             _own_intervals.append(sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_SECONDS)
-        last = time.perf_counter_ns()
+        due, gap = time.perf_counter_ns(), 0
         while (interval := next_interval()) is not None:
             scale.step_aside()
-            pause = interval * (0.5 + jitter.random())
+            gap = gap or _gap(interval, jitter)
             was_rung: list[bool] = []
             times: list[int] = []
-            read_clock = functools.partial(keep, times, time.perf_counter_ns)
-            seen = see(chain(read_clock(), alarm.sleep(pause, was_rung), read_clock()))
+            pause = max(_SHORTEST_PAUSE, (due + gap - time.perf_counter_ns()) / 1e9)
+            seen = see(chain(alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns)))
             if was_rung[0]:
+                due, gap = times[0], 0
                 continue
-            due, now = times[0] + round(pause * 1e9), times[1]
+            last, late = due, times[0] - due - gap
+            due, gap = due + gap, _gap(interval, jitter)
+            while due + gap <= times[0]:
+                due, gap = due + gap, max(_gap(interval, jitter), (times[0] - due) // 100)
             parts: list[tuple[CodeLocation | None, int]] = [
                 (span.what, span.end_ns - span.start_ns)
                 for span in collector.take()
                 if isinstance(span.what, CodeLocation)
             ]
-            weight = scale.weigh(now - last, sum([ns for _, ns in parts]), now - due)
-            yield Look(seen, now - last, [*parts, (None, weight)])
-            last = now
+            weight = scale.weigh(due - last, sum([ns for _, ns in parts]), late)
+            yield Look(seen, due - last, [*parts, (None, weight)])
     finally:
         collector.close()
         scale.close()
         if lowers:
             _restore_switch_interval()
+
+
+def _gap(interval: float, jitter: random.Random) -> int:
+    return round(interval * (0.5 + jitter.random()) * 1e9)
 
 
 class _Scale:
