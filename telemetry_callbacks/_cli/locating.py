@@ -20,7 +20,7 @@ _MAX_OTHER_FOLDERS = 20_000
 
 
 def default_folder() -> str:
-    path = "." if storage.journal_files(os.getcwd()) else DEFAULT_LOG_DIR
+    path = "." if storage.has_journal(os.getcwd()) else DEFAULT_LOG_DIR
     if not os.path.isdir(path):
         raise InputError(f"There is no ./{path} here. Give a run's folder, or the log_dir that holds it.")
     return path
@@ -34,7 +34,7 @@ def locate(path: str | None) -> str:
     if not path:
         raise InputError("The path is empty.")
     location = storage.absolute(path)
-    if storage.journal_files(location):
+    if storage.has_journal(location):
         return location
     if not is_folder(location):
         if os.path.basename(os.path.dirname(os.path.dirname(location))) == "journal":
@@ -60,7 +60,7 @@ def reader(location: str, number: int | None) -> Callable[[], Report]:
 
 
 def is_run_folder(location: str) -> bool:
-    return location != "-" and bool(storage.journal_files(location))
+    return location != "-" and storage.has_journal(location)
 
 
 def read(location: str, number: int | None = None) -> Report:

@@ -46,16 +46,18 @@ class PeerMarks:
         self._run_dir, self._pause = run_dir, pause
         # By rank: its attempts' numbers, and the running sum of their journals' sizes and times.
         self._by_rank: dict[int, tuple[list[int], list[int]]] | None = None
+        self._newest = 0  # the number of rank zero's last attempt
 
     def of(self, own: Outline) -> int:
         """A number that changes when one arrives, grows or is rewritten, but not with later attempts."""
         if self._by_rank is None:
-            self._by_rank = {rank: self._listing(rank) for rank in runs.ranks_in(self._run_dir)}
-        newest, mark = max(self._by_rank.get(0, ([], []))[0], default=0), 0
+            self._by_rank = {rank: self._listing(rank) for rank in runs.ranks_in(self._run_dir) if rank}
+            self._newest = max((file.number for file in runs.newest_files(self._run_dir)), default=0)
+        mark = 0
         for rank, (numbers, sums) in self._by_rank.items():
-            if 0 < rank < own.start.world_size and numbers:
+            if rank < own.start.world_size and numbers:
                 # Each rank numbers its own attempts, so one that rank zero has missed puts the others ahead.
-                mark += sums[bisect_right(numbers, own.file.number + max(0, numbers[-1] - newest))]
+                mark += sums[bisect_right(numbers, own.file.number + max(0, numbers[-1] - self._newest))]
         return mark % 2**63
 
     def _listing(self, rank: int) -> tuple[list[int], list[int]]:

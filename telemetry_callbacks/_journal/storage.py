@@ -118,6 +118,14 @@ def entries(folder: str) -> dict[str, Entry]:
         return {}
 
 
+def names(folder: str) -> list[str]:
+    """The same names, without a look at each local file."""
+    try:
+        return list(entries(folder)) if is_url(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def sizes(folder: str) -> dict[str, int]:
     return {name: found.size for name, found in entries(folder).items()}
 
@@ -140,9 +148,9 @@ def read(location: str, start: int = 0, size: int | None = None) -> bytes:
             return bytes(
                 system.cat_file(path, start=start or None, end=None if size is None else start + size)
             )
-    with open(location, "rb") as file:
+    with open(location, "rb", buffering=0) as file:
         file.seek(start)
-        return file.read(size)
+        return file.read(-1 if size is None else size)
 
 
 def write_whole(location: str, content: bytes) -> None:
@@ -245,14 +253,18 @@ class JournalFile:
         return b"".join(self.chunks(max(0, self.size - size)))
 
 
+def has_journal(run_dir: str) -> bool:
+    return any(map(_FILE_NAME.fullmatch, names(rank_folder(run_dir, 0))))
+
+
 def journal_files(
     run_dir: str, rank: int = 0, numbers: Callable[[int], range] | None = None
 ) -> list[JournalFile]:
     """In order. `numbers` is given the highest attempt number, and says which attempts are wanted."""
     folder = rank_folder(run_dir, rank)
     known = entries(folder) if numbers is None or is_url(folder) else None
-    names = known if known is not None else os.listdir(folder) if os.path.isdir(folder) else []
-    matches = [(int(match[1]), match) for match in map(_FILE_NAME.fullmatch, names) if match]
+    listed = names(folder) if known is None else known
+    matches = [(int(match[1]), match) for match in map(_FILE_NAME.fullmatch, listed) if match]
     wanted = numbers(max(number for number, _ in matches)) if numbers and matches else None
     found: dict[tuple[int, str], list[tuple[int, str, int, int]]] = {}
     for number, match in matches:

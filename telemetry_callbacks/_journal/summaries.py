@@ -273,7 +273,7 @@ class Summaries:
         if self._names is None:
             self._names = {}
             with contextlib.suppress(OSError):
-                for match in filter(None, map(_FILE_NAME.fullmatch, storage.entries(self._location()))):
+                for match in filter(None, map(_FILE_NAME.fullmatch, storage.names(self._location()))):
                     numbers = [None if part.isalpha() else int(part) for part in match.groups()[3:]]
                     name = _Name(match[1], int(match[2]), int(match[3]), *numbers)
                     self._names.setdefault(name.token, set()).add(name)

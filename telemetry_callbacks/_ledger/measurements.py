@@ -12,6 +12,7 @@ from .._core.records import Event, JournalRecord, Pipeline, RankSums, Setting, S
 from .._core.spreads import merge_spreads
 from .causes import CauseTotals
 from .memory import Memory
+from .rank_totals import RankTotals
 from .reduction.hosts import readings
 from .reduction.stragglers import LagTotals
 from .trend import Trend
@@ -46,7 +47,7 @@ class Measurements(Struct):
     window_time: int = 0
     window_steps: int = 0
     values: dict[str, float] = {}  # the latest of each metric
-    timers: dict[str, dict[int, int]] = {}  # by name, then rank
+    timers: dict[str, RankTotals] = {}
     inputs: dict[str, Spread] = {}
     pipelines: dict[int, dict[str, float]] = {}  # the latest, by rank
     hardware: dict[str, Gauge] = {}  # over all hosts; a device's keys go without its index
@@ -94,8 +95,7 @@ class Measurements(Struct):
             self.step_trend.add(window.step, window.time / window.steps, window.steps)
         self.values.update(window.values)
         for name, time in window.timers.items():
-            totals = self.timers.setdefault(name, {})
-            totals[0] = totals.get(0, 0) + time
+            self.timers.setdefault(name, RankTotals()).add([time])
         for name, spread in window.inputs.items():
             self.inputs[name] = merge_spreads(self.inputs.get(name), spread)
 
@@ -134,6 +134,8 @@ class Measurements(Struct):
         """No more records will come, so keep only what a report reads of each rank and device."""
         self.memory.conclude()
         self.lags.conclude()
+        for totals in self.timers.values():
+            totals.conclude()
         self.throttled = {place: gauge for place, gauge in self.throttled.items() if gauge.total}
         self.energy = {("", 0): sum(self.energy.values())} if self.energy else {}
         self.roster = records.Roster(self.roster.hosts)
@@ -152,10 +154,7 @@ class Measurements(Struct):
         self.lags.add(sums)
         self.spike_time += sum(sums.spikes)
         for name, times in sums.timers.items():
-            totals = self.timers.setdefault(name, {})
-            for rank, time in enumerate(times):
-                if time is not None:
-                    totals[rank] = totals.get(rank, 0) + time
+            self.timers.setdefault(name, RankTotals()).add(times)
 
     def _add_system(self, sample: System) -> None:
         self.system_hosts.add(sample.host)

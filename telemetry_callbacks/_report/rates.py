@@ -127,12 +127,16 @@ class _Amount:
         if known and account.carried is None:
             # An attempt killed within its first window has no amounts; its steps count like the rest.
             usual = done / sum(breakdown.ledger.steps for breakdown in known)
-            kept = sum((_per_step(s, name) if s in known else usual) * _kept_steps(s) for s in trained)
+            kept = sum(
+                (_per_step(s, name) if s.attempt.measurements.amount_steps[name] else usual) * _kept_steps(s)
+                for s in trained
+            )
             peak = known[-1].attempt.measurements.number("peak_flops_per_second") or math.nan
             self.kept = round(kept) if math.isfinite(kept) else None
             self.end_to_end = _ratio(kept, account.wall / 1e6)
-            self.end_to_end_per_device = _ratio(kept, total_device_seconds(account))
-            self.end_to_end_of_peak = _ratio(kept, total_device_seconds(account) * peak)
+            all_devices = total_device_seconds(account)
+            self.end_to_end_per_device = _ratio(kept, all_devices)
+            self.end_to_end_of_peak = _ratio(kept, all_devices * peak)
 
 
 def device_seconds_by_category(account: Account) -> dict[str, float]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
-from itertools import groupby
 
 from .._core import categories
 from .._core.records import Spread
 from .._core.spreads import merge_spreads
 from .._ledger.account import Account
 from .._ledger.measurements import Gauge, combine_pipelines
+from .._ledger.rank_totals import RankTotals, summed_by_rank
 from .._ledger.reduction.reduction import timer_range
 from .schema import HardwareFigures, ReadingFigures, StragglerFigures, TimerFigures
 from .slow_ranks import SlowRank
@@ -27,7 +26,7 @@ def seconds_by_category(totals: Mapping[str, int]) -> dict[str, float]:
 
 def timers(account: Account) -> dict[str, TimerFigures]:
     """Ranks are compared only within one world size: a rank that took part for longer is not slower."""
-    attempts: dict[str, dict[int, list[dict[int, int]]]] = {}  # by name and world size
+    attempts: dict[str, dict[int, list[RankTotals]]] = {}  # by name and world size
     for breakdown in account.breakdowns:
         size = breakdown.attempt.start.world_size
         for name, by_rank in breakdown.attempt.measurements.timers.items():
@@ -35,7 +34,7 @@ def timers(account: Account) -> dict[str, TimerFigures]:
                 attempts.setdefault(name, {}).setdefault(size, []).append(by_rank)
     figures = {}
     for name, by_size in attempts.items():
-        ranges = [timer_range(_summed_by_rank(times)) for times in by_size.values()]
+        ranges = [timer_range(summed_by_rank(times)) for times in by_size.values()]
         widest = max(ranges, key=lambda each: each.longest - each.shortest)
         figures[name] = TimerFigures(
             min_seconds=sum(each.shortest for each in ranges) / 1e6,
@@ -45,15 +44,6 @@ def timers(account: Account) -> dict[str, TimerFigures]:
             ranks=max(each.ranks for each in ranges),
         )
     return figures
-
-
-def _summed_by_rank(attempts: list[dict[int, int]]) -> dict[int, int]:
-    """In rank order. Attempts with the same ranks are added as columns, which is several times faster."""
-    totals: Counter[int] = Counter()
-    for ranks, alike in groupby(attempts, key=list):
-        columns = zip(*map(dict.values, alike), strict=True)
-        totals.update(dict(zip(ranks, map(sum, columns), strict=True)))
-    return dict(sorted(totals.items()))
 
 
 def stragglers(slow_ranks: list[SlowRank]) -> list[StragglerFigures]:

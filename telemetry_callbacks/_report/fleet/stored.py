@@ -14,6 +14,7 @@ import msgspec
 from ..._core.version import __version__
 from ..._journal import storage
 from ..._journal.storage import JournalFile
+from ..._ledger.state import layout_of
 from ..model import Report
 from .row import Row, row_of
 
@@ -22,7 +23,8 @@ _TAIL_BYTES, _LEAST_TAIL_BYTES = 1 << 18, 1 << 12  # checked of a run, and of ea
 
 class _Stored(msgspec.Struct):
     release: str
-    sizes: list[tuple[str, int]]  # the token and size of each attempt's journal
+    layout: int  # of `Row`, whose new fields would otherwise load as unknown
+    sizes: list[tuple[str, int, int]]  # the token, size and time of each attempt's journal
     tail_checksum: int | None
     row_checksum: int
     row: msgspec.Raw
@@ -44,7 +46,12 @@ def keep_row(report: Report) -> None:
     # The folder may be moved, so the reader fills in where it is. `json` takes any text that a label holds.
     row = json.dumps(msgspec.to_builtins(msgspec.structs.replace(row_of(report), run_dir=""))).encode()
     stored = _Stored(
-        __version__, _sizes(files), _tail_checksum(run_dir, files), zlib.crc32(row), msgspec.Raw(row)
+        __version__,
+        layout_of(Row),
+        _sizes(files),
+        _tail_checksum(run_dir, files),
+        zlib.crc32(row),
+        msgspec.Raw(row),
     )
     storage.write_whole(_location(run_dir, files), msgspec.json.encode(stored))
 
@@ -53,7 +60,7 @@ def stored_row(run_dir: str, files: Sequence[JournalFile]) -> Row | None:
     """The row of the run that consists of exactly these attempts, if one was kept and still holds."""
     try:
         stored = _decode_stored(storage.read(_location(run_dir, files)))
-        if (stored.release, stored.sizes) != (__version__, _sizes(files)):
+        if (stored.release, stored.layout, stored.sizes) != (__version__, layout_of(Row), _sizes(files)):
             return None
         if stored.row_checksum != zlib.crc32(stored.row):
             return None
@@ -79,13 +86,17 @@ def _location(run_dir: str, files: Sequence[JournalFile]) -> str:
     return storage.join(run_dir, "summary", f"row-{files[0].token}.json")
 
 
-def _sizes(files: Sequence[JournalFile]) -> list[tuple[str, int]]:
-    return [(file.token, file.size) for file in files]
+def _sizes(files: Sequence[JournalFile]) -> list[tuple[str, int, int]]:
+    """The checksum covers a short journal whole, so its time does not matter, and a copy keeps its row."""
+    return [(file.token, file.size, file.modified if file.size > _tail_size(files) else 0) for file in files]
+
+
+def _tail_size(files: Sequence[JournalFile]) -> int:
+    return max(_LEAST_TAIL_BYTES, _TAIL_BYTES // len(files))
 
 
 def _tail_checksum(run_dir: str, files: Sequence[JournalFile]) -> int | None:
     """A power cut can leave a file its size and take its last writes. A bucket's objects are whole."""
     if storage.is_url(run_dir):
         return None
-    size = max(_LEAST_TAIL_BYTES, _TAIL_BYTES // len(files))
-    return zlib.crc32(b"".join(file.tail(size) for file in files))
+    return zlib.crc32(b"".join(file.tail(_tail_size(files)) for file in files))
