@@ -19,6 +19,8 @@ FIT = "fit"  # the stage that trains; the others are "validate", "test" and "pre
 Ending = Literal["completed", "failed", "preempted", "interrupted"]
 # "lost_peer" is an error that another rank's end caused.
 ExitKind = Literal["exception", "out_of_memory", "preempted", "lost_peer", "killed"]
+# How a survey tells the host's time from the device's. Empty where it cannot.
+SurveyMethod = Literal["cpu", "cuda", "jax", ""]
 Setting = str | int | float | bool | None
 
 
@@ -321,6 +323,39 @@ class TraceNews(_Record, tag="trace"):
     is_slower: bool = False
 
 
+class StepLine(NamedTuple):
+    """The productive `time` in which one line or hook was running."""
+
+    kind: str
+    name: str
+    file: str
+    line: int
+    time: int
+    host: int  # the device's idle time that is charged to it
+    excess: int = 0  # the part of `host` that a healthy step would not need
+    collecting: int = 0  # beside an `excess`, the garbage collections that it set off
+    since: int = 0  # the step in which its `excess` was first seen
+
+    def scaled(self, factor: float) -> StepLine:
+        time, host, excess, collecting = (round(part * factor) for part in self[4:8])
+        return self._replace(time=time, host=host, excess=excess, collecting=collecting)
+
+
+class Survey(_Record, tag="survey"):
+    """How one rank's productive `time` since its last such record splits, by its latest survey."""
+
+    at: int = 0
+    step: int = 0
+    rank: int = 0
+    method: SurveyMethod = ""
+    looks: int = 0  # that no earlier record has counted
+    time: int = 0
+    host: int = 0  # in which the device had no work, or on a CPU no operator ran
+    lines: list[StepLine] = []
+    settings: dict[str, int] = {}  # the part of `host` that a slow setting took
+    gpu: dict[str, float] = {}  # NVML's means during the survey, in percent
+
+
 class Note(_Record, tag="note"):
     text: str
 
@@ -360,6 +395,7 @@ JournalRecord = (
     | Event
     | Causes
     | Profile
+    | Survey
     | TraceNews
     | Note
     | Dropped

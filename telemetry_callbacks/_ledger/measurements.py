@@ -15,6 +15,7 @@ from .memory import Memory
 from .rank_totals import RankTotals
 from .reduction.hosts import readings
 from .reduction.stragglers import LagTotals
+from .surveys import SurveyTotals
 from .trend import Trend
 
 _MAX_EVENTS = 100
@@ -58,6 +59,7 @@ class Measurements(Struct):
     memory: Memory = field(default_factory=Memory)
     causes: CauseTotals = field(default_factory=CauseTotals)
     traces: list[records.TraceNews] = []  # the latest that were kept, one for each rank
+    surveys: dict[int, SurveyTotals] = {}  # by rank
     exits: list[records.Exit] = []
     lags: LagTotals = field(default_factory=LagTotals)
     spike_time: int = 0  # the ranks' stall-like lags, added up
@@ -110,6 +112,8 @@ class Measurements(Struct):
             self.pipelines[record.rank] = record.values
         elif isinstance(record, records.Causes | records.Profile):
             self.causes.add(record)
+        elif isinstance(record, records.Survey) and record.rank < records.CAUSE_RANKS:
+            self.surveys.setdefault(record.rank, SurveyTotals()).add(record)
         elif isinstance(record, records.TraceNews) and record.state == "kept":
             self.traces = [*self.traces, record][-_MAX_TRACES:]
         elif isinstance(record, records.Scalars):

@@ -23,6 +23,7 @@ from .._core.records import (
     Profile,
     RankSums,
     Roster,
+    Survey,
     System,
     TraceNews,
 )
@@ -227,7 +228,7 @@ class Leader(Connected):
             sampler = self._samplers[record.host] = min(rank, self._samplers.get(record.host, rank))
             if rank == sampler:
                 records.append(self._narrowed(record))
-        elif isinstance(record, Pipeline | Causes | Profile | TraceNews):
+        elif isinstance(record, Pipeline | Causes | Profile | Survey | TraceNews):
             records.append(record)
         elif isinstance(record, Exit):
             records += self._roll.hear_exit(record)

@@ -19,6 +19,7 @@ from .._core.records import (
     Note,
     Pipeline,
     Profile,
+    Survey,
     System,
     TraceNews,
 )
@@ -63,7 +64,7 @@ class Present(Struct, array_like=True, tag="present"):
     """The answer to a roll call."""
 
 
-_Forwardable = System | Pipeline | Event | Note | Dropped | Exit | Causes | Profile | TraceNews
+_Forwardable = System | Pipeline | Event | Note | Dropped | Exit | Causes | Profile | Survey | TraceNews
 
 
 class Forwarded(Struct, array_like=True, tag="forwarded"):
@@ -199,7 +200,7 @@ class Follower(Connected):
     def _is_news(self, record: JournalRecord) -> bool:
         if isinstance(record, Pipeline):
             return self._world.rank < _PIPELINE_RANKS
-        if isinstance(record, Causes | Profile):
+        if isinstance(record, Causes | Profile | Survey):
             return self._world.rank < CAUSE_RANKS
         if isinstance(record, Dropped):
             return not self._mailbox.broken  # or each count would be one more loss

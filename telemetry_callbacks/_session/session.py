@@ -206,6 +206,7 @@ class Session:
         """`settings` describes the job; `docs/journal.md` lists the keys."""
         self.find_world()
         self.begun = True
+        self._worker.surveys.describe_job(settings)
         peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process, self._pod))
         if self.world.rank == 0:
             with self.guard.outside("Looking at the container"):

@@ -21,6 +21,7 @@ from .._ledger.reduction.hosts import HostSamples
 from ..sinks import Record
 from .causes.scheduler import BurstScheduler
 from .causes.search import CauseSearch
+from .causes.survey_plan import SurveyPlan
 from .hangs import HangWatch
 from .host_time import CpuWait, WallClockWatch
 from .journal import Journal
@@ -64,6 +65,7 @@ class Worker:
         self.bursts = BurstScheduler(timeline, options.find_causes, guard)
         self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard)
         self.traces = TraceDesk(timeline, journal, guard)
+        self.surveys = SurveyPlan(timeline, self._recorder, self.bursts, guard)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
         self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)
@@ -197,6 +199,8 @@ class Worker:
             self._peers.announce(slowdowns=self._run.slowdowns)
         with self._guard("Finding causes"):
             self._keep_own(self._causes.update(self._rank, self.slowdowns, is_last=is_last))
+        with self._guard("Surveying the step"):
+            self._keep_own(self.surveys.update(self._rank, is_last=is_last))
 
     def _follow_traces(self) -> None:
         launch, run = self._launch, self._run

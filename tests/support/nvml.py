@@ -66,5 +66,9 @@ class Library:
             case "GpmMetricsGet":
                 assert out.metrics[0].metricId == pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL
                 out.metrics[0].value = 42.5
+            case "ClockInfo":
+                out.value = 1600
+            case "MaxClockInfo":
+                out.value = 2000
             case other:
                 assert other == "GpmSampleGet"

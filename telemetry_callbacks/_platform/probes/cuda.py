@@ -77,6 +77,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.errors = 0
+        self.last_stream: Any = None  # that of the latest mark
         self.spare_events: list[Any] = []
         self._torch = sys.modules["torch"]
         self._cuda, self._now_ns = self._torch.cuda, clock.current.now_ns
@@ -96,14 +97,15 @@ class Gpu:
             except IndexError:
                 event = cuda.Event(enable_timing=True)
             recorded_ns = self._now_ns()
-            event.record(cuda.current_stream(self.index))
+            stream = self.last_stream = cuda.current_stream(self.index)
+            event.record(stream)
         except RuntimeError as error:
-            self._survive(error)
+            self.survive(error)
             return None
         return _EventMarker(self, event, anchor, recorded_ns)
 
     def synchronize(self) -> None:
-        with self._surviving():
+        with self.surviving():
             if not self._cuda.is_current_stream_capturing():
                 self._cuda.synchronize(self.index)
 
@@ -116,7 +118,7 @@ class Gpu:
         torch = self._torch
         # Someone who is hunting for syncs would be shown this one, though it holds up no training.
         if not self._cuda.get_sync_debug_mode():
-            with self._surviving(), self._entered(), self._cuda.stream(self._stream), torch.no_grad():
+            with self.surviving(), self.entered(), self._cuda.stream(self._stream), torch.no_grad():
                 numbers: list[float] = torch.stack([tensor.reshape(()) for tensor in tensors]).tolist()
                 return numbers
         return []
@@ -124,13 +126,13 @@ class Gpu:
     def read_array(self, tensor: Any) -> Any:
         """The same for one tensor of any shape. It gives a NumPy array, or None."""
         if not self._cuda.get_sync_debug_mode():
-            with self._surviving(), self._entered(), self._cuda.stream(self._stream):
+            with self.surviving(), self.entered(), self._cuda.stream(self._stream):
                 return tensor.cpu().numpy()
         return None
 
     def locate(self, event: Any, anchor: _Anchor) -> int | None:
         """When the device reached `event`, or None if it has not yet. After an error, 0."""
-        with self._surviving(), self._entered():
+        with self.surviving(), self.entered():
             anchor_ns = anchor.ns() if event.query() else None
             if anchor_ns is None:
                 return None
@@ -138,7 +140,7 @@ class Gpu:
         return 0
 
     def wait_for(self, *events: Any) -> None:
-        with self._surviving(), self._entered():
+        with self.surviving(), self.entered():
             for event in events:
                 event.synchronize()
 
@@ -148,7 +150,8 @@ class Gpu:
         return self._cuda.Stream(device=self.index, priority=-1)
 
     @contextmanager
-    def _entered(self) -> Iterator[None]:
+    def entered(self) -> Iterator[None]:
+        """Makes this the calling thread's device, and keeps its calls from ruining another's capture."""
         exchange_mode = _capture_mode_exchanger()
         with self._cuda.device(self.index):
             mode = exchange_mode(_CAPTURE_MODE_RELAXED)
@@ -158,19 +161,20 @@ class Gpu:
                 exchange_mode(mode)
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def surviving(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            self._survive(error)
+            self.survive(error)
 
-    def _survive(self, error: RuntimeError) -> None:
+    def survive(self, error: RuntimeError) -> None:
+        """Counts an error of the device, and raises any other."""
         if not is_device_error(error):
             raise error
         self.errors += 1
 
     def _next_anchor(self, previous: _Anchor | None) -> _Anchor:
-        with self._entered():
+        with self.entered():
             if previous is not None and previous.ns() is None:
                 return previous
             event, stream = self._cuda.Event(enable_timing=True), self._stream

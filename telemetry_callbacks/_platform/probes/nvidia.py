@@ -19,6 +19,8 @@ _POWER_CAP = 0x4
 _LOWERED_POWER_LIMIT = 0.9  # of the part's default
 _TEMPERATURE = ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV")
 _CLOCK_REASONS = ("nvmlDeviceGetCurrentClocksThrottleReasons", "nvmlDeviceGetCurrentClocksEventReasons")
+_TENSOR_CORES = {"tensor_core_percent": pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL}
+_COUNTERS = _TENSOR_CORES | {"fp32_percent": pynvml.NVML_GPM_METRIC_FP32_UTIL}
 
 
 @dataclass
@@ -70,6 +72,21 @@ class NvidiaProbe:
         wanted = [gpu for gpu in self._gpus if uuids is None or gpu.uuid in uuids]
         return [Device("gpu", gpu.index, _read(gpu), gpu.uuid) for gpu in wanted]
 
+    def activity(self, uuid: str) -> dict[str, float]:
+        """How busy one GPU has been lately, in percent. Counters give the mean since the last call."""
+        values: dict[str, float] = {}
+        for gpu in (gpu for gpu in self._gpus if gpu.uuid == uuid):
+            with suppress(pynvml.NVMLError):
+                values["utilization_percent"] = float(pynvml.nvmlDeviceGetUtilizationRates(gpu.handle).gpu)
+            with suppress(pynvml.NVMLError):
+                values |= _counter_means(gpu, _COUNTERS)
+            if "tensor_core_percent" in values:
+                with suppress(pynvml.NVMLError, ZeroDivisionError):
+                    clock = pynvml.nvmlDeviceGetClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM)
+                    fastest = pynvml.nvmlDeviceGetMaxClockInfo(gpu.handle, pynvml.NVML_CLOCK_SM)
+                    values["flop_percent"] = values["tensor_core_percent"] * clock / fastest
+        return values
+
     def close(self) -> None:
         gpus, self._gpus = self._gpus, []
         for gpu in gpus:
@@ -85,7 +102,7 @@ def _read(gpu: _Gpu) -> dict[str, float]:
     handle = gpu.handle
     queries: dict[str, Callable[[], float | None]] = {
         "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-        "tensor_core_percent": lambda: _tensor_cores(gpu),
+        "tensor_core_percent": lambda: _counter_means(gpu, _TENSOR_CORES).get("tensor_core_percent"),
         "power_watts": lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
         "energy_joules": lambda: _energy(gpu),
         "temperature_celsius": lambda: _renamed(_TEMPERATURE, handle, pynvml.NVML_TEMPERATURE_GPU),
@@ -129,23 +146,27 @@ def _energy(gpu: _Gpu) -> float:
     return gpu.joules
 
 
-def _tensor_cores(gpu: _Gpu) -> float | None:
-    """The mean since the previous sample, on Hopper and later."""
+def _counter_means(gpu: _Gpu, counters: dict[str, int]) -> dict[str, float]:
+    """The means of performance counters since the previous sample, on Hopper and later."""
     if not pynvml.nvmlGpmQueryDeviceSupport(gpu.handle).isSupportedDevice:
-        return None
+        return {}
     spare = pynvml.nvmlGpmSampleAlloc()
     try:
         pynvml.nvmlGpmSampleGet(gpu.handle, spare)
         spare, gpu.counters = gpu.counters, spare
         if spare is None:
-            return None
+            return {}
         request = pynvml.c_nvmlGpmMetricsGet_t()
-        request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, 1
+        request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(counters)
         request.sample1, request.sample2 = spare, gpu.counters
-        request.metrics[0].metricId = pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL
+        for metric, counter in zip(request.metrics, counters.values(), strict=False):
+            metric.metricId = counter
         pynvml.nvmlGpmMetricsGet(request)
-        metric = request.metrics[0]
-        return metric.value if metric.nvmlReturn == pynvml.NVML_SUCCESS and 0 <= metric.value <= 100 else None
+        return {
+            name: metric.value
+            for name, metric in zip(counters, request.metrics, strict=False)
+            if metric.nvmlReturn == pynvml.NVML_SUCCESS and 0 <= metric.value <= 100
+        }
     finally:
         _free(spare)
 

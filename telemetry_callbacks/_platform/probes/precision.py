@@ -32,8 +32,8 @@ def torch_float32_precision(model: Any = None, guard: Guard | None = None) -> st
         if kind := next((_LAYER_KINDS[name] for name in names if name in _LAYER_KINDS), None):
             layers[kind] += 1
     if not layers:
-        return "tf32" if _uses_tf32("matmul") else "fp32"
-    fast = sum(count for kind, count in layers.items() if _uses_tf32(kind))
+        return "tf32" if uses_tf32("matmul") else "fp32"
+    fast = sum(count for kind, count in layers.items() if uses_tf32(kind))
     precision = "tf32" if fast >= _TF32_SHARE * layers.total() else "fp32"
     if guard is not None and 0 < fast < layers.total():
         guard.note(
@@ -43,7 +43,7 @@ def torch_float32_precision(model: Any = None, guard: Guard | None = None) -> st
     return precision
 
 
-def _uses_tf32(kind: str) -> bool:
+def uses_tf32(kind: str) -> bool:
     backends = sys.modules["torch"].backends
     if kind != "matmul" and not backends.cudnn.enabled:
         kind = "matmul"

@@ -35,6 +35,7 @@ class Moment(NamedTuple):
     now_ns: int
     step: int
     state: State
+    part: str | None  # of the step, such as a rollout, which has a timer and a finding of its own
     hook: CodeLocation | None  # another callback's, which is timed already
     stacks: dict[int, Stack]
     threads: list[int]  # all that had frames
@@ -183,13 +184,14 @@ class BurstScheduler:
             *before,
             keep(place, timeline.now_ns),
             keep(place, getattr, timeline, "step"),
+            keep(place, getattr, timeline, "part"),
             keep(place, timeline.hooks.copy),
             keep(place, itemgetter(-1), timeline.stack),
             map(place.append, map(itemgetter(0), map(itemgetter(-1), [timeline.stack]))),
             reading.action,
             *after,
         )
-        now, step, hooks, level, state = place
+        now, step, part, hooks, level, state = place
         # A phase inside a hook, such as a save, is not the hook's time.
         hook = hooks[-1][0] if hooks and hooks[-1][1] is level else None
-        return Moment(now, step, state, hook, reading.stacks, reading.threads)
+        return Moment(now, step, state, part, hook, reading.stacks, reading.threads)

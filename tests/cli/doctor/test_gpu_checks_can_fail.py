@@ -29,7 +29,7 @@ def drawing_a_number(gpu):
 @pytest.mark.parametrize(
     ("check", "owner", "name", "fault", "reason"),
     [
-        (cuda.no_other_context, Gpu, "_entered", lambda gpu: nullcontext(), "context on GPU 0"),
+        (cuda.no_other_context, Gpu, "entered", lambda gpu: nullcontext(), "context on GPU 0"),
         (cuda.graph_capture, access, "_capture_mode_exchanger", lambda: abs, "during capture"),
         (cuda.no_sync, Gpu, "mark", syncing, "waits for the GPU with the library"),
         (cuda.values, Gpu, "mark", lambda gpu: None, "mean loss"),

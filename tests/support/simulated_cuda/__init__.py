@@ -59,7 +59,8 @@ def simulate(gpus=2):
         replace(access, "_gpus", {})
         replace(threading.Thread, "_bootstrap_inner", in_new_thread)
         replace(torch, "Generator", _HostGenerator)
-        Library().install(replace)
+        runtime.nvml = Library()
+        runtime.nvml.install(replace)
         nccl.install(runtime, replace)
         stack.enter_context(watching_tensors(runtime))
         yield runtime

@@ -261,6 +261,9 @@ class Graph:
     def __init__(self, runtime):
         self.runtime, self.kernels, self.is_ruined = runtime, [], False
 
+    def capture_begin(self):
+        """Only so that it can be patched, as torch's can."""
+
     @contextmanager
     def capture(self, stream=None, capture_error_mode="global"):
         runtime = self.runtime
@@ -268,6 +271,7 @@ class Graph:
         self.stream, self.thread = stream or runtime.pooled_stream(), threading.get_ident()
         self.mode = ("global", "thread_local", "relaxed").index(capture_error_mode)
         with torch.cuda.stream(self.stream):
+            self.capture_begin()
             runtime.graph = self
             try:
                 yield

@@ -1,0 +1,68 @@
+"""Asks whether a device has work queued, with no sync and no profiler."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from typing import Protocol
+
+from ..._core.guard import Guard
+from ..._core.patches import Patches, around
+from .cuda import gpu
+from .device_clocks import JaxClock
+
+
+class Queue(Protocol):
+    def is_empty(self) -> bool | None:
+        """None once it may no longer be asked."""
+
+
+class CudaQueue:
+    """The stream that the steps run on, with the default streams of any other GPUs that the model is on.
+
+    It is for the thread that made it. A question about a stream that is being captured would ruin the graph,
+    so a capture ends all questions before it begins.
+    """
+
+    def __init__(self, index: int, resources: contextlib.ExitStack, guard: Guard) -> None:
+        cuda, self._gpu = sys.modules["torch"].cuda, gpu(index)
+        self._lock = threading.Lock()
+        resources.enter_context(self._gpu.entered())
+        patches = resources.enter_context(Patches(guard))
+        unsafe = "This version of torch differs, so the GPU's idle time inside steps is not measured."
+        self._may_ask = True
+        if not patches.wrap(cuda.CUDAGraph, "capture_begin", around(self._stop_asking), unsafe):
+            self._may_ask = False
+        others = [
+            other for other in range(cuda.device_count()) if other != index and cuda.memory_reserved(other)
+        ]
+        self._streams = [self._gpu.last_stream, *map(cuda.current_stream, others)]
+        with self._lock, self._gpu.surviving(), cuda.stream(self._streams[0]):
+            self._may_ask &= not cuda.is_current_stream_capturing()
+
+    def is_empty(self) -> bool | None:
+        with self._lock:
+            if not self._may_ask:
+                return None
+            try:
+                # In as little Python as can be: the job cannot launch meanwhile, and its queue drains.
+                return bool(self._streams[0].query()) and all(each.query() for each in self._streams[1:])
+            except RuntimeError as error:
+                self._may_ask = False
+                self._gpu.survive(error)
+                return None
+
+    def _stop_asking(self) -> None:
+        with self._lock:
+            self._may_ask = False
+
+
+class JaxQueue:
+    """The steps that have been dispatched, and whose results are not ready."""
+
+    def __init__(self, clock: JaxClock) -> None:
+        self._clock = clock
+
+    def is_empty(self) -> bool:
+        return self._clock.mark() is None

@@ -1,0 +1,113 @@
+"""What a running instruction is part of, read from its function's bytecode. No variable is looked at."""
+
+from __future__ import annotations
+
+import bisect
+import dis
+import functools
+import re
+from types import CodeType
+
+_COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
+_LAYERS = re.compile("layer|block|module|depth|stage|head|children", re.IGNORECASE)
+_DATA = re.compile("batch|sample|param", re.IGNORECASE)
+_TRAINING = frozenset({"step", "backward"})
+_NAMED = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
+_CACHED_FUNCTIONS = 256
+
+
+def callee(code: CodeType, offset: int) -> tuple[str, ...]:
+    """The dotted name that the call at `offset` starts with, such as ("np", "sort"). Empty for no call."""
+    function = _function(code)
+    index = function.index_of(offset)
+    while function.instructions[index].opname == "PRECALL":  # Python 3.11 makes some calls one step early
+        index += 1
+    if not function.instructions[index].opname.startswith("CALL"):
+        return ()
+    names: list[str] = []
+    for instruction in function.expression(index):
+        if names and instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            break
+        names += _names([instruction])[-1:]
+    return tuple(names)
+
+
+def is_between_calls(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is one that only Python itself runs, such as a loop's jump."""
+    function = _function(code)
+    name = function.instructions[function.index_of(offset)].opname
+    return "JUMP_BACKWARD" in name or name in ("RESUME", "JUMP_ABSOLUTE")
+
+
+def in_loop_over_data(code: CodeType, offset: int, caller: tuple[CodeType, int] | None) -> bool:
+    """Whether the instruction is in a loop that is neither over a model's layers nor over steps.
+
+    The names that the loop goes over tell which it is. A comprehension's stand in its `caller`.
+    """
+    function = _function(code)
+    index = function.index_of(offset)
+    for first, last in function.loops:
+        if first <= index <= last and not _TRAINING.intersection(function.names_in(first, last)):
+            names = function.iterated_by(first)
+            if code.co_name in _COMPREHENSIONS and names in ([], [".0"]) and caller is not None:
+                outer = _function(caller[0])
+                names = outer.last_iterated(outer.index_of(caller[1]))
+            text = " ".join(names)
+            if not _LAYERS.search(text) and ("self" not in names or _DATA.search(text)):
+                return True
+    return False
+
+
+class _Function:
+    """A function's instructions, and its loops as the indices of their first and last."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        self._offsets = [each.offset for each in self.instructions]
+        self.loops = [
+            (bisect.bisect_left(self._offsets, each.argval), index)
+            for index, each in enumerate(self.instructions)
+            # An exception's handler jumps back too, with a name of its own.
+            if "JUMP" in each.opname and "NO_INTERRUPT" not in each.opname and each.argval < each.offset
+        ]
+        self.loops = [(first, last) for first, last in self.loops if self._is_loop(first, last)]
+
+    def index_of(self, offset: int) -> int:
+        return max(0, bisect.bisect_right(self._offsets, offset) - 1)
+
+    def names_in(self, first: int, last: int) -> list[str]:
+        return _names(self.instructions[first : last + 1])
+
+    def expression(self, last: int) -> list[dis.Instruction]:
+        """The instructions which, ending with that one, put one value on the stack."""
+        first, pushed = last + 1, 0
+        while first and pushed < 1:
+            first -= 1
+            pushed += dis.stack_effect(self.instructions[first].opcode, self.instructions[first].arg)
+        return self.instructions[first : last + 1]
+
+    def iterated_by(self, first: int) -> list[str]:
+        """The names in what the loop that starts there goes over. A `while` loop has none."""
+        return self.last_iterated(first) if self.instructions[first].opname == "FOR_ITER" else []
+
+    def last_iterated(self, before: int) -> list[str]:
+        for index in range(before, -1, -1):
+            if self.instructions[index].opname == "GET_ITER":
+                return _names(self.expression(index))
+        return []
+
+    def _is_loop(self, first: int, last: int) -> bool:
+        """From Python 3.12, the code that handles a `with` block's error lies at the end, and jumps back."""
+        is_handler = self.instructions[last - 1].opname in ("POP_TOP", "POP_EXCEPT") and any(
+            each.opname == "POP_EXCEPT" for each in self.instructions[max(0, last - 3) : last]
+        )
+        return self.instructions[first].opname == "FOR_ITER" or not is_handler
+
+
+_function = functools.lru_cache(maxsize=_CACHED_FUNCTIONS)(_Function)
+
+
+def _names(instructions: list[dis.Instruction]) -> list[str]:
+    named = [each.argval for each in instructions if each.opcode in _NAMED]
+    # From Python 3.13, one instruction can load two variables.
+    return [name for value in named for name in (value if isinstance(value, tuple) else (value,))]

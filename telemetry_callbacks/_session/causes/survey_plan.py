@@ -1,0 +1,133 @@
+"""Decides when the step is surveyed, and writes what the latest survey says of the steps since."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping
+
+from msgspec import structs
+
+from ..._core.categories import PRODUCTIVE
+from ..._core.guard import Guard
+from ..._core.records import JournalRecord, Setting, Settings, Survey, SurveyMethod
+from ..._core.speed_settings import ANOMALY_DETECTION
+from ..._platform.probes.device_clocks import CudaClock, JaxClock
+from ..._platform.probes.speed_settings import speed_settings, uses_other_accelerator
+from ..recording.recorder import Recorder
+from ..recording.timeline import Timeline
+from .scheduler import BurstScheduler, rest_after
+from .survey import StepSurvey
+
+_WARM_UP_STEPS, _WARM_UP_SECONDS = 2, 0.5  # after the first step; either is enough
+# The first survey is quick, so that a fit of seconds has one. Later ones are too gentle to show in a curve.
+FIRST_INTERVAL, _LATER_INTERVAL = 0.004, 0.02
+LOOKS_IN_A_STEP = 12  # at most, which bounds the delay of any one step
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 5.0, 600.0  # between two records; a tenth of the time so far
+
+
+class SurveyPlan:
+    """For the worker thread alone."""
+
+    def __init__(
+        self, timeline: Timeline, recorder: Recorder, scheduler: BurstScheduler, guard: Guard
+    ) -> None:
+        self._timeline, self._recorder, self._scheduler, self._guard = timeline, recorder, scheduler, guard
+        self._survey: StepSurvey | None = None
+        self._surveys = 0
+        self._rest_until = 0.0
+        self._latest: Survey | None = None
+        self._new_looks = 0
+        self._covered_ns = 0  # the productive time that has been written
+        self._began = self._written_at = time.monotonic()
+        self._job: Mapping[str, Setting] = {}
+        self._settings: dict[str, Setting] = {}
+
+    def describe_job(self, settings: Mapping[str, Setting]) -> None:
+        """Before the first step, from any thread."""
+        self._job = dict(settings)
+
+    def update(self, rank: int, *, is_last: bool) -> list[JournalRecord]:
+        """The records that are due."""
+        if self._recorder.first_step is None:
+            return []
+        records, now = self._new_settings(), time.monotonic()
+        is_writing = now - self._written_at >= min(
+            max(_SHORTEST_PERIOD, (now - self._began) / 10), _LONGEST_PERIOD
+        )
+        if (survey := self._survey) is not None and (survey.ended_ns is not None or is_last):
+            self._survey = None
+            self._surveys += 1
+            self._rest_until = now + rest_after(self._surveys)
+            if (result := survey.tally.result()) is not None:
+                self._latest, self._new_looks, is_writing = result, result.looks, True
+        if is_writing or is_last:
+            self._written_at = now
+            records += self._extend(rank)
+        if self._survey is None and not is_last and self._is_due():
+            self._start()
+        return records
+
+    def _new_settings(self) -> list[JournalRecord]:
+        """A setting that was once on stays so: the job may turn it off again as the fit ends."""
+        found = speed_settings(self._gpu_index())
+        if self._survey is not None and self._survey.saw_anomaly_detection:
+            found[ANOMALY_DETECTION] = True
+        new = {name: value for name, value in found.items() if self._settings.get(name) not in (True, value)}
+        self._settings |= new
+        return [Settings(new)] if new else []
+
+    def _extend(self, rank: int) -> list[JournalRecord]:
+        """The latest survey's shares, of the productive time that no record covers yet."""
+        recorder, latest = self._recorder, self._latest
+        productive = recorder.training_ns()[PRODUCTIVE]
+        if latest is None or productive - self._covered_ns < 1000:
+            return []
+        scale = (productive - self._covered_ns) / 1000 / latest.time
+        looks, self._new_looks, self._covered_ns = self._new_looks, 0, productive
+        record = structs.replace(
+            latest,
+            at=recorder.at(recorder.progress_ns),
+            step=recorder.step,
+            rank=rank,
+            looks=looks,
+            time=round(latest.time * scale),
+            host=round(latest.host * scale),
+            lines=[line.scaled(scale) for line in latest.lines],
+            settings={name: round(time * scale) for name, time in latest.settings.items()},
+        )
+        return [record]
+
+    def _is_due(self) -> bool:
+        scheduler, recorder = self._scheduler, self._recorder
+        # Looks are timed on the real clock, and say nothing of time on any other.
+        if not scheduler.may_sample or self._timeline.now_ns is not time.perf_counter_ns:
+            return False
+        if self._surveys:
+            return time.monotonic() >= self._rest_until and scheduler.is_within_budget
+        steps = recorder.step - (recorder.first_step or 0)
+        return steps >= _WARM_UP_STEPS or recorder.training_ns()[PRODUCTIVE] >= _WARM_UP_SECONDS * 1e9
+
+    def _start(self) -> None:
+        times = self._recorder.training_ns()
+        steps = max(1, self._recorder.step - (self._recorder.first_step or 0))
+        finest = FIRST_INTERVAL if self._latest is None else _LATER_INTERVAL
+        interval = max(finest, times[PRODUCTIVE] / 1e9 / steps / LOOKS_IN_A_STEP)
+        index = self._gpu_index()
+        self._survey = StepSurvey(self._timeline, self._method(index), index, interval, self._guard)
+        self._scheduler.start(self._survey)
+
+    def _gpu_index(self) -> int | None:
+        """CUDA can be in use by a job that keeps nothing there, and trains on the CPU."""
+        clock = self._timeline.device
+        index = clock.index if isinstance(clock, CudaClock) else None
+        return index if index is not None and sys.modules["torch"].cuda.memory_reserved(index) else None
+
+    def _method(self, gpu_index: int | None) -> SurveyMethod:
+        """Empty where a device may be at work unseen, so that the host's time need not be a wait."""
+        if gpu_index is not None:
+            return "cuda"
+        if isinstance(self._timeline.device, JaxClock):
+            # Keras shows us each dispatch. A hand-written loop shows only results, and maybe late.
+            return "jax" if self._job.get("backend") == "jax" else ""
+        return "" if self._job.get("device") or uses_other_accelerator() else "cpu"

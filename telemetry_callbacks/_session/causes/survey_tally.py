@@ -1,0 +1,167 @@
+"""Adds up a survey's looks, and decides which lines answer for the host's time."""
+
+from __future__ import annotations
+
+import enum
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..._core.categories import STALL_EXCESS, STALL_RATIO
+from ..._core.records import StepLine, Survey, SurveyMethod
+from ..._core.text import well_formed
+from ..recording.owners import CodeLocation
+
+FEWEST_LOOKS = 25
+_LARGE_SHARE = 0.05  # of the step
+_BENEFIT_OF_DOUBT = 0.7  # the first looks may show a line at only so much of its share
+_FEWEST_STEPS = 3  # a line that was slow in fewer did something once, such as an import
+_MAX_LINES = 16
+_NVML_READINGS, _NVML_MARGIN = 2, 0.05
+
+
+class Blame(enum.IntEnum):
+    """Whether a look's host time is more than a healthy step needs."""
+
+    NONE = 0
+    IF_DOMINANT = 1  # the line was calling short operators, as any line of a small model does
+    IF_LARGE = 2  # the line was doing work of its own, which a model's lines do for moments too
+    SURE = 3
+
+
+# The share of the step from which a line's looks of each kind count against it.
+_BLAMED_FROM = {Blame.IF_DOMINANT: 0.2, Blame.IF_LARGE: _LARGE_SHARE}
+
+
+class StepLook(NamedTuple):
+    """One look at productive time, which stands for `ns`."""
+
+    step: int
+    ns: int
+    line: CodeLocation | None = None
+    is_host: bool = False
+    blame: Blame = Blame.NONE
+    setting: str = ""
+    in_part: bool = False  # such as a rollout, whose time is uneven by design
+
+
+class SurveyTally:
+    def __init__(self, method: SurveyMethod) -> None:
+        self.looks: list[StepLook] = []
+        # If no framework is seen at work, nothing says what the step's own work is.
+        self.framework_looks = self.operator_looks = 0
+        # By line: time in which the thread had no core, so that nothing told what it was about to do.
+        self.unclear: Counter[CodeLocation | None] = Counter()
+        self.collecting: Counter[CodeLocation | None] = Counter()  # by the line that set the collector off
+        self._method = method
+        self._watched_ns = self._busy_ns = 0
+        self._gpu: defaultdict[str, list[float]] = defaultdict(list)
+
+    def add_queue_reading(self, ns: int, is_busy: bool) -> None:
+        self._watched_ns += ns
+        self._busy_ns += ns * is_busy
+
+    def add_gpu_readings(self, readings: Mapping[str, float]) -> None:
+        for name, value in readings.items():
+            self._gpu[name].append(value)
+
+    def deserves_more_looks(self) -> bool:
+        """Whether a finding is likely, whose seconds should then be close to the truth."""
+        total = sum(look.ns for look in self.looks)
+        suspect = [look for look in self.looks if look.setting]
+        for own in _by_line(self.looks).values():
+            suspect += _blamed(own, total * _BENEFIT_OF_DOUBT)
+        return sum(look.ns for look in suspect) > _LARGE_SHARE * total
+
+    def result(self) -> Survey | None:
+        """Its times are those that the looks stand for. None if they were too few to tell anything."""
+        looks = _without_stalls(self._with_unclear_time())
+        total = sum(look.ns for look in looks)
+        if len(looks) < FEWEST_LOOKS or not total:
+            return None
+        is_known = self.framework_looks >= 2 or self.operator_looks >= _LARGE_SHARE * len(looks)
+        method = self._method if is_known else ""
+        # In microseconds, and as far as NVML bears them out.
+        scale = self._confirmed_share() / 1000 if method else 0.0
+        settings = Counter[str]()
+        for look in looks:
+            settings[look.setting] += look.ns
+        return Survey(
+            method=method,
+            looks=len(looks),
+            time=total // 1000,
+            host=round(sum(look.ns for look in looks if look.is_host) * scale),
+            lines=_lines(looks, self.collecting, total, scale),
+            settings={name: round(ns * scale) for name, ns in settings.items() if name},
+            gpu={name: statistics.fmean(values) for name, values in self._gpu.items()},
+        )
+
+    def _with_unclear_time(self) -> list[StepLook]:
+        """A line's clear looks stand for its unclear ones too."""
+        clear = Counter[CodeLocation | None]()
+        for look in self.looks:
+            clear[look.line] += look.ns
+        return [
+            look._replace(ns=look.ns + look.ns * self.unclear[look.line] // max(1, clear[look.line]))
+            for look in self.looks
+        ]
+
+    def _confirmed_share(self) -> float:
+        """The queue can be empty while other streams work, or a look be early. NVML sees all kernels."""
+        readings = self._gpu.get("utilization_percent", [])
+        idle = 1 - self._busy_ns / max(1, self._watched_ns)
+        if len(readings) < _NVML_READINGS or not idle:
+            return 1.0
+        by_nvml = 1 - statistics.fmean(readings) / 100
+        return by_nvml / idle if idle > by_nvml + _NVML_MARGIN else 1.0
+
+
+def _without_stalls(looks: list[StepLook]) -> list[StepLook]:
+    """A single step that is far longer than the others is not productive time, and does not come again."""
+    lengths = Counter[int]()
+    for look in looks:
+        lengths[look.step] += 0 if look.in_part else look.ns
+    if len(lengths) < _FEWEST_STEPS:
+        return looks
+    (longest, length), (_, second) = lengths.most_common(2)
+    if length > max(STALL_RATIO * second, second + STALL_EXCESS * 1000):
+        return [look for look in looks if look.step != longest]
+    return looks
+
+
+def _by_line(looks: list[StepLook]) -> dict[CodeLocation, list[StepLook]]:
+    by_line: defaultdict[CodeLocation, list[StepLook]] = defaultdict(list)
+    for look in looks:
+        if look.line is not None:
+            by_line[look.line].append(look)
+    return by_line
+
+
+def _blamed(looks: list[StepLook], total: float) -> list[StepLook]:
+    """Those of one line's looks that count against it. A setting answers for its own."""
+    on_host = [look for look in looks if look.is_host and not look.setting]
+    for blame, share in _BLAMED_FROM.items():
+        if sum(look.ns for look in on_host if look.blame >= blame) >= share * total:
+            return on_host
+    return [look for look in on_host if look.blame == Blame.SURE]
+
+
+def _lines(
+    looks: list[StepLook], collecting: Counter[CodeLocation | None], total: int, scale: float
+) -> list[StepLine]:
+    fewest_steps = min(_FEWEST_STEPS, len({look.step for look in looks}))
+    lines = []
+    for place, own in _by_line(looks).items():
+        suspect = _blamed(own, total)
+        is_recurring = len({look.step for look in suspect}) >= fewest_steps
+        time = sum(look.ns for look in own) // 1000
+        host = round(sum(look.ns for look in own if look.is_host) * scale)
+        excess = round(sum(look.ns for look in suspect) * scale) if is_recurring else 0
+        line = StepLine(place.kind, well_formed(place.name), well_formed(place.file), place.line, time, host)
+        if excess:
+            since = min(look.step for look in suspect)
+            line = line._replace(excess=excess, collecting=round(collecting[place] * scale), since=since)
+        lines.append(line)
+    # A line that drains the queue can be short itself.
+    return sorted(lines, key=lambda line: -(line.time + 4 * line.excess))[:_MAX_LINES]

@@ -1,0 +1,90 @@
+"""Tells whether the training thread is in Python, in an operator, or asleep, without a profiler.
+
+A look keeps the GIL for a moment, and watches. A thread that is running Python, or an operator of a few
+microseconds, stops at once to wait for the GIL. One that is in a long operator goes on using its core.
+Linux tells both: a thread's processor time, and the system call that it is blocked in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+import time
+from itertools import chain, cycle, islice, repeat, starmap, takewhile
+from operator import itemgetter, sub
+from typing import Literal, NamedTuple
+
+from .frames import Action, call, keep
+
+LONG_OPERATOR_NS = 150_000
+# Our own sleeps, during which the GIL is kept and our core is free. The later ones are for a crowded host.
+_NAP_MICROSECONDS = (40, 60, 80, 160, 320, 640)
+_CALM_SECONDS = 0.005
+_FUTEX_CALLS = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}
+_TIMEOUT_FIELD = 4
+_SET_TIMER_SLACK = 29  # for prctl
+
+# "waiting": for a lock with a time limit, as the GIL is. "joining": for other threads, with no limit.
+Activity = Literal["running", "waiting", "joining", "asleep", "starved"]
+
+
+class ThreadReading(NamedTuple):
+    activity: Activity
+    worked_ns: int  # how long it went on without the GIL
+
+
+class ThreadProbe:
+    """Watches one thread from the thread that opened it."""
+
+    def __init__(self, file: int, clock: int) -> None:
+        self._file, self._clock = file, clock
+        self._text = ctypes.create_string_buffer(256)
+        self._times: list[int] = []
+        library = ctypes.PyDLL(None)  # unlike `os` and `time`, it keeps the GIL
+        self._nap, self._read = library.usleep, library.pread
+        self._read.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
+        library.prctl(_SET_TIMER_SLACK, 1000, 0, 0, 0)  # of this thread alone, whose naps are that short
+
+    @classmethod
+    def open(cls, native_id: int, resources: contextlib.ExitStack) -> ThreadProbe | None:
+        """None where the system does not tell what a thread is doing."""
+        if sys.platform != "linux" or platform.machine() not in _FUTEX_CALLS:
+            return None
+        clock = (~native_id << 3) | 6  # the kernel's name for a thread's clock, which needs no live pthread
+        try:
+            file = os.open(f"/proc/self/task/{native_id}/syscall", os.O_RDONLY)
+            resources.callback(os.close, file)
+            os.pread(file, 1, 0)
+            time.clock_gettime_ns(clock)
+        except OSError:
+            return None
+        return cls(file, clock)
+
+    def actions(self) -> tuple[Action, Action]:
+        """One for the start of a look, and one for its end, by when no frame may be held."""
+        times = self._times = []
+        clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))
+        worked = map(sub, clock, cycle(islice(times, 1)))
+        reads = starmap(self._read, repeat((self._file, self._text, len(self._text) - 1, 0)))
+        polls = zip(map(self._nap, _NAP_MICROSECONDS), reads, map(itemgetter(0), repeat(self._text)))  # noqa: B905
+        still_running = takewhile(b"r".__eq__, map(itemgetter(2), polls))
+        watching = zip(still_running, takewhile(LONG_OPERATOR_NS.__gt__, worked))  # noqa: B905
+        start, end = (keep(times, time.clock_gettime_ns, self._clock) for _ in range(2))
+        # A thread that waits for the GIL wakes once in each switch interval, which would pass for work.
+        intervals: list[float] = []
+        calm = chain(keep(intervals, sys.getswitchinterval), call(sys.setswitchinterval, _CALM_SECONDS))
+        restore = map(sys.setswitchinterval, map((1e-9).__add__, intervals))  # it cuts off to microseconds
+        return chain(calm, start), chain(watching, end, restore)
+
+    def reading(self) -> ThreadReading:
+        """What the latest actions saw."""
+        worked = self._times[1] - self._times[0]
+        fields = self._text.value.partition(b"\n")[0].split()
+        if not fields or fields[0] in (b"running", b"-1"):
+            return ThreadReading("running" if worked >= LONG_OPERATOR_NS else "starved", worked)
+        if fields[0] != _FUTEX_CALLS[platform.machine()]:
+            return ThreadReading("asleep", worked)
+        return ThreadReading("joining" if fields[_TIMEOUT_FIELD] == b"0x0" else "waiting", worked)
