@@ -25,6 +25,7 @@ DEVICE_TOKENS_PER_SECOND = "perf/per_device_tokens_per_sec"
 DEVICE_TFLOPS = "perf/per_device_tflops"
 DEVICE_TFLOPS_PER_SECOND = "perf/per_device_tflops_per_sec"
 MFU = "perf/mfu"
+HOST_PERCENT = "perf/step_host_percent"
 TOTAL_SAMPLES = "perf/total_samples"
 TOTAL_TOKENS = "perf/total_tokens"
 GENERATION_RATE = "rollout/tokens_per_sec"
@@ -43,6 +44,7 @@ _TRAINING = [
     Metric("badput/<category>", "percent", "That category's share of the run's wall time so far"),
     Metric(STEP_TIME, "seconds", "The window's mean optimizer step, with its waits for input and ranks"),
     Metric(STEP_DEVIATION, "seconds", "Mean distance of the window's steps from their median"),
+    Metric(HOST_PERCENT, "percent", "The share of a step in which the device waits, by the latest survey"),
     Metric(REMAINING_SECONDS, "seconds", "Estimated time until the last planned step"),
     Metric(SAMPLES_PER_SECOND, "1/second", "The whole job's samples over that same time"),
     Metric(TOKENS_PER_SECOND, "1/second", "The whole job's tokens over that same time"),
@@ -110,6 +112,7 @@ _HARDWARE = [
         ("allocated_bytes", "bytes", "Live tensors in the sampling process's torch or JAX allocator"),
         ("peak_allocated_bytes", "bytes", "Their peak since the process began, or the user last reset it"),
         ("reserved_bytes", "bytes", "What that allocator holds, free blocks included"),
+        ("allocation_retries", "count", "Allocations that torch retried after emptying its cache, so far"),
     ]
 ]
 

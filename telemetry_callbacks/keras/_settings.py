@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from typing import Any
 
+from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
 from .._training import loader_settings
 from . import _internals
 
@@ -64,6 +65,10 @@ def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:
         **_describe_input(call),
         **_describe_checkpoints(call.callbacks, accumulation),
     }
+    if found["backend"] != "torch" and getattr(model, "run_eagerly", False):
+        found[RUN_EAGERLY] = True
+    elif found["backend"] == "jax" and not getattr(model, "jit_compile", True):
+        found[JIT_DISABLED] = True
     if call.arguments.get("validation_data") is not None:
         found["validation_freq"] = call.arguments["validation_freq"]
     return found

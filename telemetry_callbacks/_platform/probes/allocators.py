@@ -12,6 +12,7 @@ _TORCH = {
     "allocated_bytes": "allocated_bytes.all.current",
     "peak_allocated_bytes": "allocated_bytes.all.peak",
     "reserved_bytes": "reserved_bytes.all.current",
+    "allocation_retries": "num_alloc_retries",
 }
 _JAX = {
     "allocated_bytes": "bytes_in_use",

@@ -136,6 +136,9 @@ class Publisher(Listener):
             self._send(
                 "metrics", record.step, record.at, combine_pipelines(self._attempt.measurements.pipelines)
             )
+        elif isinstance(record, _records.Survey) and record.rank == 0 and record.method and record.time > 0:
+            share = {metrics.HOST_PERCENT: 100 * record.host / record.time}
+            self._send("metrics", record.step, record.at, share)
         elif isinstance(record, _records.Begin):
             self._alert_of_crash_loop()
         elif isinstance(record, _records.Event):
