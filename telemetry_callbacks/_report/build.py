@@ -40,6 +40,7 @@ from .schema import (
 )
 from .slow_ranks import slow_ranks
 from .stages import stages, stages_after
+from .step_breakdown import step_breakdown
 from .step_parts import step_parts
 from .time_notes import time_notes
 
@@ -128,6 +129,7 @@ def build_report(run: Run, account: Account, later_stages: Sequence[StageTotals]
         disruptions=disruptions,
         disruption_cost_seconds=disruption_cost if is_cost_known else None,
         step_time=rates.step_time(account),
+        step_breakdown=step_breakdown(account),
         throughput=throughput,
         checkpoints=checkpoints(account),
         cost=_cost(account),

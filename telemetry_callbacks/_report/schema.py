@@ -97,6 +97,20 @@ class StepTimeFigures(Struct, frozen=True):
     typical_compute_seconds: float | None = None
 
 
+class StepBreakdown(Struct, frozen=True):
+    """Estimates of parts of `productive`. Each is None where it was not measured."""
+
+    host_seconds: float | None = None  # the device had no work, or on a CPU no operator ran
+    communication_seconds: float | None = None  # that no compute overlapped
+    copy_seconds: float | None = None  # likewise
+    gpu_utilization: float | None = None  # these three run from 0 to 1
+    tensor_core_activity: float | None = None
+    flop_utilization: float | None = None
+    small_model: bool = False  # the host's time is that of calling operators which are soon done
+    sources: dict[str, str] = {}  # how each was measured, by its key
+    lines: list[Cause] = []  # where the step's time goes, largest first
+
+
 class ThroughputFigures(Struct, frozen=True):
     """Rates of work while stepping, and of kept work over the whole run."""
 
@@ -280,6 +294,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     disruptions: list[DisruptionFigures]
     disruption_cost_seconds: float | None
     step_time: StepTimeFigures
+    step_breakdown: StepBreakdown
     throughput: ThroughputFigures
     checkpoints: CheckpointFigures
     cost: CostFigures | None

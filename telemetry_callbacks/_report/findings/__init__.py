@@ -17,6 +17,7 @@ from .garbage import garbage_findings
 from .hardware import hardware_findings
 from .inference import writing_findings
 from .input import input_findings
+from .inside_step import with_inside_step_findings
 from .memory import memory_findings
 from .pace import pace_findings
 from .padding import padding_findings
@@ -58,6 +59,7 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
         # The device's queued work may lie in these, so their seconds need not be lost.
         found = [finding for finding in found if finding.category not in (DATA_LOADING, OTHER, CALLBACKS)]
     found += list(pace_findings(case, [*found, *claiming]))
+    found = with_inside_step_findings(case, found, claiming)
     for divergence in diverged:
         found = [f for f in found if not _lies_after(f, divergence.start_step or 0)]
     found += list(padding_findings(case, found))

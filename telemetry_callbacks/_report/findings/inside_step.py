@@ -1,0 +1,127 @@
+"""A step that waits for Python, or for the launches of many small operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from ..._core import speed_settings
+from ..._core.categories import PRODUCTIVE
+from ..._core.text import duration
+from ..schema import Finding
+from ..step_breakdown import (
+    BLAMED_SECONDS,
+    BLAMED_SHARE,
+    LAUNCH_SECONDS,
+    Place,
+    SurveyedSeconds,
+    batches_in,
+    surveyed_seconds,
+)
+from .case import FindingInputs
+from .causes import as_causes
+from .pace import PERIODIC_STEPS, SLOWDOWN, STEP_TIME_CREEP
+from .slow_settings import slow_setting_findings
+
+HOST_BOUND = "host_bound"
+TITLE = "The step waits for Python"
+_LAUNCH_SHARE = 0.3
+_CHANGES_OF_PACE = (SLOWDOWN, PERIODIC_STEPS, STEP_TIME_CREEP)
+
+
+def with_inside_step_findings(
+    case: FindingInputs, others: list[Finding], claiming: list[Finding]
+) -> list[Finding]:
+    """Adds `host_bound` and `slow_setting` to the other findings, which keep the seconds they promise."""
+    found = surveyed_seconds(case.account)
+    settings = list(slow_setting_findings(case, found))
+    if not found.method or not case.spent.steps:
+        return others + settings
+    lines, others = _unpromised_lines(case, found, others)
+    host_bound = _slow_lines(case, found, lines)
+    if host_bound is None and not _is_on(case, *speed_settings.SLOWING_EVERY_OPERATOR):
+        host_bound = _many_launches(case, found, [*others, *claiming, *settings])
+    return others + settings + ([host_bound] if host_bound else [])
+
+
+def _unpromised_lines(
+    case: FindingInputs, found: SurveyedSeconds, others: list[Finding]
+) -> tuple[dict[Place, float], list[Finding]]:
+    """The slow lines' seconds, less what a change of pace promises. Heavy steps get the lines as causes."""
+    lines: dict[Place, float] = dict(found.excess_by_line)
+    for place in () if case.collector_is_blamed else lines:
+        lines[place] += found.collecting_by_line[place]
+    productive, explained = case.account.totals[PRODUCTIVE] / 1e6, []
+    for other in others:
+        if other.category in _CHANGES_OF_PACE and other.seconds and lines:
+            # A line that came with the change is a part of it. One from before grew with the whole step.
+            is_periodic, start = other.category == PERIODIC_STEPS, other.start_step or 0
+            new = {
+                place: lines[place]
+                for place in lines
+                if is_periodic or found.slow_since.get(place, 0) >= start
+            }
+            taken = min(1.0, other.seconds / max(1e-9, sum(new.values())))
+            grown = min(1.0, other.seconds / productive)
+            lines = {place: time * (1 - (taken if place in new else grown)) for place, time in lines.items()}
+            if is_periodic:
+                causes = as_causes({place: time * taken for place, time in new.items()}, other.seconds)
+                other = structs.replace(other, causes=causes)
+        explained.append(other)
+    return lines, explained
+
+
+def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[Place, float]) -> Finding | None:
+    if case.backend != "torch" and _is_on(case, speed_settings.RUN_EAGERLY, speed_settings.JIT_DISABLED):
+        return None  # compiled, those lines would run once
+    seconds, productive = sum(lines.values()), case.account.totals[PRODUCTIVE] / 1e6
+    if seconds < max(
+        BLAMED_SHARE * productive, BLAMED_SECONDS * batches_in(case.account)
+    ) or not case.matters(seconds):
+        return None
+    causes = as_causes(lines, seconds)
+    advice = (
+        "Make that code cheaper, or run it less often. In place of a loop over samples, use one operation on "
+        "the whole batch. Work that needs no model can move into the data loader."
+    )
+    if found.method == "cuda":
+        advice += (
+            " Reading a tensor's value, as .item() and .cpu() do, empties the GPU's queue: read it later."
+        )
+    return Finding(HOST_BOUND, seconds, TITLE, _evidence(case, found), advice, causes=causes)
+
+
+def _many_launches(case: FindingInputs, found: SurveyedSeconds, others: Sequence[Finding]) -> Finding | None:
+    """No line answers for it, so none is named."""
+    promised = (*_CHANGES_OF_PACE, "callbacks", "garbage_collection", "slow_setting", "straggler_wait")
+    launching = found.host - sum(f.seconds or 0 for f in others if f.category in promised)
+    seconds = launching - LAUNCH_SECONDS[found.method] * batches_in(case.account)
+    if seconds < _LAUNCH_SHARE * case.account.totals[PRODUCTIVE] / 1e6 or not case.matters(seconds):
+        return None
+    evidence = f"{_evidence(case, found)} It is spread over the calls of many small operators."
+    advice = f"Try {case.words.compile}"
+    if case.report.compiler_ran:
+        advice = "Look for graph breaks in the compiled model"
+    if found.method == "cuda":
+        advice += ', and CUDA graphs, which mode="reduce-overhead" turns on'
+    advice += ". A larger batch costs little more time, but changes what the model learns."
+    return Finding(HOST_BOUND, seconds, TITLE, evidence, advice)
+
+
+def _evidence(case: FindingInputs, found: SurveyedSeconds) -> str:
+    productive, steps = case.account.totals[PRODUCTIVE] / 1e6, max(1, case.report.steps)
+    what = "Python ran and no operator did for about"
+    if found.method != "cpu":
+        what = "the GPU had no work for at least" if found.method == "cuda" else "the device had no work for"
+    text = (
+        f"Inside the steps, {what} {duration(found.host)}: {found.host / productive:.0%} of a step of "
+        f"{duration(productive / steps)}."
+    )
+    if "utilization_percent" in found.gpu:
+        text += f" NVML's utilisation was {found.gpu['utilization_percent']:.0f}%."
+    return text
+
+
+def _is_on(case: FindingInputs, *settings: str) -> bool:
+    return any(case.settings.get(name) is True for name in settings)
