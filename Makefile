@@ -9,7 +9,7 @@ OLD_KERAS_TESTS := $(addprefix test-old-keras-,jax torch tensorflow)
 KERAS_CHECKS = KERAS_BACKEND=$* KERAS_HOME=$(abspath $(VENV))/keras-$* \
 	$(BIN)/python -m pytest --quiet --no-header tests/keras/check_*.py $(ARGS)
 
-.PHONY: demo test test-main test-keras $(KERAS_TESTS) $(OLD_KERAS_TESTS) lint bench soak
+.PHONY: demo test test-main test-keras $(KERAS_TESTS) $(OLD_KERAS_TESTS) lint bench soak slurm
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -40,8 +40,12 @@ bench: $(VENV)/.peers
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.interop.traces.fuzz
-	$(BIN)/python -m tests.faults.soak $(ARGS)
-	$(BIN)/python -m tests.preemption.soak
+	$(BIN)/python -m tests.session.faults.soak $(ARGS)
+	$(BIN)/python -m tests.training.preemption.soak
+
+# It needs root, and Debian's slurmctld, slurmd and slurm-client.
+slurm: $(VENV)/.dev
+	bash tests/training/preemption/slurm_cluster.sh $(abspath $(BIN))/python -m tests.training.preemption.slurm
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
