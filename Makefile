@@ -39,6 +39,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.dev
+	COUNT_SEEDS=40 $(BIN)/python -m pytest -q tests/training/test_counts.py
 	$(BIN)/python -m tests.interop.traces.fuzz
 	$(BIN)/python -m tests.session.faults.soak $(ARGS)
 	$(BIN)/python -m tests.training.preemption.soak
