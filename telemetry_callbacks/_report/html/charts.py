@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
-from ..._core import categories
+from ..._core import categories, parts
 from ..._ledger.account import Account
+from ..._ledger.series.lines import Envelope
 from ..._ledger.series.overview import Lines
 from ..._ledger.series.time_shares import REST
 from . import words
@@ -13,6 +15,7 @@ from .series import Series, job_starts
 
 _MAX_MARKED_ATTEMPTS = 2000
 _MAX_HOSTS = 2048
+_MAX_PARTS, _PART_POINTS = 6, 256
 
 
 def chart_data(series: Series, account: Account, compiler_ran: bool) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def chart_data(series: Series, account: Account, compiler_ran: bool) -> dict[str
     for index, (key, both) in enumerate(metrics):
         if chart := _lines(both, "seconds" if key == "perf/epoch_seconds" else ""):
             lines[f"metric-{index}"] = chart | {"title": words.metric_title(key)}
+    lines |= _part_lines(account)
     for index, (key, envelope) in enumerate(series.readings.items()):
         columns, (title, unit) = envelope.columns(), words.title_and_unit(key)
         if len(columns["x"]) > 1:
@@ -59,6 +63,26 @@ def chart_data(series: Series, account: Account, compiler_ran: bool) -> dict[str
 def _lines(lines: Lines, unit: str = "", scale: float = 1.0) -> dict[str, Any]:
     drawn = {name: envelope.columns(scale) for name, envelope in lines._asdict().items() if envelope}
     return {"axis": "step", "unit": unit, **drawn} if drawn else {}
+
+
+def _part_lines(account: Account) -> dict[str, dict[str, Any]]:
+    """Chart each occurrence of the largest productive parts, in the steps that were kept."""
+    envelopes: dict[str, Envelope] = {}
+    times: Counter[str] = Counter()
+    for breakdown in account.breakdowns:
+        limit = breakdown.rules.kept_until
+        for name, history in breakdown.ledger.parts.histories.items():
+            for point in () if parts.is_member(name) else history.points:
+                if limit is None or point.step < limit:
+                    times[name] += point.time
+                    envelopes.setdefault(name, Envelope(_PART_POINTS)).add(
+                        point.step + 1, point.time / point.rows
+                    )
+    return {
+        f"part-{index}": {"axis": "step", "unit": "seconds", "title": words.label(name), "kept": columns}
+        for index, (name, _) in enumerate(times.most_common(_MAX_PARTS))
+        if len((columns := envelopes[name].columns(1e-6))["x"]) > 1
+    }
 
 
 def _layers(series: Series, compiler_ran: bool) -> list[dict[str, Any]]:

@@ -64,6 +64,10 @@ _FINDING_TONES = {
 }
 
 _TITLES = {
+    "rollout/tokens_per_sec": "Generated tokens per second",
+    "rollout/mean_length": "Tokens in the mean completion",
+    "rollout/longest_length": "Tokens in the longest completion",
+    "rollout/wait_for_longest": "Share of generation that waits for the longest",
     "learning/current_learning_rate": "Learning rate",
     "learning/raw_grad_norm": "Gradient norm",
     "learning/param_norm": "Parameter norm",
