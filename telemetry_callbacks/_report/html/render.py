@@ -12,6 +12,7 @@ from ..._journal.loading import Run
 from ..._ledger.account import Account
 from ..._ledger.series.overview import MAX_METRICS
 from ..schema import Figures
+from ..text import step_words
 from . import figures as arranged
 from .charts import chart_data
 from .links import link_to
@@ -45,6 +46,10 @@ def fill_page(figures: Figures, run: Run, account: Account, destination: str | N
         tiles=arranged.headline_tiles(figures),
         findings=arranged.findings(figures, account.wall / 1e6, _traces(account)),
         breakdown=arranged.breakdown(figures),
+        step_shares=step_words.step_shares(figures),
+        step_lines=step_words.line_shares(figures),
+        step_sentences=step_words.step_sentences(figures),
+        examined=step_words.what_was_examined(figures),
         attempts=arranged.attempts(figures),
         stages=arranged.stages(figures),
         pipelines=arranged.pipelines(figures),

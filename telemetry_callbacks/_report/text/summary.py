@@ -12,7 +12,7 @@ from ..._core.records import FIT
 from ..._core.text import counted, duration, money, printable
 from ..rates import is_hint
 from ..schema import AttemptFigures, Figures
-from . import phrases
+from . import phrases, step_words
 from .step_parts import step_part_facts
 
 WIDTH = 100
@@ -39,6 +39,7 @@ def summary_lines(
     facts = [
         *_progress(report),
         *_speed(report),
+        *step_words.step_facts(report, brief=brief),
         *step_part_facts(report),
         *_restarts(report, limit),
         *_stages(report, limit),
@@ -270,7 +271,7 @@ def _findings(report: Figures, limit: int | None, width: int) -> Iterator[Line]:
     findings = report.findings
     if not findings:
         if not limit and report.steps:
-            yield Line("No findings: nothing stands out as worth fixing.", "green")
+            yield from wrapped(f"No findings. {step_words.what_was_examined(report)}", width, style="green")
         return
     yield Line("What to fix first", "bold")
     for place, finding in enumerate(findings[:limit], 1):

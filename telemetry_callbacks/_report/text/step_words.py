@@ -1,0 +1,112 @@
+"""The inside of the step in words, the same in the terminal and on the page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..._core import categories
+from ..._core.text import duration
+from ..schema import Figures
+from .phrases import cause_in_words
+
+_LINES_IN_TEXT = 3
+
+
+class Share(NamedTuple):
+    """A part of the productive time. `tone` is its colour on the page."""
+
+    label: str
+    seconds: float
+    share: float
+    tone: str = ""
+
+
+def step_facts(report: Figures, *, brief: bool) -> Iterator[tuple[str, str]]:
+    """Labelled lines for the summary."""
+    if sentences := step_sentences(report):
+        yield "In the step", " ".join(sentences)
+    if lines := [] if brief else line_shares(report)[:_LINES_IN_TEXT]:
+        yield "Step lines", "; ".join(f"{line.label}, {line.share:.0%}" for line in lines)
+
+
+def step_sentences(report: Figures) -> list[str]:
+    parts, productive = report.step_breakdown, _productive(report)
+    if parts.host_seconds is None or not productive:
+        return []
+    share, sentences = f"{parts.host_seconds / productive:.0%} of it", []
+    if report.settings.get("backend") == "jax" and report.steps:
+        outside = sum(report.seconds.get(name, 0) for name in (categories.OTHER, categories.DATA_LOADING))
+        between = duration((parts.host_seconds + outside) / report.steps)
+        sentences.append(f"The device had no work for {share}. Between dispatches it waits {between} a step.")
+    elif _is_on_device(report):
+        sentences.append(f"The GPU had no work for at least {share}.")
+    else:
+        sentences.append(f"Python ran and no operator did for about {share}.")
+    if parts.gpu_utilization is not None:
+        sentences.append(f"NVML's utilisation was {parts.gpu_utilization:.0%}.")
+    if parts.flop_utilization is not None:
+        sentences.append(f"Tensor cores did {parts.flop_utilization:.0%} of what they could.")
+    if parts.small_model:
+        sentences.append(
+            "The model is small for this device: much of the step goes to calling its operators. "
+            "Compiling it, or a larger batch, would use the device better."
+        )
+    return sentences
+
+
+def step_shares(report: Figures) -> list[Share]:
+    """The measured parts of the productive time, and then the rest. Empty if none was measured."""
+    parts, productive = report.step_breakdown, _productive(report)
+    on_device = _is_on_device(report)
+    named = [
+        ("Device idle" if on_device else "Python", parts.host_seconds, "compilation"),
+        ("Communication", parts.communication_seconds, "straggler"),
+        ("Copies", parts.copy_seconds, "data"),
+    ]
+    known = [(label, seconds, tone) for label, seconds, tone in named if seconds is not None]
+    if not known or not productive:
+        return []
+    rest = max(0.0, productive - sum(seconds for _, seconds, _ in known))
+    known.insert(0, ("Device at work" if on_device else "Operators", rest, "productive"))
+    return [Share(label, seconds, seconds / productive, tone) for label, seconds, tone in known]
+
+
+def line_shares(report: Figures) -> list[Share]:
+    productive = _productive(report)
+    return [
+        Share(cause_in_words(replace(line, seconds=None)), line.seconds, line.seconds / productive)
+        for line in report.step_breakdown.lines
+        if line.seconds and productive
+    ]
+
+
+def what_was_examined(report: Figures) -> str:
+    """Follows "No findings", which is a claim about these things only."""
+    parts = report.step_breakdown
+    examined = ["input", "saves and evaluation", "stalls and slowdowns", "time between steps"]
+    left_out = ["how fast the operators themselves are"]
+    examined += ["restarts"] * (len(report.attempts) > 1) + ["slow ranks"] * (report.world_size > 1)
+    if parts.host_seconds is not None:
+        examined.append("waits for Python and slow settings inside the step")
+    elif parts.lines:
+        left_out.insert(0, "the inside of the step, where no work of torch's or Keras's could be followed")
+    else:
+        left_out.insert(0, "the inside of the step, which was not surveyed")
+    if parts.copy_seconds is not None:
+        examined.append("copies and communication inside the step")
+    elif _is_on_device(report):
+        left_out.append("copies and communication inside the step, which `telemetry-callbacks profile` shows")
+    return f"Examined: {', '.join(examined)}. Not examined: {'; '.join(left_out)}."
+
+
+def _productive(report: Figures) -> float:
+    """A report on an interval has that interval's seconds, and the whole run's breakdown."""
+    return 0.0 if report.interval else report.seconds[categories.PRODUCTIVE]
+
+
+def _is_on_device(report: Figures) -> bool:
+    source = report.step_breakdown.sources.get("host_seconds", "")
+    return bool(report.settings.get("device")) or "GPU" in source
