@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ClassVar
 
 from .guard import Guard
@@ -79,6 +80,8 @@ class Patches:
         self._undo.append(layer.remove)
 
     def _hide_from_copies(self, target: object, name: str) -> None:
+        if isinstance(target, ModuleType):
+            return
         state = vars(target).get("__getstate__")
         if not isinstance(state, _CleanState):
             state = vars(target)["__getstate__"] = _CleanState(target)

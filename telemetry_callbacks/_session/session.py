@@ -62,6 +62,7 @@ class FitStart:
     stage: str = FIT  # or "validate", "test" or "predict", in which each batch is a step
     handles_sigterm: bool = False  # the framework does, and ends the fit with an exception
     began_ns: int | None = None  # when the fit was called, if that was before the first hook
+    tuned_ns: int = 0  # spent before that call on a search for its settings
     is_repeat: bool = False  # the callback has seen a fit before
     resume_step_is_unknown: bool = False  # so each attempt counts its steps from 0
     status_at_exit: Ending = "failed"  # if the process exits first, with no exception
@@ -80,7 +81,7 @@ class Session:
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
         self._called_ns = opening.began_ns or now_ns
-        age = max(start_up_seconds(opening.stage), (now_ns - self._called_ns) / 1e9)
+        age = max(start_up_seconds(opening.stage), (now_ns - self._called_ns + opening.tuned_ns) / 1e9)
         self.stage, self._link = opening.stage, StageLink(opening.stage, options)
         options = self._link.options
         saves = opening.checkpoint_folder, opening.job_folder, os.fspath(options.save_on_preemption or "")
@@ -98,7 +99,8 @@ class Session:
         self.guard = Guard(lambda text: post(Note(text)))
         self.wake = functools.partial(post, Wake())
         self.timeline = tl.Timeline(clock.now_ns)
-        self.timeline.append(Switch(self.timeline.base[0], now_ns))
+        self.tuned_ns = opening.tuned_ns  # of preparation, which would otherwise be `startup`
+        self.timeline.append(Switch(self.timeline.base[0], now_ns - self.tuned_ns))
         self.timers = TimerTap(timers, self.guard)
         self._opening, self._restored = opening, restored
         self._origin, self._origin_ns = now - age, now_ns - round(age * 1e9)

@@ -25,8 +25,10 @@ _OTHER_COLLECTIVES = (
     "alltoall", "alltoall_base", "all_to_all_single", "barrier", "broadcast", "gather", "reduce",
     "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base", "scatter",
 )  # fmt: skip
-# These wait for their collectives through streams, in code that is not tapped.
-_UNTAPPED = ("FullyShardedDataParallel", "DeepSpeedEngine", "PipelineEngine", "XlaFullyShardedDataParallel")
+# These make the compute stream wait for the streams of their collectives.
+_STREAM_ENGINES = ("FullyShardedDataParallel", "DeepSpeedEngine", "PipelineEngine")
+# These also wait where no marker can stand: on the host, or inside a compiled program.
+_PARTLY_HIDDEN = ("DeepSpeedEngine", "PipelineEngine", "XlaFullyShardedDataParallel")
 
 
 class CollectiveWatch:
@@ -38,6 +40,7 @@ class CollectiveWatch:
 
     def __init__(self, blocking: Blocking, model: Any, patches: Patches, guard: Guard) -> None:
         self._blocking, self._patches, self._guard = blocking, patches, guard
+        self.hidden_waits = ""  # a note, if some waits cannot be timed
         self._torch = torch = sys.modules["torch"]
         self._engine = torch.autograd.Variable._execution_engine
         self._gpu = working_index() if started_cuda() else None
@@ -54,8 +57,12 @@ class CollectiveWatch:
         self._wrap(getattr(torch.distributed, "Work", None), "wait", self._timed)
         if self._stream is not None:
             self._watch_streams()
-        if type(model).__name__ in _UNTAPPED:
-            self._guard.note(
+        kinds = {kind.__name__ for kind in type(model).__mro__}
+        if self._stream is not None and kinds.intersection(_STREAM_ENGINES):
+            for name in ("wait_stream", "wait_event"):
+                self._wrap(type(self._stream), name, self._timed_on_compute_stream)
+        if kinds.intersection(_PARTLY_HIDDEN):
+            self.hidden_waits = (
                 f"Waits in the collectives of {type(model).__name__} are timed only in part, so a rank that "
                 "is slow in compute may go unnamed, with the wait for it inside `productive`."
             )
@@ -73,7 +80,7 @@ class CollectiveWatch:
         process_group = self._torch.distributed.ProcessGroup
         if process_group.__subclasses__():
             # pybind11 would send a subclass's call of `super()` through our wrapper back to the subclass.
-            self._guard.note(
+            self.hidden_waits = (
                 "A process group is written in Python, so waits in blocking NCCL calls count as `productive`."
             )
             return
@@ -115,6 +122,14 @@ class CollectiveWatch:
             return (original if getattr(options, "asyncOp", True) else timed)(*args, **kwargs)
 
         return collective
+
+    def _timed_on_compute_stream(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        timed = self._timed(original)
+
+        def wait(stream: Any, *args: Any, **kwargs: Any) -> Any:
+            return (timed if stream == self._stream else original)(stream, *args, **kwargs)
+
+        return wait
 
     def _finding_models(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def finding(model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,8 @@ from .held_time import HeldTime
 from .hooks import Hooks
 from .inputs import InputTimes
 from .phases import UserPhase
+from .tuning import Tuning
+from .uploads import time_ray_uploads
 
 _Result = TypeVar("_Result")
 
@@ -42,7 +44,11 @@ class Instrumentation:
         self._session = session
         self._timeline, self._enter, self._leave = session.timeline, enter, leave
         self._amounts, self._inputs, self._devices = amounts, inputs, devices
+        self.tuning = Tuning(session.timeline, session.guard)  # brackets a search for a setting
+        if session.tuned_ns:
+            self.tuning.report("a search before the fit", session.tuned_ns)
         amounts.watch_samplers(self.patches)
+        time_ray_uploads(self.patches, self.timed)
 
     def on_training_thread(self) -> bool:
         return threading.get_ident() == self._timeline.thread

@@ -176,6 +176,9 @@ class Training:
         """
         if threading.get_ident() != self._timeline.thread:
             return None
+        if self._tools.tuning.is_on:
+            self._timeline.append(events.Alive())
+            return None
         progress = self.progress
         if activity == tl.TRANSFER:
             self._inputs.end_transfer(progress.evaluating)
@@ -323,6 +326,8 @@ class Training:
         """
         if self._session.closed or threading.get_ident() != self._timeline.thread:
             return
+        if self._tools.tuning.is_on:  # a search trains on weights that it will throw away
+            return
         if self._job.last_save is not None:
             self._preemption.arrive(place, self.progress.step)
         elif place is Place.PAUSE:
@@ -348,10 +353,13 @@ class Training:
     def _watch_other_ranks(self, job: Job) -> None:
         blocking = Blocking(self._timeline, self._tools.on_training_thread)
         self._session.timers.book_waits(blocking)
-        if job.hidden_waits:
-            self._guard.note(job.hidden_waits)
-        elif torch_distributed() is not None:
+        hidden_waits = job.hidden_waits
+        if not hidden_waits and torch_distributed() is not None:
             self._collectives = CollectiveWatch(blocking, job.model, self._patches, self._guard)
+            hidden_waits = self._collectives.hidden_waits
+        if hidden_waits:
+            self._guard.note(hidden_waits)
+            self._chores.describe("hidden_waits", not self._options.timer_barriers or None)
 
     @guarded
     def _listen_for_the_loop(self) -> None:

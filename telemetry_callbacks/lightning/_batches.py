@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import Any
 
-from .._core.categories import CHECKPOINT_SAVE
+from .._core.categories import CHECKPOINT_SAVE, EVALUATION
 from .._core.guard import guarded
 from .._training import FETCH, FORWARD, OPTIMIZER, BatchCounts, BatchResult, Frame, Instrumentation, Training
 from . import _internals
@@ -31,6 +31,7 @@ class Batches:
         self._fetch: Frame | None = None
         self._work: Frame | None = None
         self._save: Frame | None = None
+        self._forward_pass: Frame | None = None
         self._measured: list[BatchCounts | None] = []
         self._fetched_inside: list[Any] | None = None  # by a step that takes `dataloader_iter`
         self._ran = self._by_hooks = self._saw_fetch = self._has_run_forward = False
@@ -45,10 +46,18 @@ class Batches:
     def start_pass(self) -> None:
         """The loader's `__iter__` runs between here and the first fetch, with no action of its own."""
         if self._active:
+            if _internals.skips_backward(self._trainer):
+                self._forward_pass = self._training.enter(EVALUATION)
             if self._fetched_inside:  # by a step that found the last epoch's end
                 self._fetched_inside.clear()
             self._training.start_pass(training_loader(self._trainer))
             self._fetch = self._training.enter(FETCH)
+
+    @guarded
+    def end_pass(self) -> None:
+        self.stop_waiting()
+        forward_pass, self._forward_pass = self._forward_pass, None
+        self._training.leave(forward_pass)
 
     @guarded
     def start_fetch(self) -> None:
@@ -70,7 +79,7 @@ class Batches:
 
     @guarded
     def start_work(self) -> None:
-        if self._active and not self._progress.in_batch:
+        if self._active and not (self._progress.in_batch or self._tools.tuning.is_on):
             self._ran, self._has_run_forward = True, False
             self._work = self._training.start_batch(FORWARD)
 

@@ -48,13 +48,14 @@ class TelemetryCallback(Telemetry, _Callback):
     _fit: Fit | None = None
     _stage: LightningStage | None = None
     _called_ns: int | None = None
+    _tuned_ns = 0  # by the Tuner's calls since the last fit
 
     @functools.cached_property  # Lightning reads it for every hook
     def state_key(self) -> str:
         return "TelemetryCallback" if self._options.enabled else "TelemetryCallback (disabled)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_called_ns": None}
+        return {**super().__getstate__(), "_called_ns": None, "_tuned_ns": 0}
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Lightning gives its callbacks `log` at the start of each call, well before `setup`.
@@ -87,6 +88,7 @@ class TelemetryCallback(Telemetry, _Callback):
             ),
             handles_sigterm=True,
             began_ns=self._called_ns,
+            tuned_ns=0 if _internals.is_tuning(trainer) else vars(self).pop("_tuned_ns", 0),
             error_at_exit=lambda: self._fit.error if self._fit else None,
         )
         if opened := open_training(self, opening, trainer.callbacks):
@@ -235,6 +237,7 @@ class TelemetryCallback(Telemetry, _Callback):
             return
         if not fit.started:
             # The Tuner's searches set up and tear down, but never start a fit.
+            self._tuned_ns += fit.tools.tuning.total_ns
             fit.training.close(None, discard=True)
             return
         if not fit.training.progress.begun:

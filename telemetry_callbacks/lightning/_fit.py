@@ -14,6 +14,7 @@ from ._learning import Learning
 from ._preemption import Stops
 from ._profiler import Calls, nothing, tap_profiler
 from ._settings import describe_job, precision_of
+from ._tuning import time_searches
 
 
 class Fit:
@@ -34,6 +35,7 @@ class Fit:
             _internals.time_checkpoints(tools, trainer)
             _internals.time_loader_set_up(training, tools, trainer)
             _internals.time_validation(tools, trainer)
+            time_searches(tools, trainer)
 
     def start(self) -> None:
         self.started = True
@@ -99,7 +101,7 @@ class Fit:
             ".training_step": (batches.start_forward, nothing),
         }
         by_name = {
-            "run_training_epoch": (batches.start_pass, batches.stop_waiting),
+            "run_training_epoch": (batches.start_pass, batches.end_pass),
             "run_training_batch": (batches.start_work, batches.end_work),
             "optimizer_step": (nothing, batches.end_manual_step),
             "save_checkpoint": (batches.start_save, batches.end_save),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, DATA_LOADING, EVALUATION
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
 from .._core.guard import Guard
-from .._training import PEERS, Frame, Instrumentation, Training, detached
+from .._training import FETCH, PEERS, Frame, Instrumentation, Training, detached
 
 
 def changed(consequence: str) -> str:
@@ -33,6 +33,11 @@ def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
         )
     wrap(connector, "restore_training_state", restoring, changed("restoring the optimizers is not timed"))
     wrap(strategy, "remove_checkpoint", saving, changed("deleting old checkpoints counts as `other`"))
+    for saver in trainer.checkpoint_callbacks:
+        if getattr(saver, "save_last", None) == "link":  # a copy, where there are no links
+            wrap(saver, "_link_checkpoint", saving, changed("linking the last checkpoint counts as `other`"))
+    for logger in trainer.loggers:
+        wrap(logger, "after_save_checkpoint", saving, changed("a logger's upload counts as `other`"))
     if saves_asynchronously(trainer):
         wrap(
             strategy.checkpoint_io,
@@ -40,6 +45,11 @@ def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
             saving,
             changed("waiting for the last save counts as `other`"),
         )
+
+
+def skips_backward(trainer: Any) -> bool:
+    """Whether this epoch only runs forward, as `StochasticWeightAveraging` does to update batch norm."""
+    return bool(getattr(trainer.fit_loop, "_skip_backward", False))
 
 
 def is_tuning(trainer: Any) -> bool:
@@ -52,19 +62,29 @@ def saves_asynchronously(trainer: Any) -> bool:
 
 
 def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any) -> None:
-    """The first epoch's `iter(loader)` ends `setup_data`, just after the loaders' states are restored."""
+    """Time `setup_data` as a wait for input: all of it when loaders are made anew during training.
+
+    Before training, only its `iter(loader)` is, which comes just after the loaders' states are restored.
+    """
     frames: list[Frame | None] = []
+
+    def start_waiting() -> None:
+        if not frames:
+            training.start_pass()
+            frames.append(training.enter(FETCH))
 
     def then_waiting(load_states: Callable[..., Any]) -> Callable[..., Any]:
         def load_states_then_wait(*args: Any, **kwargs: Any) -> Any:
             result = load_states(*args, **kwargs)
-            frames.append(training.enter(DATA_LOADING))
+            start_waiting()
             return result
 
         return load_states_then_wait
 
     def ending_the_wait(set_up: Callable[..., Any]) -> Callable[..., Any]:
         def set_up_and_stop_waiting(*args: Any, **kwargs: Any) -> Any:
+            if training.progress.begun and getattr(trainer.fit_loop, "_should_reload_train_dl", False):
+                start_waiting()
             try:
                 return set_up(*args, **kwargs)
             finally:

@@ -20,6 +20,7 @@ from .._training import (
     around,
 )
 from ._preemption import Stops
+from ._saves import SaveChores
 from ._settings import describe_job, precision_of, sequence_shards
 from ._steps import Steps
 
@@ -62,10 +63,12 @@ class Fit:
         with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
+            chores = SaveChores(training, tools, trainer, self._wrap)
             tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", callback_kind)
             # After every callback's hook: one may start a W&B run, and one may still be saving at the end.
             self._wrap(handler, "on_train_begin", around(after=begin), "no step is recorded")
-            self._wrap(handler, "on_train_end", around(after=lambda: end(self._ending)), "the end is unseen")
+            ending = around(after=lambda: chores.after_last_push(lambda: end(self._ending)))
+            self._wrap(handler, "on_train_end", ending, "the end is unseen")
             if tools.options.save_on_preemption is not None:
                 self._stops = Stops(training, tools, trainer)
 
@@ -76,6 +79,7 @@ class Fit:
         with tools.guard("Describing the job"):
             settings, precision = describe_job(trainer), precision_of(trainer)
         if training.progress.begun:
+            tools.tuning.stop("auto_find_batch_size")
             training.begin(Job(self._first_step, settings, precision))
             return
         self._first_step = trainer.state.global_step
@@ -140,6 +144,8 @@ class Fit:
                     or self.training.progress.step > self._first_step
                 ):
                     self._end(error, starts_over)
+                elif self.training.progress.begun:
+                    self.tools.tuning.start()
                 raise
 
         return watched_call
