@@ -1,0 +1,209 @@
+"""The survey of the step: planted faults, healthy models, a simulated GPU, and what it costs."""
+
+import argparse
+import ctypes
+import itertools
+import random
+import statistics
+import time
+import timeit
+
+import torch
+
+from benchmarks._fits import quieten, scratch_folder
+from benchmarks._planted_causes import line_of
+from benchmarks._step_faults import FAULTS, Faulty
+from benchmarks._step_models import healthy_models
+from telemetry_callbacks import Telemetry, load_report
+
+OPTIONS = {"run_name": "run", "sinks": [], "print_summary": False, "html_report": False}
+INSIDE = ("host_bound", "slow_setting")
+
+
+def train(model, batch, seconds, **options):
+    """Trains in a plain loop for about that long after warm-up. Gives the report and each step's time."""
+    optimizer, times = model.optimizer(), []
+    with scratch_folder():
+        with Telemetry(**OPTIONS, **options) as telemetry:
+            for step in itertools.count():
+                began = time.perf_counter()
+                with telemetry.step(step):
+                    optimizer.zero_grad()
+                    model(batch).backward()
+                    optimizer.step()
+                times.append(time.perf_counter() - began)
+                seconds -= times[-1] * (step > 1)
+                if seconds < 0:
+                    break
+        return load_report("telemetry/run").to_dict(), times
+
+
+def judge(fault, seconds, device="cpu"):
+    """Gives the first cause, whether it is the planted line, and the seconds that it should have."""
+    on_gpu = device != "cpu"
+    model = Faulty(fault, 4096 if on_gpu else 512).to(device)
+    batch = torch.randn(2048 if on_gpu else 256, 512, device=device)
+    report, _ = train(model, batch, seconds)
+    truth = sum(model.faults.seconds[1:])
+    if on_gpu:  # what the device does meanwhile is no loss
+        model.faults.fault = None
+        healthy = train(model, batch, 1, find_causes=False)[0]
+        truth = report["seconds"]["productive"] - report["steps"] * healthy["step_time"]["median_seconds"]
+    cause = next((each["causes"][0] for each in report["findings"] if each["causes"]), None)
+    right = cause is not None and cause["line"] == line_of(fault) and "_step_faults" in cause["file"]
+    return cause, right, truth
+
+
+def faults(chosen, seconds, device):
+    right_count = close = 0
+    for fault in (planted := [each for each in FAULTS if chosen(each.__name__)]):
+        cause, right, truth = judge(fault, seconds, device)
+        error = cause["seconds"] / truth - 1 if right else 1
+        right_count, close = right_count + right, close + (abs(error) <= 0.2)
+        verdict = f"off by {error:+.0%}" if right else f"WRONG: {cause}"
+        print(f"{fault.__name__:34} {truth:5.2f} s, {verdict}", flush=True)
+    print(f"The first cause is right in {right_count} of {len(planted)}, and within 20% in {close}")
+
+
+def healthy(chosen, seconds, device):
+    models = {
+        name: make for name, make in healthy_models(1 if device == "cpu" else 32).items() if chosen(name)
+    }
+    blamed = 0
+    for name, make in models.items():
+        model, batch = make()
+        report, times = train(model.to(device), batch.to(device), seconds)
+        found = [(each["title"], each["causes"]) for each in report["findings"] if each["category"] in INSIDE]
+        host = report["step_breakdown"]["host_seconds"]
+        share = "unmeasured" if host is None else f"{host / report['seconds']['productive']:4.0%}"
+        blamed += bool(found)
+        print(f"{name:34} {statistics.median(times) * 1e3:6.1f} ms, host {share} {found or ''}", flush=True)
+    print(f"{blamed} of {len(models)} healthy models have a finding inside the step")
+
+
+# The mean microseconds between launches and of a kernel, and the launches between two syncs. The first three
+# are those of public traces: BERT and TimeSformer on an H100, and a ResNet on an MI300.
+SHAPES = {
+    "a small BERT, bound by launches": (103, 5, 60),
+    "a video transformer": (75, 347, 446),
+    "a ResNet that just keeps up": (21, 32, 1000),
+    "half idle, in short gaps": (110, 67, 1500),
+    "half idle, in long gaps": (900, 500, 30),
+}
+LAUNCH_BYTES = 400_000  # filling so many takes about as long as a launch, some 10 µs
+
+
+class ReplayedStream:
+    """A launch is a native call that lets go of the GIL, as torch's is. Its kernel is queued as it ends."""
+
+    def __init__(self):
+        self._fill, self._memory = ctypes.CDLL(None).memset, ctypes.create_string_buffer(LAUNCH_BYTES)
+        self._fill.restype = None
+        lengths = timeit.repeat(lambda: self._fill(self._memory, 0, LAUNCH_BYTES), number=1, repeat=200)
+        self.launch_seconds, self.busy_seconds = statistics.median(lengths), 0.0
+        self._work = (0.0, 0.0, 0.0)  # when the earlier kernels end; when the latest is queued, and ends
+
+    def launch(self, seconds):
+        queued, earlier = time.perf_counter() + self.launch_seconds, self._work[2]
+        self._work = (earlier, queued, max(earlier, queued) + seconds)
+        self.busy_seconds += seconds
+        self._fill(self._memory, 0, LAUNCH_BYTES)
+
+    def query(self):
+        now, (earlier, queued, end) = time.perf_counter(), self._work
+        return now >= (earlier if now < queued else end)
+
+    def synchronize(self):
+        time.sleep(max(0.0, self._work[2] - time.perf_counter()))
+
+
+def replay(shape, seconds):
+    """Gives the survey's idle share, and the share of the time in which the simulated queue was empty."""
+    from tests.support.simulated_cuda import simulate
+
+    gap, kernel, launches = shape
+    chance, now, stream = random.Random(0), time.perf_counter, ReplayedStream()
+    with simulate(gpus=1) as cuda, scratch_folder():
+        cuda.nvml.errors["nvmlDeviceGetUtilizationRates"] = 3  # unsupported, so that it corrects nothing
+        weights, began = torch.ones(1, device="cuda"), now()  # noqa: F841
+        torch.cuda.current_stream().query = stream.query
+        with Telemetry(**OPTIONS) as telemetry:
+            for step in itertools.takewhile(lambda _: now() < began + seconds, itertools.count()):
+                with telemetry.step(step):
+                    for _ in range(launches):
+                        due = now() + chance.lognormvariate(-0.5, 1) * (gap / 1e6 - stream.launch_seconds)
+                        while now() < due:
+                            pass
+                        stream.launch(chance.lognormvariate(-0.5, 1) * kernel / 1e6)
+                    stream.synchronize()
+            whole = now() - began
+        report = load_report("telemetry/run").to_dict()
+    share = report["step_breakdown"]["host_seconds"] / report["seconds"]["productive"]
+    return share, 1 - stream.busy_seconds / whole
+
+
+def simulated(chosen, seconds, device):
+    for name in filter(chosen, SHAPES):
+        estimate, truth = replay(SHAPES[name], 2 * seconds)
+        print(
+            f"{name:34} empty {truth:.1%}, estimated {estimate:.1%}: {100 * (estimate - truth):+.1f} points"
+        )
+
+
+def cost(chosen, seconds, device):
+    """Steps with a survey running against those between, since a machine drifts by more than that costs."""
+    from telemetry_callbacks._core.guard import Guard
+    from telemetry_callbacks._session.causes import scheduler, survey, survey_plan
+    from telemetry_callbacks._session.recording import timeline as tl
+
+    model, batch = healthy_models()["a perceptron"]()
+    optimizer, timeline = model.optimizer(), tl.Timeline(time.perf_counter_ns)
+    timeline.enter(tl.COMPUTE)
+    bursts = scheduler.BurstScheduler(timeline, True, Guard())
+
+    def steps(count):
+        began = time.perf_counter()
+        for _ in range(count):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+        return time.perf_counter() - began
+
+    extra, looks, end = [], [], time.monotonic() + 8 * seconds
+    while time.monotonic() < end:
+        before = steps(5)
+        bursts.start(burst := survey.StepSurvey(timeline, "cpu", None, survey_plan.FIRST_INTERVAL, Guard()))
+        during = steps(10)
+        bursts.cancel(burst)
+        extra.append(during - before - steps(5))
+        looks.append(len(burst.tally.looks))
+    bursts.close()
+    each = statistics.median(extra) / statistics.mean(looks)
+    # The scheduler's budget decides how many surveys there are, by its own estimate of their cost.
+    estimate = bursts.cost_ns / 1e9 / sum(looks)
+    surveys = 1 + int(scheduler.BUDGET * 600 / (estimate * survey.FIRST_LOOKS))
+    surveys = min(surveys, 4)  # the rests between them allow no more
+    print(f"One look delays the job by {each * 1e6:.0f} µs; the scheduler counts {estimate * 1e6:.0f} µs")
+    most = survey_plan.LOOKS_IN_A_STEP
+    print(f"A long step has about {most}, which delay it by {each * most * 1e3:.1f} ms")
+    print(f"Ten minutes have {surveys} surveys, which cost {surveys * survey.FIRST_LOOKS * each / 600:.3%}")
+
+
+PARTS = {"faults": faults, "healthy": healthy, "simulated": simulated, "cost": cost}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--only", nargs="*", default=[""], help="parts of the cases' names")
+    parser.add_argument("--seconds", type=float, default=4.0, help="the length of each fit")
+    parser.add_argument("--device", default="cpu")
+    args = parser.parse_args()
+    quieten()
+    torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("highest" if args.device == "cpu" else "high")
+    names = ["sleeps", "one tiny layer", "BERT"] if args.quick else args.only
+    for part in args.parts or PARTS:
+        PARTS[part](
+            lambda name: any(each in name for each in names), 1 if args.quick else args.seconds, args.device
+        )

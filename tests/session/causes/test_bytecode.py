@@ -1,0 +1,64 @@
+"""Which loops and calls the survey reads from bytecode, whatever the version of Python."""
+
+import contextlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from telemetry_callbacks._session.causes import bytecode
+
+
+def answers(body):
+    """Runs `body`, in which `look()` notes what the survey would make of its caller's instruction."""
+    seen = []
+
+    def look(*_):
+        frame = sys._getframe(1)
+        caller = frame.f_back.f_code, frame.f_back.f_lasti
+        in_loop = bytecode.in_loop_over_data(frame.f_code, frame.f_lasti, caller)
+        seen.append((in_loop, bytecode.callee(frame.f_code, frame.f_lasti)))
+        return True
+
+    names = {"look": look, "np": SimpleNamespace(linalg=SimpleNamespace(svd=look)), "contextlib": contextlib}
+    exec("def f(self, x, layers):\n" + "".join(f"    {line}\n" for line in body.split("\n")), names)
+    model = SimpleNamespace(convs=[1], batch_size=1, step=contextlib.nullcontext, mix=list)
+    names["f"](model, [1], [1])
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "is_over_data"),
+    [
+        ("look()", False),
+        ("for row in x:\n    look(row)", True),
+        ("for i in range(len(x)):\n    if i >= 0:\n        look()", True),
+        ("for i in range(self.batch_size):\n    look()", True),
+        ("self.mix([look(row) for row in x])", True),
+        ("sum(look(row) for row in x)", True),
+        ("while x:\n    look(x.pop())", True),
+        ("for conv in self.convs:\n    look()", False),
+        ("for i, each in enumerate(layers):\n    look()", False),
+        ("list([look(conv) for conv in self.convs])", False),
+        ("for conv in self.convs:\n    for row in x:\n        look()", True),
+        ("for row in x:\n    pass\nlook()", False),
+        ("for batch in x:\n    with self.step():\n        look()", False),
+        ("for batch in x:\n    with self.step():\n        for row in x:\n            look()", True),
+        ("with contextlib.nullcontext():\n    pass\nlook()\nlook()\nlook()", False),
+        ("try:\n    x.copy()\nexcept ValueError:\n    pass\nlook()\nlook()\nlook()", False),
+    ],
+)
+def test_a_loop_over_samples_is_told_from_one_over_layers_or_steps(body, is_over_data):
+    assert answers(body)[0] is is_over_data
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("look(len(x), 2)", ("look",)),
+        ("x = [1 + np.linalg.svd(x[0] * 2, len(x))]", ("np", "linalg", "svd")),
+        ("look(np.linalg)", ("look",)),
+    ],
+)
+def test_the_running_call_is_named(body, name):
+    assert answers(body)[1] == name

@@ -1,0 +1,177 @@
+"""The survey of the step, on real operations in real time. The benchmark has the whole list of cases."""
+
+import gc
+import json
+import re
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import _step_faults as faults
+from benchmarks import inside_step
+from benchmarks._planted_causes import line_of
+from benchmarks._step_models import healthy_models, perceptron
+from telemetry_callbacks import Telemetry, load_report
+from telemetry_callbacks._cli import main
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._session.causes.scheduler import BurstScheduler
+from telemetry_callbacks._session.causes.survey import StepSurvey
+from telemetry_callbacks._session.recording import timeline as tl
+from telemetry_callbacks.sinks import Sink
+from tests.support.accounting import quiet, report
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """What other tests have left behind would make each full collection a finding of its own."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def findings(category, figures=None):
+    return [each for each in (figures or report())["findings"] if each["category"] == category]
+
+
+def printed(capsys, *arguments):
+    main(list(arguments))
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    "fault", [faults.layer_for_each_sample, faults.numpy_ufunc, faults.sleeps, faults.slow_gradient_hook]
+)
+def test_a_fault_inside_the_step_is_named_by_its_line(fault):
+    model = faults.Faulty(fault)
+    figures, _ = inside_step.train(model, torch.randn(256, 512), 2.5)
+    [finding] = findings("host_bound", figures)
+    cause = finding["causes"][0]
+    assert (cause["file"], cause["line"], cause["name"]) == (faults.__file__, line_of(fault), fault.__name__)
+    # On a crowded machine a part of it can be under a slowdown.
+    elsewhere = sum(each["seconds"] or 0 for each in figures["findings"] if each is not finding)
+    truth = sum(model.faults.seconds)
+    assert 0.6 * (truth - elsewhere) <= cause["seconds"] <= 1.4 * truth
+    assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"] < figures["seconds"]["productive"]
+
+
+class Kept(Sink):
+    def __init__(self):
+        super().__init__()
+        self.values = {}
+
+    def write(self, records):
+        for record in records:
+            self.values |= record.values
+
+
+def test_a_lightning_fit_shows_its_loop_in_the_terminal_the_page_and_the_sinks(capsys):
+    from telemetry_callbacks.lightning import TelemetryCallback
+    from tests.support import lightning_jobs as jobs
+
+    class Looping(jobs.Model):
+        def training_step(self, batch, batch_idx):
+            faults.loop_over_numbers(self, batch)
+            return self.loss(batch)
+
+    callback = TelemetryCallback(**quiet(html_report=True, sinks=[sink := Kept()]))
+    jobs.trainer(callback, max_time={"seconds": 2}).fit(Looping(), jobs.loader(2000))
+    place = f"_step_faults.py:{line_of(faults.loop_over_numbers)} in loop_over_numbers"
+    text = printed(capsys, "report")
+    assert "The step waits for Python: up to" in text and f"* {place}" in text and "is small" not in text
+    page = Path("telemetry/run/report.html").read_text()
+    assert place in page[page.index('id="inside"') :]
+    assert sink.values["perf/step_host_percent"] > 50
+    parts = report()["step_breakdown"]
+    assert parts["lines"][0]["name"] == "loop_over_numbers" and "looks" in parts["sources"]["host_seconds"]
+    assert (parts["communication_seconds"], parts["copy_seconds"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_small"), [("a tiny, deep transformer by hand", True), ("a perceptron", False)]
+)
+def test_a_healthy_model_has_no_line_blamed_and_a_tiny_one_is_told_so(name, is_small):
+    figures, _ = inside_step.train(*healthy_models()[name](), 1.5)
+    assert not findings("host_bound", figures) + findings("slow_setting", figures)
+    assert figures["step_breakdown"]["host_seconds"] is not None
+    assert figures["step_breakdown"]["small_model"] is is_small
+
+
+def run_steps(model, batch, steps, **options):
+    optimizer = model.optimizer()
+    with Telemetry(**quiet(**options)) as telemetry:
+        for step in range(steps):
+            with telemetry.step(step):
+                optimizer.zero_grad()
+                model(batch + torch.rand(1)).backward()
+                optimizer.step()
+
+
+def test_anomaly_detection_is_named_in_place_of_a_line_and_compare_shows_it(capsys):
+    model, batch = perceptron(16, 10, 8)
+    run_steps(model, batch, 20, run_name="plain")
+    with torch.autograd.set_detect_anomaly(True):
+        figures, _ = inside_step.train(model, batch, 1.5)
+        run_steps(model, batch, 20, run_name="checked")
+    [finding] = findings("slow_setting", figures)
+    assert finding["title"] == "Anomaly detection is on" and "Weights do not change" in finding["advice"]
+    assert finding["seconds"] > 0.4 * figures["seconds"]["productive"]
+    assert not findings("host_bound", figures) and not figures["step_breakdown"]["small_model"]
+    assert "anomaly_detection" in printed(capsys, "compare", "telemetry/plain", "telemetry/checked")
+
+
+def test_weights_and_random_numbers_are_the_same_and_nothing_is_compiled_again():
+    def train(find_causes):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        graphs, (model, batch) = [], perceptron(256, 3, 256)
+        model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+        run_steps(model, batch, 250, run_name=str(find_causes), find_causes=find_causes)
+        return [weight.tolist() for weight in model.parameters()], torch.rand(1).item(), len(graphs)
+
+    assert train(True) == train(False)
+    torch._dynamo.reset()
+    surveyed, plain = (load_report(f"telemetry/{name}").to_dict()["step_breakdown"] for name in (True, False))
+    assert surveyed["host_seconds"] is not None and plain["host_seconds"] is None
+    assert not [thread for thread in threading.enumerate() if thread.name == "telemetry-burst"]
+
+
+def test_a_step_without_a_framework_gets_lines_but_no_verdict(capsys):
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(60):
+            with telemetry.step(step):
+                time.sleep(0.02)
+    parts = report()["step_breakdown"]
+    assert parts["host_seconds"] is None and parts["lines"][0]["file"] == __file__
+    assert not findings("host_bound")
+
+
+def test_no_findings_says_what_was_not_examined(clock, capsys):
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(60):
+            with telemetry.step(step):
+                clock.sleep(1)
+    text = printed(capsys, "report")
+    assert re.search(r"No findings\. Examined: input, .* Not examined: the inside of the step", text)
+    main(["report", "--json"])
+    assert json.loads(capsys.readouterr().out)["step_breakdown"]["sources"] == {}
+
+
+def test_a_pause_holds_a_burst_off_and_it_goes_on_afterwards():
+    timeline = tl.Timeline(time.perf_counter_ns)
+    timeline.enter(tl.COMPUTE)
+    scheduler = BurstScheduler(timeline, True, Guard())
+    scheduler.start(survey := StepSurvey(timeline, "cpu", None, 0.004, Guard()))
+    time.sleep(0.1)
+    scheduler.pause()
+    before = len(survey.tally.looks)
+    time.sleep(0.1)
+    assert 0 < before == len(survey.tally.looks) and survey.ended_ns is None
+    scheduler.resume()
+    time.sleep(0.1)
+    scheduler.close()
+    assert len(survey.tally.looks) > before and survey.ended_ns is not None

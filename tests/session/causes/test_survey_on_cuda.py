@@ -1,0 +1,152 @@
+"""The survey and the slow settings on the simulated GPU, in real time."""
+
+import sys
+import time
+
+import pytest
+import torch
+
+from benchmarks import inside_step
+from telemetry_callbacks import Telemetry
+from telemetry_callbacks._platform.probes.nvidia import NvidiaProbe
+from tests.support.accounting import quiet, report
+from tests.support.simulated_cuda import simulate
+
+NOT_SUPPORTED = 3
+
+
+@pytest.fixture
+def cuda():
+    with simulate(gpus=1) as runtime:
+        runtime.weights = torch.ones(4, device="cuda")
+        runtime.nvml.errors["nvmlDeviceGetUtilizationRates"] = NOT_SUPPORTED
+        yield runtime
+
+
+def train(step, seconds=2.0, **options):
+    with Telemetry(**quiet(**options)) as telemetry:
+        number, end = 0, time.monotonic() + seconds
+        while time.monotonic() < end:
+            with telemetry.step(number):
+                step()
+            number += 1
+    return report()
+
+
+def idle_share(figures):
+    return figures["step_breakdown"]["host_seconds"] / figures["seconds"]["productive"]
+
+
+def titles(figures, category):
+    return [each["title"] for each in figures["findings"] if each["category"] == category]
+
+
+def run_python(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end: pass  # fmt: skip  # noqa: E701
+
+
+def test_python_behind_a_busy_device_costs_nothing(cuda):
+    stream = torch.cuda.current_stream()
+
+    def step():
+        stream.launch(0.03)
+        run_python(0.015)
+        stream.synchronize()
+
+    figures = train(step, 1.5)
+    assert idle_share(figures) < 0.15 and not titles(figures, "host_bound")
+    assert "lower bound" in figures["step_breakdown"]["sources"]["host_seconds"]
+    assert cuda.syncs.keys() == {"MainThread"}
+
+
+def test_idle_time_goes_to_the_line_that_ran_and_not_to_the_wait_before_it(cuda):
+    stream = torch.cuda.current_stream()
+
+    def step():
+        stream.launch(0.02)
+        stream.synchronize()
+        run_python(0.02)
+
+    figures = train(step, 2.5)
+    [finding] = [each for each in figures["findings"] if each["category"] == "host_bound"]
+    assert finding["causes"][0]["name"] == "run_python"
+    assert idle_share(figures) == pytest.approx(0.5, abs=0.12)
+    assert figures["step_breakdown"]["tensor_core_activity"] == pytest.approx(0.425)
+    assert figures["step_breakdown"]["flop_utilization"] == pytest.approx(0.425 * 0.8)
+
+
+def test_a_sync_is_charged_with_the_idle_time_in_which_the_host_launches_again(cuda):
+    stream, layers = torch.cuda.current_stream(), torch.nn.Sequential(*[torch.nn.Identity()] * 20_000)
+
+    def step():
+        layers(None)
+        stream.launch(0.025)
+        time.sleep(0.024)  # as `.item()` blocks, without the simulation's own lines
+        step.line = sys._getframe().f_lineno - 1
+
+    figures = train(step, 2.5)
+    [finding] = [each for each in figures["findings"] if each["category"] == "host_bound"]
+    assert (finding["causes"][0]["file"], finding["causes"][0]["line"]) == (__file__, step.line)
+    assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"] < 0.5 * figures["wall_seconds"]
+
+
+def test_the_idle_share_is_never_far_above_what_nvml_allows(cuda):
+    """The kernels run on a stream that the survey does not know."""
+    del cuda.nvml.errors["nvmlDeviceGetUtilizationRates"]
+    side, layers = torch.cuda.Stream(), torch.nn.Sequential(*[torch.nn.Identity()] * 100)
+    figures = train(lambda: (side.launch(0.002), layers(None), side.synchronize()))
+    assert figures["step_breakdown"]["gpu_utilization"] == pytest.approx(0.9)
+    assert idle_share(figures) == pytest.approx(0.1, abs=0.01)
+
+
+def test_no_stream_is_asked_during_a_capture(cuda):
+    stream, asked, began = torch.cuda.current_stream(), [], time.monotonic()
+    query = stream.query
+    stream.query = lambda: asked.append(cuda.graph is not None) or query()
+    begin = torch.cuda.CUDAGraph.capture_begin
+
+    def step():
+        stream.launch(0.005)
+        stream.synchronize()
+        if len(asked) > 30 or time.monotonic() > began + 1.2:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                time.sleep(0.05)
+
+    train(step, 1.5)
+    assert asked and not any(asked) and torch.cuda.CUDAGraph.capture_begin is begin
+
+
+def test_a_replayed_job_is_estimated_closely():
+    estimate, truth = inside_step.replay(inside_step.SHAPES["half idle, in long gaps"], 2.5)
+    assert estimate == pytest.approx(truth, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("precision", "in_float32", "tensor_cores", "is_named"),
+    [("highest", 70, 0, True), ("high", 70, 0, False), ("highest", 5, 60, False)],
+)
+def test_tf32_is_advised_only_where_float32_products_run(
+    cuda, monkeypatch, precision, in_float32, tensor_cores, is_named
+):
+    counters = {"fp32_percent": in_float32, "tensor_core_percent": tensor_cores}
+    monkeypatch.setattr(NvidiaProbe, "activity", lambda probe, uuid: counters)
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1" if is_named else "0")
+    stream = torch.cuda.current_stream()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        figures = train(lambda: (stream.launch(0.02), stream.synchronize()), 1.3)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    expected = ["CUDA launches are blocking", "Float32 products run without TF32"]
+    assert titles(figures, "slow_setting") == expected * is_named
+    assert figures["settings"]["matmul_tf32"] is (precision == "high")
+
+
+def test_an_allocator_that_keeps_retrying_is_named(cuda, monkeypatch):
+    stats, retries = torch.cuda.memory_stats, []
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda i: stats(i) | {"num_alloc_retries": len(retries)})
+    figures = train(
+        lambda: retries.append(time.sleep(0.02)), 1, system_interval_seconds=0.2, find_causes=False
+    )
+    assert titles(figures, "slow_setting") == ["The GPU's allocator keeps retrying"]
