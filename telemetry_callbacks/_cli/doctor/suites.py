@@ -50,6 +50,7 @@ SUITES = {
                 "cuda.no_other_context",
                 *_ON_CUDA,
                 *("cuda.values", "cuda.graph_capture", "cuda.hang", "cuda.nvml", "compiling.compilation"),
+                "survey.idle_share",  # last, as the profiler can slow a process for good
             ),
             sees_every_gpu=True,
         ),

@@ -124,7 +124,7 @@ def test_the_frameworks_on_torch_pass_on_simulated_gpus_and_then_on_the_cpu(doct
     monkeypatch.setattr(running, "CHILD", [sys.executable, "-m", "tests.cli.doctor.on_simulated_cuda"])
     checks = doctor("--only", name)
     assert list(checks) == [*SUITES[name].checks("gpu"), *SUITES[name].checks("cpu")]
-    assert set(having("skipped", checks)) <= {"torch/gpu/compilation"}
+    assert set(having("skipped", checks)) <= {"torch/gpu/compilation", "torch/gpu/idle_share"}
 
 
 @pytest.mark.gpu
