@@ -41,9 +41,8 @@ def test_names():
         "WebhookSink", "MLflowSink", "OpenTelemetrySink",
     }  # fmt: skip
     assert public(Telemetry()) == {
-        "close", "load_state_dict", "phase", "record", "record_completions",
-        "run_dir", "should_stop", "state_dict", "step",
-        "timers", "track",
+        "close", "load_state_dict", "phase", "record", "record_completions", "report", "request_stop",
+        "run_dir", "should_stop", "state_dict", "step", "timers", "track",
     }  # fmt: skip
     assert public(Report) == {"history", "to_dict"}
     assert public(Timers()) == {"get_all_timers_string", "log", "write", "write_to_wandb"}
@@ -104,7 +103,7 @@ def test_the_reports_keys(clock):
         "disruption_cost_seconds", "step_time", "throughput", "checkpoints", "cost", "model", "timers",
         "stragglers", "input", "hardware", "events", "findings", "settings", "dropped_records",
         "skipped_lines", "notes", "framework", "allocated_seconds", "allocated_goodput", "elapsed_seconds",
-        "elapsed_goodput", "labels", "progress", "compiler_ran",
+        "elapsed_goodput", "labels", "progress", "compiler_ran", "stage", "stages", "step_parts",
     }  # fmt: skip
 
 

@@ -235,6 +235,17 @@ class Ledger(Struct):
                 counts[(usual + row.parts) // steps] += steps
         return counts
 
+    def even_step_time_counts(self, rules: StepRules) -> Counter[int]:
+        """Give the same, as if rollouts and other productive parts were spread evenly over the steps."""
+        if not self.parts.time:
+            return self.step_time_counts(rules)
+        rest = _scaled([(stride, 1, histogram) for (stride, _), histogram in self._compute.items()])
+        for row in [row for row in self._head if row.step >= rules.warm_until] or self._head[-1:]:
+            rest[row.compute // row.stride] += row.stride
+        mean = sum(time * count for time, count in rest.items()) // rest.total()
+        shift = self.steady_time(rules) // self.steps - mean
+        return Counter({time + shift: count for time, count in rest.items()})
+
     def steady_time(self, rules: StepRules) -> int:
         """Give all step time, less stalls and what the first steps took on top, as if in whole cycles."""
         stalls = sum(excess for _, excess in self._stalls(rules))

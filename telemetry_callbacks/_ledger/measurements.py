@@ -15,6 +15,7 @@ from .memory import Memory
 from .rank_totals import RankTotals
 from .reduction.hosts import readings
 from .reduction.stragglers import LagTotals
+from .steps.parts import WholeCycles
 from .surveys import SurveyTotals
 from .trend import Trend
 
@@ -83,7 +84,7 @@ class Measurements(Struct):
     def devices(self) -> float:
         return self.number("devices") or self._world_size
 
-    def add_window(self, window: Window) -> None:
+    def add_window(self, window: Window, cycles: WholeCycles) -> None:
         for name, amount in zip(AMOUNTS, (window.samples, window.tokens, window.flops), strict=True):
             if amount is not None:
                 self.amounts[name] += amount
@@ -93,8 +94,8 @@ class Measurements(Struct):
             self.padding += max(0.0, window.positions - window.tokens)
         self.window_time += window.time
         self.window_steps += window.steps
-        if window.steps > 0:
-            self.step_trend.add(window.step, window.time / window.steps, window.steps)
+        if window.steps > 0 and not cycles.is_first:
+            self.step_trend.add(window.step, (window.time + cycles.extra_time) / window.steps, window.steps)
         self.values.update(window.values)
         for name, time in window.timers.items():
             self.timers.setdefault(name, RankTotals()).add([time])

@@ -7,6 +7,7 @@ and its time is spread over the steps that it serves, so that rates cover whole 
 from __future__ import annotations
 
 from collections import Counter
+from statistics import variance
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -29,6 +30,7 @@ class WholeCycles(NamedTuple):
     extra_time: int = 0  # to add to their time; negative if they hold more than their share of the parts
     samples: float | None = None  # one rank's share of the rollouts, where those are the job's samples
     tokens: float | None = None
+    is_first: bool = False  # they lie in a first cycle, whose length is not known yet
 
 
 class PartModel(Struct):
@@ -92,6 +94,16 @@ class PartModel(Struct):
 
     def slowdowns(self) -> dict[str, PartSlowdown]:
         return {name: found for name, history in self.histories.items() if (found := self._slowdown(history))}
+
+    def variance(self) -> float:
+        """Estimate the variance of the parts' whole time, from how their occurrences differ."""
+        total = 0.0
+        for name, history in self.histories.items():
+            if not parts.is_member(name) and len(points := history.points) > 1:
+                total += (
+                    variance([point.time / point.rows for point in points]) * history.rows**2 / len(points)
+                )
+        return total
 
     def stall_in_open_row(self, row: Steps) -> int:
         wholes = [
@@ -160,7 +172,7 @@ class PartModel(Struct):
         self, steps: int, end_step: int, before: dict[str, tuple[int, int]], tallies: Counter[str]
     ) -> WholeCycles:
         """`before` has each history's rows and time before those steps, and `tallies` are theirs."""
-        extra, samples, tokens = 0.0, None, None
+        extra, samples, tokens, is_first = 0.0, None, None, False
         for name, history in self._histories.items():
             if parts.is_member(name):
                 continue
@@ -169,6 +181,7 @@ class PartModel(Struct):
             due = steps / history.period(end_step)
             if history.rows == 1 and not rows and parts.ROLLOUT in self._histories:
                 due = steps / max(1, end_step - history.recent[0].step)  # the first cycle is this long so far
+            is_first |= history.rows == 1 and bool(rows or due)
             if not due or abs(due - rows) >= 1:
                 due = rows  # it keeps no rhythm
             if name != _ROLLOUTS:
@@ -177,4 +190,4 @@ class PartModel(Struct):
                 source, scale = (tallies, due / rows) if rows else (Counter(self._latest_tallies), due)
                 samples = source[parts.COMPLETIONS] * scale
                 tokens = (source[parts.PROMPT_TOKENS] + source[parts.COMPLETION_TOKENS]) * scale
-        return WholeCycles(round(extra), samples, tokens)
+        return WholeCycles(round(extra), samples, tokens, is_first)

@@ -26,13 +26,15 @@ class ComparedRun:
         self.steps, self.stops = spent.steps, spent.stops
         self.is_timed = bool(spent.steps and spent.stepping)
         # A step that was lost later says as much about speed as one that was kept.
-        self.training = {**spent.recurring, c.PRODUCTIVE: spent.stepping, c.LOST_PROGRESS: 0.0}
+        # A run that ended in the middle of a cycle has paid for more of its last rollout than it used.
+        stepping = spent.stepping + sum(b.ledger.whole_cycles().extra_time for b in self._breakdowns) / 1e6
+        self.training = {**spent.recurring, c.PRODUCTIVE: stepping, c.LOST_PROGRESS: 0.0}
         self.apart = {category: sum(times) for category, times in spent.once.items()}
         for category in (c.DOWNTIME, c.LOST_PROGRESS):
             self.apart[category] = report._account.totals[category] / 1e6
         self._step_times: Counter[int] = Counter()
         for breakdown in self._breakdowns:
-            self._step_times.update(breakdown.ledger.step_time_counts(breakdown.rules))
+            self._step_times.update(breakdown.ledger.even_step_time_counts(breakdown.rules))
         total = sum(time * count for time, count in self._step_times.items())
         self._mean_step = max(1.0, total / max(1, self._step_times.total()))
 
@@ -57,6 +59,7 @@ class ComparedRun:
     def spread(self) -> float:
         """The standard deviation of a step, as a share of it. Slow spells show only in the windows."""
         squares = sum((time - self._mean_step) ** 2 * count for time, count in self._step_times.items())
+        squares += sum(breakdown.ledger.parts.variance() for breakdown in self._breakdowns)
         spreads = [math.sqrt(squares / max(1, self._step_times.total() - 1))]
         for breakdown in self._breakdowns:
             if len(windows := _windows(breakdown)) >= _MIN_WINDOWS:
