@@ -17,6 +17,7 @@ import argparse
 import json
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -78,6 +79,15 @@ def timed(*arguments):
     return time.perf_counter() - began
 
 
+def report_ratio(root, rounds=7):
+    """`report` on the month of restarts over the month with none, by turns, as the median of the rounds."""
+    command = ["-m", "telemetry_callbacks", "report"]
+    pairs = [
+        [timed(*command, str(root / name / "run")) for name in ("restarts", "month")] for _ in range(rounds)
+    ]
+    return statistics.median(restarts / month for restarts, month in pairs)
+
+
 def job(name, *arguments):
     output = run_python("-m", "benchmarks._history_jobs", name, *map(str, arguments), timeout=600).stdout
     return json.loads(output.partition("FIGURES")[2].splitlines()[0])
@@ -104,6 +114,7 @@ def main(root, quick):
         command = ["-m", "telemetry_callbacks", "report", *more]
         times = {name: timed(*command, str(root / name / "run")) for name in steps}
         show(f"{what}, whole command, s", times, ".2f", f"{target} for a day, twice that for a month")
+    show("report, restarts over month", {"ratio": report_ratio(root, 1 if quick else 7)}, ".1f", "3")
     hour = write_attempt(root / "hour/run", Job(), 1, now - 4000, 0, 600 if quick else 3600).parents[3]
     show("A refresh of --watch, s", job("watch", hour, *(root / name for name in steps)), ".3f", "no growth")
 

@@ -20,6 +20,7 @@ MAX_LINE_BYTES = 16 << 20
 _MAX_WORLD_SIZE = 1 << 20
 _SEEK_BYTES = 1 << 16
 _TAIL_BYTES = (1 << 12, 1 << 15, 1 << 18, 1 << 22)  # looked at in turn for the last row
+_BULKY = (b'{"type":"window"', b'{"type":"reduced"', b'{"type":"system"')  # slow to decode, and no rows
 
 Progress = Callable[[int], None]
 
@@ -118,7 +119,7 @@ def outline(file: JournalFile) -> Outline | None:
             start_step = record.step
             break
     for size in _TAIL_BYTES:
-        tail = map(decode, reversed(file.tail(size).split(b"\n")))
+        tail = (decode(line) for line in file.tail(size).split(b"\n")[::-1] if not line.startswith(_BULKY))
         if (last := next((each for each in tail if isinstance(each, Steps | Beat | End)), None)) is not None:
             block, shift = (last, 0.0) if isinstance(last, Steps) else (last.open, last.clock_shift)
             ending, length = last.status if isinstance(last, End) else None, block.at + row_math.length(block)
