@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from .._platform.ranks.world import torch_distributed
 from .._session.state import Restored
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
 from .metric_names import MAX_METRIC_NAMES
+from .preemption import Place
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
@@ -101,14 +103,17 @@ class Loop:
             self._loss = snapshot(values["loss"])
         training.record(values)
 
-    def track(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
+    def track(
+        self, batches: Iterable[_Batch], save: Callable[[int], object] | None
+    ) -> Generator[_Batch, None, None]:
         """Make one pass over `batches`, timing each fetch and counting each batch."""
         training = self._training
         self._start_pass(batches)
+        advance: Callable[[Any], Any] = next if save is None else functools.partial(self._wait_or_save, save)
         fetch = training.enter(FETCH)
         try:
             iterator = iter(batches)
-            batch = next(iterator)
+            batch = advance(iterator)
         except StopIteration:
             return
         finally:
@@ -128,13 +133,21 @@ class Loop:
                 training.end_batch()
             fetch = training.enter(FETCH)
             try:
-                batch = next(iterator)
+                batch = advance(iterator)
             except StopIteration:
                 if self._number == number and training.progress.in_custom_phase:
                     del self._fetched[earlier:]  # a whole pass that fed no step
                 return
             finally:
                 training.leave(fetch)
+
+    def _wait_or_save(self, save: Callable[[int], object], iterator: Any) -> Any:
+        """Give the next batch. If a notice of preemption finds the loop waiting long, `save` and exit."""
+        self._training.stop_if_preempted(Place.ACCUMULATING_INPUT, save)
+        try:
+            return next(iterator)
+        finally:
+            self._training.stop_if_preempted(Place.BUSY)
 
     @guarded
     def _hand_over(self, batch: Any, fetch: Frame | None) -> BatchCounts | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -191,10 +192,16 @@ class Telemetry:
         loop = self._live_loop()
         return _NOTHING if loop is None else _Step(loop, step)
 
-    def track(self, batches: Iterable[_Batch]) -> Tracked[_Batch]:
-        """Wrap a loader, so that each fetch is timed and its samples are counted. It serves every epoch."""
+    def track(
+        self, batches: Iterable[_Batch], *, save: Callable[[int], object] | None = None
+    ) -> Tracked[_Batch]:
+        """Wrap a loader, so that each fetch is timed and its samples are counted. It serves every epoch.
+
+        A loop cannot read `should_stop` while it waits for a batch. If a notice of preemption finds it
+        waiting long, `save` is called on all ranks with the steps finished, and the job exits with 143.
+        """
         self._live_loop()
-        return Tracked(batches, self._new_pass)
+        return Tracked(batches, functools.partial(self._new_pass, save))
 
     def phase(self, name: str, productive: bool = False) -> AbstractContextManager[None]:
         """Book a block's time under `name`, suspending whatever it is nested in.
@@ -267,9 +274,11 @@ class Telemetry:
             self._ended = self._loop is None
         return self._loop
 
-    def _new_pass(self, batches: Iterable[_Batch]) -> Generator[_Batch, None, None]:
+    def _new_pass(
+        self, save: Callable[[int], object] | None, batches: Iterable[_Batch]
+    ) -> Generator[_Batch, None, None]:
         loop = self._live_loop()
-        return (batch for batch in batches) if loop is None else loop.track(batches)
+        return (batch for batch in batches) if loop is None else loop.track(batches, save)
 
     def _forget(self) -> None:
         """Drop the attempt that has closed, and keep its state for checkpoints and for the next fit."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._core import alert_names
@@ -318,11 +318,13 @@ class Training:
                 marker = mark_after(kept.values())
                 self._timeline.append(events.Recorded(kept, marker, self.progress.evaluating))
 
-    def stop_if_preempted(self, place: Place = Place.STEP_END) -> None:
+    def stop_if_preempted(
+        self, place: Place = Place.STEP_END, save: Callable[[int], object] | None = None
+    ) -> None:
         """When the fit comes to `place`. After a notice, it saves and exits where a checkpoint is whole.
 
         A job with no `last_save` saves for itself. There the first call makes SIGTERM a notice, and the
-        caller reads `progress.is_stopping`.
+        caller reads `progress.is_stopping`, or gives the function that is to `save` in a long wait.
         """
         if self._session.closed or threading.get_ident() != self._timeline.thread:
             return
@@ -330,10 +332,11 @@ class Training:
             return
         if self._job.last_save is not None:
             self._preemption.arrive(place, self.progress.step)
-        elif place is Place.PAUSE:
+            return
+        if place is Place.PAUSE:
             self._listen_for_the_loop()
-            if not self.progress.in_batch:
-                self._preemption.arrive(place, self.progress.step)
+        if not self.progress.in_batch:
+            self._preemption.arrive(place, self.progress.step, save)
 
     def close(self, error: BaseException | None, *, discard: bool = False) -> None:
         """However the fit ends, on any thread. `discard` leaves no trace of what was no fit after all."""

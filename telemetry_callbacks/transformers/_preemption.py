@@ -34,20 +34,25 @@ def passing_over_unfinished(trainer: Any, train: Callable[..., Any]) -> Callable
     """Wrap `Trainer.train`, so that it resumes from no checkpoint that a kill has left unfinished."""
 
     def train_from_a_whole_one(*args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("resume_from_checkpoint")
-        if not given:
-            return train(*args, **kwargs)
-        found = _checkpoints(trainer.args.output_dir if given is True else Path(given).parent)
-        chosen = found[-1] if given is True and found else given
-        if chosen is True or not is_unfinished(chosen):
-            return train(*args, **kwargs)
-        whole = next((str(path) for path in reversed(found) if not is_unfinished(path)), None)
-        instead = f"resumes from {os.path.basename(whole)}" if whole else "starts afresh"
-        Guard().warn("unfinished", f"{Path(chosen).name} is unfinished, so the fit {instead}.")
-        kwargs.pop("resume_from_checkpoint", None)
-        return train(whole, *args[1:], **kwargs)
+        args, kwargs = with_whole_checkpoint(trainer, args, kwargs)
+        return train(*args, **kwargs)
 
     return train_from_a_whole_one
+
+
+def with_whole_checkpoint(trainer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Give the arguments of `train`, with the latest whole checkpoint in place of an unfinished one."""
+    given = args[0] if args else kwargs.get("resume_from_checkpoint")
+    if not given:
+        return args, kwargs
+    found = _checkpoints(trainer.args.output_dir if given is True else Path(given).parent)
+    chosen = found[-1] if given is True and found else given
+    if chosen is True or not is_unfinished(chosen):
+        return args, kwargs
+    whole = next((str(path) for path in reversed(found) if not is_unfinished(path)), None)
+    instead = f"resumes from {os.path.basename(whole)}" if whole else "starts afresh"
+    Guard().warn("unfinished", f"{Path(chosen).name} is unfinished, so the fit {instead}.")
+    return ((whole, *args[1:]), kwargs) if args else (args, {**kwargs, "resume_from_checkpoint": whole})
 
 
 def _checkpoints(folder: str | Path) -> list[Path]:

@@ -9,6 +9,7 @@ from typing import Any
 from ... import transformers
 from ..._training import wrap_for_good
 from ..._training.telemetry import Telemetry
+from ...transformers._preemption import with_whole_checkpoint
 from .options import Automatic
 
 _TRAINER_ATTRIBUTE = "_automatic_telemetry"
@@ -35,6 +36,9 @@ def with_callback(train: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any
     ours = vars(trainer).get(_TRAINER_ATTRIBUTE) or TelemetryCallback()
     setattr(trainer, _TRAINER_ATTRIBUTE, ours)
     ours.join(trainer)
+    if ours._options.save_on_preemption is not None:
+        given, kwargs = with_whole_checkpoint(trainer, args[1:], kwargs)
+        args = (trainer, *given)
     try:
         yield args, kwargs
     finally:

@@ -64,6 +64,7 @@ class Preemption:
         self._notices, self._timed_as_save = session.notices, timed_as_save
         self._has_option = session.options.save_on_preemption is not None
         self._save: LastSave | None = None
+        self._users_save: Callable[[int], object] | None = None  # for a loop's present wait
         self._first_step = 0
         self._point = StopPoint(0)
         self._waiting_since: float | None = None  # while the present place may be interrupted
@@ -92,13 +93,16 @@ class Preemption:
         if (agreement := self._notices.agreement) is not None:
             agreement.pass_by(self._point)
             self.is_listening = True
-        if save is not None:
-            self._interrupter.install()
-            self._patches.on_undo(self._interrupter.remove)
-            self._notices.on_tick = self._interrupt_if_overdue
+        self._interrupter.install()
+        self._patches.on_undo(self._interrupter.remove)
+        self._notices.on_tick = self._interrupt_if_overdue
 
-    def arrive(self, place: Place, step: int) -> None:
-        """Note where the fit is, with `step` steps finished. After a notice, it may save and exit."""
+    def arrive(self, place: Place, step: int, users_save: Callable[[int], object] | None = None) -> None:
+        """Note where the fit is, with `step` steps finished. After a notice, it may save and exit.
+
+        A hand-written loop's wait can be cut short only if it has a `users_save`, which takes the step.
+        """
+        self._users_save = users_save
         agreement, self._waiting_since = self._notices.agreement, None
         if agreement is None:
             return
@@ -124,7 +128,7 @@ class Preemption:
                 self._point = StopPoint(last.step, last.fetches + 1)
             else:
                 self._point = StopPoint(last.step, last.fetches, last.pauses + 1)
-            if self._save is None:
+            if self._save is None and self._users_save is None:
                 self._try_to_stop()
             elif place is not Place.EVALUATING or self._session.world.size == 1:
                 agreement.stay_at(self._point)
@@ -163,6 +167,9 @@ class Preemption:
             self._try_to_stop()
         if self.is_due and self._save is not None:
             self._timed_as_save(self._save_and_exit)(self._save)
+        elif self.is_due and self._users_save is not None:
+            self._timed_as_save(self._users_save)(int(self._point.step))
+            raise SystemExit(EXIT_CODE)
         self._waiting_since = since
 
     def _save_and_exit(self, save: LastSave) -> None:
@@ -194,7 +201,7 @@ class Preemption:
 
     def _leave_marker(self, status: Ending | None) -> None:
         """Tell a batch script that the job should run again, as torchrun loses the exit code."""
-        self._status, self._save = status, None
+        self._status, self._save, self._users_save = status, None, None
         marker = os.environ.get(MARKER_VARIABLE)
         if marker and status == "preempted" and (self._session.world.rank == 0 or self._notices.heard_at):
             with self._guard.outside(f"Writing the file that {MARKER_VARIABLE} names"):

@@ -123,14 +123,17 @@ def loop(steps, options=OPTIONS, at=stepping, on_start=nothing, **loading):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     numbers = loader(Numbers(range(saved["step"], steps), at), **loading)
 
+    def save(step, owes_validation=False):
+        if rank() == 0:
+            at("last save", step)
+            FOLDER.mkdir(exist_ok=True)
+            state = {"step": step, "model": model.state_dict(), "owes_validation": owes_validation}
+            torch.save(state, FOLDER / f"{step}.pt")
+
     def stop_if_told(step, owes_validation):
         if telemetry.should_stop:
             with telemetry.phase("checkpoint_save"):
-                if rank() == 0:
-                    at("last save", step)
-                    FOLDER.mkdir(exist_ok=True)
-                    state = {"step": step, "model": model.state_dict(), "owes_validation": owes_validation}
-                    torch.save(state, FOLDER / f"{step}.pt")
+                save(step, owes_validation)
             raise SystemExit(143)
 
     def validate(step):
@@ -145,7 +148,7 @@ def loop(steps, options=OPTIONS, at=stepping, on_start=nothing, **loading):
         at("setup", saved["step"])
         if saved.get("owes_validation"):
             validate(saved["step"])
-        for step in map(int, telemetry.track(numbers)):
+        for step in map(int, telemetry.track(numbers, save=save)):
             with telemetry.step(step):
                 at("step", step)
                 inputs, targets = batch_at(step)

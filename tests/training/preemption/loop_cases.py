@@ -44,6 +44,18 @@ def case_two_ranks_leave_a_validation_and_do_it_after_the_resume():
     assert outcome() == unbroken(loop, 2, 12)
 
 
+def case_two_ranks_leave_an_endless_wait_for_input():
+    def wait():
+        if jobs.rank():
+            threading.Timer(0.3, jobs.signal_group).start()
+        time.sleep(600)
+
+    ends(start(loop, 2, 12, at=once("input", 7, wait, on_rank=None)), 143, 143)
+    assert saved() == ["7.pt"] and (report()["status"], report()["checkpoints"]["saves"]) == ("preempted", 1)
+    ends(start(loop, 2, 12), 0, 0)
+    assert outcome() == unbroken(loop, 2, 12)
+
+
 def case_a_request_from_a_thread_of_one_rank_stops_all():
     telemetries = []
     at = once("step", 2, lambda: threading.Thread(target=telemetries[0].request_stop).start(), on_rank=1)
