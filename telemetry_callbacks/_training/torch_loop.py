@@ -306,7 +306,8 @@ class TorchLoop:
                 before_close=self._before_close,
             )
         )
-        self._guard.note(_UNKNOWN_RESUME)
+        if self._progress.rank == 0:
+            self._guard.note(_UNKNOWN_RESUME)
         self._training.leave(preparing)
 
     def _parameters(self) -> list[Any]:

@@ -89,11 +89,14 @@ class TelemetryCallback(Telemetry, _Callback):
             self._guard.warn("no trainer", "The Trainer could not be found, so it may go unrecorded.")
             return None
         trainer = frame.f_locals["self"]
+        self._wrap_for_good(trainer)
+        return trainer
+
+    def _wrap_for_good(self, trainer: Any) -> None:
         wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
         wrap_for_good(trainer, "_inner_training_loop", self._running)
         # Not `evaluate` or `predict`: in `Trainer(...).predict(data)`, only a method keeps the trainer.
         wrap_for_good(trainer, "evaluation_loop", self._evaluating)
-        return trainer
 
     def _restoring(self, trainer: Any, load: Callable[..., Any]) -> Callable[..., Any]:
         fit = self._open(trainer)

@@ -60,22 +60,30 @@ class Attachments:
     def _attach_to_keras(self, module: Any) -> None:
         if hasattr(module, "ops"):  # Keras 2 has none
             self._add_callback_in(module.Model, "fit", "for_keras")
+            # Not `predict`, which scripts call for each request or frame.
+            self._add_callback_in(module.Model, "evaluate", "for_keras", may_start=False)
 
     def _attach_to_transformers(self, module: Any) -> None:
         self._add_callback_in(module.Trainer, "train", "for_transformers")
+        for method in ("evaluate", "predict"):
+            self._add_callback_in(module.Trainer, method, "for_transformers", may_start=False)
 
-    def _add_callback_in(self, owner: type, method: str, adder: str) -> None:
-        """Wrap a framework's `fit`. The module named `adder` has its callback, and `with_callback`."""
+    def _add_callback_in(self, owner: type, method: str, adder: str, *, may_start: bool = True) -> None:
+        """Wrap a framework's `fit`. The module named `adder` has its callback, and `with_callback`.
+
+        Unless it `may_start` a run, a call is measured only on an object that has trained before.
+        """
 
         def wrapper(fit: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(fit)
             def measured(*args: Any, **kwargs: Any) -> Any:
                 with contextlib.ExitStack() as afterwards:
                     with self._guard("Adding the callback"):
-                        take_token()
-                        afterwards.enter_context(self.taps.paused())
+                        if may_start:
+                            take_token()
+                            afterwards.enter_context(self.taps.paused())
                         with_callback = importlib.import_module(f"{__package__}.{adder}").with_callback
-                        args, kwargs = afterwards.enter_context(with_callback(fit, args, kwargs))
+                        args, kwargs = afterwards.enter_context(with_callback(fit, args, kwargs, may_start))
                     return fit(*args, **kwargs)
 
             return measured

@@ -1,4 +1,4 @@
-"""Adds the callback to a call of Keras's `fit`."""
+"""Adds the callback to a call of Keras's `fit` or `evaluate`."""
 
 from __future__ import annotations
 
@@ -23,22 +23,24 @@ _by_model: weakref.WeakKeyDictionary[Any, TelemetryCallback] = weakref.WeakKeyDi
 
 
 @contextlib.contextmanager
-def with_callback(fit: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
-    """Give the arguments of `fit` with the callback among them. The script's own list stays as it is."""
+def with_callback(method: Any, args: Any, kwargs: Any, may_start: bool) -> Iterator[tuple[Any, Any]]:
+    """Give the call's arguments with the callback among them. The script's own list stays as it is."""
     try:
-        call = inspect.signature(fit).bind(*args, **kwargs)
-    except TypeError:  # `fit` will say what is wrong
+        call = inspect.signature(method).bind(*args, **kwargs)
+    except TypeError:  # the call itself will say what is wrong
         yield args, kwargs
         return
     library, model = sys.modules["keras"], args[0]
     given: Any = call.arguments.get("callbacks")
     is_container = isinstance(given, library.callbacks.CallbackList)
     theirs = given.callbacks if is_container else library.tree.flatten(given or [])
-    if any(isinstance(callback, Telemetry) for callback in theirs):
+    known = _by_model.get(model)
+    is_wanted = may_start if known is None else known._model is None  # or another call has it
+    if not is_wanted or any(isinstance(callback, Telemetry) for callback in theirs):
         yield args, kwargs
         return
-    ours = _by_model[model] = _by_model.get(model) or TelemetryCallback()
-    if is_container:  # `fit` takes one of these as it is
+    ours = _by_model[model] = known or TelemetryCallback()
+    if is_container:  # Keras takes one of these as it is
         given.callbacks = [*theirs, ours]
         ours.set_model(model)
         ours.params = getattr(given, "params", None)

@@ -41,7 +41,7 @@ class TelemetryCallback(lightning.TelemetryCallback, Automatic):
 
 
 @contextlib.contextmanager
-def with_callback(method: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+def with_callback(method: Any, args: Any, kwargs: Any, may_start: bool) -> Iterator[tuple[Any, Any]]:
     """Keep the callback in the trainer's list for this call alone, so that the script never finds it."""
     trainer = args[0]
     if any(isinstance(callback, Telemetry) for callback in trainer.callbacks):

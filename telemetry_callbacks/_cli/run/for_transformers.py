@@ -1,4 +1,4 @@
-"""Adds the callback to a call of `train` on Hugging Face's Trainer, or on a subclass such as TRL's."""
+"""Adds the callback to the calls of Hugging Face's Trainer, or of a subclass such as TRL's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ... import transformers
-from ..._training import wrap_for_good
 from ..._training.telemetry import Telemetry
 from ...transformers._preemption import with_whole_checkpoint
 from .options import Automatic
@@ -21,15 +20,16 @@ class TelemetryCallback(transformers.TelemetryCallback, Automatic):
     def join(self, trainer: Any) -> None:
         """Do what the trainer's constructor has a callback do, so that a restore is timed too."""
         trainer.add_callback(self)
-        wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
-        wrap_for_good(trainer, "_inner_training_loop", self._running)
+        self._is_attached = True
+        self._wrap_for_good(trainer)
 
 
 @contextlib.contextmanager
-def with_callback(train: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+def with_callback(method: Any, args: Any, kwargs: Any, may_start: bool) -> Iterator[tuple[Any, Any]]:
     """Keep the callback in the trainer's list for this call alone, so that the script never finds it."""
     trainer = args[0]
-    if any(isinstance(callback, Telemetry) for callback in trainer.callback_handler.callbacks):
+    has_one = any(isinstance(callback, Telemetry) for callback in trainer.callback_handler.callbacks)
+    if has_one or not (may_start or _TRAINER_ATTRIBUTE in vars(trainer)):
         yield args, kwargs
         return
     # One for the trainer's life, so that a second call goes on with the first one's run.

@@ -13,7 +13,9 @@ from .stragglers import waits_between_steps
 
 
 def between_steps_findings(case: FindingInputs) -> Iterator[Finding]:
-    other = case.spent.recurring[c.OTHER]
+    # What a script does once it has trained, such as sampling or plotting, lies between no steps.
+    ends = [each.open_row for each in case.account.breakdowns if each.status == "completed" and each.open_row]
+    other = max(0.0, case.spent.recurring[c.OTHER] - sum(sum(row.other) for row in ends) / 1e6)
     unrecorded = sum(breakdown.attempt.unrecorded for breakdown in case.account.breakdowns) / 1e6
     avoidable = other - unrecorded - c.FRAMEWORK_SECONDS_PER_STEP * case.spent.steps
     waited, ranks = waits_between_steps(case)
@@ -27,5 +29,4 @@ def between_steps_findings(case: FindingInputs) -> Iterator[Finding]:
 
 
 def on_other(case: FindingInputs) -> str:
-    suspects = case.words.between_steps
-    return f'Look at {suspects}. Put a suspect inside `with telemetry.phase("name"):` to see its share.'
+    return f"Look at {case.words.between_steps}.{case.words.time_a_suspect}"

@@ -69,6 +69,7 @@ class Wording:
     # The rest
     set_up: str = "is done there"
     between_steps: str = "the code between steps, and a loader that is not wrapped in track()"
+    time_a_suspect: str = ' Put a suspect inside `with telemetry.phase("name"):` to see its share.'
     mixed_precision: str = "bfloat16"
     compile: str = "compiling the model"
 
@@ -136,6 +137,14 @@ _ROWS = {
         between_steps="callbacks, the integrations in report_to, and logging_steps",
         mixed_precision="bf16=True",
         compile="torch_compile=True",
+    ),
+    # A plain loop under `run`, which has no `telemetry` to call.
+    "torch": Wording(
+        backend="torch",
+        save_on_preemption="Have the script save and stop when it gets SIGTERM",
+        between_steps="the code from the optimizer's step to the next fetch, such as logging",
+        time_a_suspect="",
+        compile="torch.compile",
     ),
 }
 

@@ -100,6 +100,22 @@ def test_hugging_face_is_measured_and_its_checkpoint_loads_without_run(under_run
     assert len(report(name)["attempts"]) == 2
 
 
+def test_stages_are_measured_beside_a_fit_and_start_no_run_in_hugging_face(under_run):
+    trainer = transformers_jobs.trainer(max_steps=2, evaluation=transformers_jobs.Rows(6))
+    trainer.predict(transformers_jobs.Rows(4))
+    assert not Path("telemetry").exists()
+    trainer.train()
+    trainer.evaluate()
+    assert [(stage["stage"], stage["samples"]) for stage in report()["stages"]] == [("validate", 6)]
+
+
+def test_lightnings_stages_are_measured(under_run):
+    trainer, model = lightning_jobs.trainer(max_steps=2), Model()
+    trainer.fit(model, loader(5))
+    trainer.validate(model, loader(3), verbose=False)
+    assert [(stage["stage"], stage["samples"]) for stage in report()["stages"]] == [("validate", 6)]
+
+
 def test_the_scripts_hugging_face_callback_is_the_only_one(under_run):
     transformers_jobs.trainer(for_transformers.TelemetryCallback(run_name="mine"), max_steps=2).train()
     assert runs() == ["mine"]

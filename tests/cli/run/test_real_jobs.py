@@ -20,6 +20,7 @@ x, callbacks = numpy.ones((12, 2)), [keras.callbacks.TerminateOnNaN()]
 model.fit(x, x[:, :1], 4, 2, 0, callbacks)
 container = keras.callbacks.CallbackList(add_history=True, model=model, epochs=1, steps=3)
 model.fit(x, x[:, :1], batch_size=4, callbacks=container)
+model.evaluate(x, x[:, :1], verbose=0)
 model.predict(x, verbose=0)
 print(len(callbacks), len(container.callbacks))
 """
@@ -75,3 +76,4 @@ def test_keras_gets_its_callback_and_the_scripts_lists_stay_as_they_are():
     done = measured("-c", KERAS_SCRIPT, env={"KERAS_BACKEND": "torch"})
     assert done.stdout == "1 1\n"
     assert (attempts(), report()["throughput"]["samples"]) == ([("completed", 6), ("completed", 9)], 36)
+    assert [stage["samples"] for stage in report()["stages"]] == [12]

@@ -165,6 +165,7 @@ def test_a_batch_that_is_only_looked_at_or_left_by_break_is_not_trained_on(scrip
     clock.sleep(20)
     assert script.counts() == (5, 20)
     assert spent() == exactly(productive=15, data_loading=6, training_preparation=8, other=20)
+    assert "other" not in [finding["category"] for finding in report()["findings"]]
 
 
 def test_accumulation(script):
