@@ -69,7 +69,7 @@ def test_names():
             "data_parallel_size peak_flops_per_second cost_per_device_hour log_norms ray_dataset "
             "system_interval_seconds hang_timeout_seconds on_hang max_downtime_seconds close_timeout_seconds "
             "print_summary html_report enabled total_steps labels find_causes trace_on_slowdown "
-            "save_on_preemption",
+            "save_on_preemption patch_torch",
         ),
         (load_report, "run_dir run since until last_seconds"),
         (Timers, "log_level log_option timeout_seconds"),

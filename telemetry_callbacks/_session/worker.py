@@ -63,7 +63,7 @@ class Worker:
         self.free_read_values = self._reader.finished.clear
         self._recorder = Recorder(timeline.events, origin_ns, options.timer_log_level, self._reader, guard)
         self.bursts = BurstScheduler(timeline, options.find_causes, guard)
-        self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard)
+        self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard, options.patch_torch)
         self.traces = TraceDesk(timeline, journal, guard)
         self.surveys = SurveyPlan(timeline, self._recorder, self.bursts, guard)
         self._peers: Peers = Alone()

@@ -70,6 +70,7 @@ class Telemetry:
         find_causes: Look for the line behind a costly category, in short bursts. False: never sample.
         trace_on_slowdown: Keep a few steps of `torch.profiler` or `jax.profiler` when a slowdown starts.
         save_on_preemption: A folder. On SIGTERM or `request_stop`, all ranks save there, and exit with 143.
+        patch_torch: False patches no class of torch's unasked, so waits for other ranks are not timed.
     """
 
     # A callback's attempts start with its framework's fit.
@@ -111,6 +112,7 @@ class Telemetry:
         find_causes: bool = True,
         trace_on_slowdown: bool = False,
         save_on_preemption: str | os.PathLike | None = None,  # type: ignore[type-arg]
+        patch_torch: bool = True,
     ) -> None:
         self._options = Options(
             **{name: value for name, value in locals().items() if name not in ("self", "__class__")}

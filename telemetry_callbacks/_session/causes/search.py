@@ -47,8 +47,14 @@ class CauseSearch:
     """For the worker thread alone, but for `close`."""
 
     def __init__(
-        self, timeline: Timeline, recorder: Recorder, scheduler: BurstScheduler, guard: Guard
+        self,
+        timeline: Timeline,
+        recorder: Recorder,
+        scheduler: BurstScheduler,
+        guard: Guard,
+        may_patch: bool = True,
     ) -> None:
+        self._may_patch = may_patch  # a loader's class, through which its workers are sampled
         self._timeline, self._recorder, self._scheduler, self._guard = timeline, recorder, scheduler, guard
         self._collector = CollectorWatch(timeline.now_ns)
         recorder.spans.source = self._spans
@@ -142,7 +148,10 @@ class CauseSearch:
             self._end_burst()
         seconds = max(_BURST_SECONDS, _BURST_STEPS * times.total() / steps / 1e9)
         seconds *= 1 if is_slowdown else 4**self._retries
-        stacks, in_workers = Stacks(self._timeline.outer_lines), is_slowdown or DATA_LOADING in costly
+        stacks, in_workers = (
+            Stacks(self._timeline.outer_lines),
+            self._may_patch and (is_slowdown or DATA_LOADING in costly),
+        )
         burst = self._burst = CauseBurst(self._timeline, stacks, seconds, in_workers, self._guard)
         self._samples, self._sought = Samples(), costly
         self._has_sought.update(costly)
