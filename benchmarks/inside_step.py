@@ -15,9 +15,18 @@ from benchmarks._planted_causes import line_of
 from benchmarks._step_faults import FAULTS, Faulty
 from benchmarks._step_models import healthy_models
 from telemetry_callbacks import Telemetry, load_report
+from telemetry_callbacks._interop.traces.summary import summarize_trace
 
 OPTIONS = {"run_name": "run", "sinks": [], "print_summary": False, "html_report": False}
 INSIDE = ("host_bound", "slow_setting")
+GPU_SCALE = 32
+
+
+def take_steps(model, batch, optimizer, count):
+    for _ in range(count):
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
 
 
 def train(model, batch, seconds, **options):
@@ -28,9 +37,7 @@ def train(model, batch, seconds, **options):
             for step in itertools.count():
                 began = time.perf_counter()
                 with telemetry.step(step):
-                    optimizer.zero_grad()
-                    model(batch).backward()
-                    optimizer.step()
+                    take_steps(model, batch, optimizer, 1)
                 times.append(time.perf_counter() - began)
                 seconds -= times[-1] * (step > 1)
                 if seconds < 0:
@@ -66,9 +73,7 @@ def faults(chosen, seconds, device):
 
 
 def healthy(chosen, seconds, device):
-    models = {
-        name: make for name, make in healthy_models(1 if device == "cpu" else 32).items() if chosen(name)
-    }
+    models = {name: make for name, make in healthy_models().items() if chosen(name)}
     blamed = 0
     for name, make in models.items():
         model, batch = make()
@@ -163,10 +168,7 @@ def cost(chosen, seconds, device):
 
     def steps(count):
         began = time.perf_counter()
-        for _ in range(count):
-            optimizer.zero_grad()
-            model(batch).backward()
-            optimizer.step()
+        take_steps(model, batch, optimizer, count)
         return time.perf_counter() - began
 
     extra, looks, end = [], [], time.monotonic() + 8 * seconds
@@ -189,7 +191,36 @@ def cost(chosen, seconds, device):
     print(f"Ten minutes have {surveys} surveys, which cost {surveys * survey.FIRST_LOOKS * each / 600:.3%}")
 
 
+def against_the_profiler(chosen, seconds, device):
+    """On a GPU. The truth is the profiler's kernel time over the length of a step without the profiler."""
+    made = {name: make() for name, make in healthy_models(GPU_SCALE).items() if chosen(name)}
+    made = {name: (model.to(device), batch.to(device)) for name, (model, batch) in made.items()}
+    reports = {name: train(*each, seconds)[0] for name, each in made.items()}
+    for name, (model, batch) in made.items():  # last, as the profiler can slow a process for good
+        optimizer, report = model.optimizer(), reports[name]
+        take_steps(model, batch, optimizer, 3)
+        torch.cuda.synchronize()
+        with torch.profiler.profile() as profile:
+            take_steps(model, batch, optimizer, 10)
+        with scratch_folder():
+            profile.export_chrome_trace("trace.json")
+            whole = summarize_trace("trace.json").devices[0].whole
+        busy = (whole.window_seconds - whole.idle_seconds) / 10
+        parts, productive = report["step_breakdown"], report["seconds"]["productive"]
+        blamed = [
+            (each["title"], each["causes"]) for each in report["findings"] if each["category"] in INSIDE
+        ]
+        print(
+            f"{name:34} idle: survey {parts['host_seconds'] / productive:4.0%}, "
+            f"profiler {1 - busy * report['steps'] / productive:4.0%}, "
+            f"NVML {1 - (parts['gpu_utilization'] or 0):4.0%}",
+            "small" * parts["small_model"],
+            blamed or "",
+        )
+
+
 PARTS = {"faults": faults, "healthy": healthy, "simulated": simulated, "cost": cost}
+ON_A_GPU = {"faults": faults, "healthy": against_the_profiler}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -203,7 +234,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest" if args.device == "cpu" else "high")
     names = ["sleeps", "one tiny layer", "BERT"] if args.quick else args.only
-    for part in args.parts or PARTS:
-        PARTS[part](
+    parts = PARTS if args.device == "cpu" else ON_A_GPU
+    for part in args.parts or parts:
+        parts[part](
             lambda name: any(each in name for each in names), 1 if args.quick else args.seconds, args.device
         )
