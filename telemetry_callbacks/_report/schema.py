@@ -97,6 +97,17 @@ class StepTimeFigures(Struct, frozen=True):
     typical_compute_seconds: float | None = None
 
 
+class KeptTrace(Struct, frozen=True):
+    """A profiler's trace of a few steps. The costliest kernels, or else operators, come with their shares."""
+
+    reason: str  # "request" or "slowdown"
+    start_step: int
+    end_step: int
+    files: list[str]  # inside the run's folder, one for each rank
+    kernels: dict[str, float | None]
+    operators: dict[str, float | None]
+
+
 class StepBreakdown(Struct, frozen=True):
     """Estimates of parts of `productive`. Each is None where it was not measured."""
 
@@ -109,6 +120,7 @@ class StepBreakdown(Struct, frozen=True):
     small_model: bool = False  # the host's time is that of calling operators which are soon done
     sources: dict[str, str] = {}  # how each was measured, by its key
     lines: list[Cause] = []  # where the step's time goes, largest first
+    traces: list[KeptTrace] = []
 
 
 class ThroughputFigures(Struct, frozen=True):

@@ -10,6 +10,7 @@ from .._core.speed_settings import SLOWING_EVERY_OPERATOR
 from .._ledger.account import Account
 from .._ledger.surveys import SurveyTotals
 from .schema import Cause, StepBreakdown
+from .traced_steps import kept_traces, traced_seconds
 
 Place = tuple[str, str, str, int]  # kind, name, file and line
 
@@ -118,13 +119,25 @@ def step_breakdown(account: Account) -> StepBreakdown:
     ]
     if lines:
         sources["lines"] = f"{found.looks:,} looks at the stack; on a GPU a line's time includes its waits"
+    host, traced = found.host if found.method else None, traced_seconds(account)
+    on_device = traced if traced is not None and traced.has_device else None
+    # The survey's figure for a device is a lower bound, which a trace of usual steps can raise.
+    if traced and (host is None or (on_device and not traced.is_of_a_slowdown and traced.host > host)):
+        host, sources["host_seconds"] = traced.host, traced.source + " on the GPU" * traced.has_device
+    if on_device:
+        sources["communication_seconds"] = sources["copy_seconds"] = on_device.source
+        room = account.totals[PRODUCTIVE] / 1e6 - on_device.communication - on_device.copies
+        host = min(host or 0.0, max(0.0, room))
     shares = {name: percent / 100 for name, percent in found.gpu.items()}
     return StepBreakdown(
-        host_seconds=found.host if found.method else None,
+        host_seconds=host,
+        communication_seconds=on_device.communication if on_device else None,
+        copy_seconds=on_device.copies if on_device else None,
         gpu_utilization=shares.get("utilization_percent"),
         tensor_core_activity=shares.get("tensor_core_percent"),
         flop_utilization=shares.get("flop_percent"),
         small_model=_is_small_model(account, found),
         sources=sources,
         lines=lines,
+        traces=kept_traces(account),
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import gc
 import os
 import sys
@@ -85,6 +87,7 @@ class TorchProfiler:
         profiler = self._torch.profiler
         # Asking for CUDA's events would start CUDA in a job that does not use it.
         activities = None if self.uses_device else [profiler.ProfilerActivity.CPU]
+        _let_forked_children_exit()
         self._profile = profiler.profile(activities=activities, with_stack=stacks)
         with self._on_device():
             self._profile.start()
@@ -129,6 +132,17 @@ class TorchProfiler:
         for _ in range(3):
             time.sleep(_DETACH_SECONDS)
             self._torch.cuda.synchronize()
+
+
+@functools.cache
+def _let_forked_children_exit() -> None:
+    """Once torch's profiler has run, its exit handler hangs in every forked child that ends by `sys.exit`.
+
+    So such a child leaves, with its exit code, after Python's own handlers and before those of C++.
+    """
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is not None and hasattr(libc, "on_exit"):
+        os.register_at_fork(after_in_child=functools.partial(libc.on_exit, libc._exit, None))
 
 
 class JaxProfiler:

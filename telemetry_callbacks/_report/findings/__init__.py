@@ -28,6 +28,7 @@ from .step_parts import step_part_findings
 from .stops import stop_findings
 from .stragglers import straggler_findings
 from .suspensions import suspension_findings
+from .traced import traced_findings
 from .unsaved import unsaved_findings
 
 _RULES = (
@@ -60,6 +61,7 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
         found = [finding for finding in found if finding.category not in (DATA_LOADING, OTHER, CALLBACKS)]
     found += list(pace_findings(case, [*found, *claiming]))
     found = with_inside_step_findings(case, found, claiming)
+    found += list(traced_findings(case, found))
     for divergence in diverged:
         found = [f for f in found if not _lies_after(f, divergence.start_step or 0)]
     found += list(padding_findings(case, found))

@@ -2,9 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
+from ..._core.categories import PRODUCTIVE
 from ..schema import Finding
+from ..traced_steps import traced_seconds
+from .case import FindingInputs
+from .pace import SLOWDOWN
 
 EXPOSED_SHARE = 0.05
+
+
+def traced_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
+    """The run's share of what its traces show. What a traced slowdown promises is not promised again."""
+    traced = traced_seconds(case.account)
+    if traced is None:
+        return
+    promised = sum(f.seconds or 0 for f in others if f.category == SLOWDOWN and traced.is_of_a_slowdown)
+    least = EXPOSED_SHARE * case.account.totals[PRODUCTIVE] / 1e6
+    for make, what, total in (
+        (exposed_communication, "collectives ran with no compute beside them", traced.communication),
+        (blocking_copies, "the device only copied to or from the host", traced.host_copies),
+    ):
+        if (seconds := total - promised) > least and case.matters(seconds):
+            evidence = f"By {traced.source}, {what} for about {case.share(total)}."
+            yield make(seconds, evidence, is_jax=case.backend == "jax")
 
 
 def exposed_communication(

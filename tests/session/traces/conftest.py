@@ -35,10 +35,10 @@ class LiveJob:
         self.pid = int(self._server.stdout.readline())
         self.wait_for("ready")
 
-    def wait_for(self, pattern):
+    def wait_for(self, pattern, pid=None):
         deadline = time.monotonic() + 60
         while not list(Path().glob(pattern)):
-            assert time.monotonic() < deadline and psutil.pid_exists(self.pid), Path("log").read_text()
+            assert time.monotonic() < deadline and psutil.pid_exists(pid or self.pid), Path("log").read_text()
             time.sleep(0.02)
 
     def profile(self, *flags, refused=False):

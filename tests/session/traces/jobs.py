@@ -229,6 +229,14 @@ def forking():
     train(between=when_traced(check))
 
 
+def forking_afterwards():
+    """As a script, since no fork of `tests.support.forking` gets as far as the exit handlers of C++."""
+    train()
+    if not (pid := os.fork()):
+        sys.exit(7)
+    assert exit_code(pid, 10) == 7
+
+
 def on_jax(interrupts=False):
     import jax
 
@@ -294,6 +302,8 @@ def run(name, folder):
 if __name__ == "__main__":
     import torch._inductor.config  # which the profiler and the optimizer would import in each fork
 
+    if sys.argv[1:]:
+        sys.exit(run(*sys.argv[1:]))
     for line in sys.stdin:
         print(pid := fork(run, *json.loads(line)), flush=True)
         print(exit_code(pid), flush=True)

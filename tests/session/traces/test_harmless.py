@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.processes import finish, start_python
+
 
 @pytest.mark.parametrize(
     ("name", "flags"),
@@ -35,6 +37,17 @@ def test_a_forked_child_records_nothing(job):
     assert len(job.profile("--stacks")["traces"][0]["steps"]) == 3
     job.finish()
     assert Path("theirs").exists()
+
+
+def test_a_child_that_is_forked_after_a_trace_can_exit(job):
+    root = Path(__file__).parents[3]
+    script = start_python("-m", "tests.session.traces.jobs", "forking_afterwards", Path.cwd(), cwd=root)
+    try:
+        job.wait_for("ready", script.pid)
+        job.profile()
+    finally:
+        Path("stop").touch()
+        finish(script)
 
 
 def test_a_fit_that_ends_in_the_trace_keeps_its_whole_steps(job):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from telemetry_callbacks import load_report
 from telemetry_callbacks._journal.trace_request import read_request
 
 OURS = "custom/telemetry_profile"
@@ -23,7 +22,14 @@ def test_a_job_with_no_option_gives_the_steps_that_are_asked_for_again_and_again
     assert (calls(first), calls(second)) == (6, 4)  # with the step in which the profiler warms up
     assert "no lasting slowdown" in first["notes"][-1] and "jobs.py" in Path("page.html").read_text()
     assert "there is no rank 1" in job.profile("--ranks", "1", refused=True)
-    job.finish()
+    inside = job.finish()["step_breakdown"]
+    assert (
+        inside["sources"]["host_seconds"] == "a profiler's trace of 8 steps"
+        and inside["copy_seconds"] is None
+    )
+    for trace, found in zip(inside["traces"], (first, second), strict=True):
+        assert list(range(trace["start_step"], trace["end_step"] + 1)) == found["traces"][0]["steps"]
+        assert f'href="{trace["files"][0]}"' in Path("telemetry/run/report.html").read_text()
     assert "has ended (completed)" in job.profile(refused=True)
 
 
@@ -109,7 +115,10 @@ def test_a_request_holds_only_numbers_within_limits(change):
 def test_a_slowdown_is_traced_and_linked_from_the_page(job):
     job.start("slowing")
     job.wait_for("telemetry/run/traces/step-*.json.gz")
-    job.finish()
+    report = job.finish()
     [trace] = Path("telemetry/run/traces").iterdir()
     assert f'href="traces/{trace.name}"' in Path("telemetry/run/report.html").read_text()
-    assert load_report("telemetry/run").to_dict()["seconds"]["custom/trace_on_slowdown"] > 0
+    assert report["seconds"]["custom/trace_on_slowdown"] > 0
+    # The steps sleep, so nearly all of their time is the host's.
+    assert report["step_breakdown"]["host_seconds"] > 0.9 * report["seconds"]["productive"]
+    assert "in a slowdown" in report["step_breakdown"]["sources"]["host_seconds"]
