@@ -128,6 +128,7 @@ class End(_Record, tag="end"):
     error: str = ""  # the exception's type, never its text
     clock_shift: float = 0.0
     cpu_wait: float = 0.0  # the share of its time in which the training thread waited for a processor
+    amounts: dict[str, float] = {}  # of a stage, whose ranks may run different numbers of batches
 
 
 class Exit(_Record, tag="exit"):
@@ -193,6 +194,7 @@ class Reduced(_Record, tag="reduced"):
     lead: int = 0  # how much earlier than rank zero the first rank started
     slowest: list[tuple[int, int]] = []  # (step, longest compute of any rank), where far above the mean
     missing: list[int] = []  # the first few
+    amounts: dict[str, float] = {}  # the means of those in the ranks' `End`, if all have given them
 
 
 class RankSums(_Record, tag="ranks"):

@@ -262,6 +262,7 @@ class Attempt:
             self._fold_window(reduced.window, reduced.timers, reduced.ranks)
         if reduced.open is not None:
             self.open_row = reduced.open
+        self.measurements.final_amounts.update(reduced.amounts)
         while self._late_scalars and (
             not self._waiting
             or self._late_scalars[0][0] < self._waiting[0].key

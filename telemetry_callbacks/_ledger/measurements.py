@@ -44,6 +44,7 @@ class Measurements(Struct):
     # One rank's amounts, and the steps that they were known for.
     amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0.0))
     amount_steps: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0))
+    final_amounts: dict[str, float] = {}  # the mean of the ranks' totals, at the end of a stage
     positions: float = 0.0  # of the windows whose batches had a mask
     padding: float = 0.0
     window_time: int = 0

@@ -131,6 +131,8 @@ class _Amount:
                 (_per_step(s, name) if s.attempt.measurements.amount_steps[name] else usual) * _kept_steps(s)
                 for s in trained
             )
+            if name in (last := known[-1].attempt.measurements).final_amounts:
+                kept = last.final_amounts[name] * last.data_parallel_size
             peak = known[-1].attempt.measurements.number("peak_flops_per_second") or math.nan
             self.kept = round(kept) if math.isfinite(kept) else None
             self.end_to_end = _ratio(kept, account.wall / 1e6)

@@ -15,7 +15,7 @@ from dataclasses import replace
 from .._core import row_math
 from .._core.alert_names import SUSPENSION
 from .._core.guard import Guard
-from .._core.records import Beat, Dropped, End, Event, JournalRecord
+from .._core.records import FIT, Beat, Dropped, End, Event, JournalRecord
 from .._core.text import duration
 from .._ledger.reduction.hosts import HostSamples
 from ..sinks import Record
@@ -339,12 +339,14 @@ class Worker:
         self._find_causes(is_last=True)
         patience = 0.3 if closing.status == "completed" else 0.0
         self._keep_own(self.traces.finish(self._where()[0], closing.until(patience)))
+        is_stage = self._launch is not None and self._launch.start.stage != FIT
         end = End(
             closing.status,
             self._recorder.open_row(0),
             closing.error,
             self._wall_clock.shift,
             self._cpu_wait.share(),
+            amounts=self._recorder.windows.totals() if is_stage else {},
         )
         self._keep_own([*self._new_drops(), end])
         return end

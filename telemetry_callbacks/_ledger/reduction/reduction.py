@@ -44,8 +44,11 @@ class Reducer(Struct):
         windows = None if own.window is None else _Windows(own.window)
         last = None if own.open is None else Columns(own.open)
         present, ends = set(), []
+        amounts: dict[str, list[float]] = {name: [] for name in own.amounts}
         for rank, share in chain([(0, own)], theirs):
             present.add(rank)
+            for name in amounts.keys() & share.amounts.keys():
+                amounts[name].append(share.amounts[name])
             if rows is not None and share.blocks and share.blocks[0].step == rows.own.step:
                 rows.add(rank, row_math.join(share.blocks))
             if windows is not None and share.window is not None:
@@ -55,6 +58,9 @@ class Reducer(Struct):
                 ends.append(share.open.at + row_math.length(share.open))
         absent = (rank for rank in range(self._world_size) if rank not in present)
         reduced = Reduced(len(present), missing=list(islice(absent, _LISTED_MISSING)))
+        reduced.amounts = {
+            name: _mean(each) for name, each in amounts.items() if len(each) == self._world_size
+        }
         notes = [] if rows is None else self._reduce_rows(own, rows, reduced)
         if windows is not None:
             reduced.window, reduced.timers = windows.mean(), self._reduce_timers(windows.timers)

@@ -19,6 +19,7 @@ class Share(Struct, array_like=True, tag="share", gc=False):
     blocks: list[Steps]
     window: Window | None = None
     open: Steps | None = None
+    amounts: dict[str, float] = {}  # in a stage's last share, those of all its batches
 
 
 class ShareBuilder(Struct):
@@ -35,7 +36,7 @@ class ShareBuilder(Struct):
             return Share(record.step - record.steps, _fewest(blocks), record)
         elif isinstance(record, End) and not self._ended:
             self._ended = True
-            return Share(LAST, [], None, record.open)
+            return Share(LAST, [], None, record.open, record.amounts)
         return None
 
     def unfinished(self) -> Share | None:

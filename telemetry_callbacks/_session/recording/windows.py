@@ -48,6 +48,7 @@ class WindowBuilder:
         self.inputs: defaultdict[str, list[int]] = defaultdict(list)  # nanoseconds
         self.batches: list[tuple[int, BatchEnd]] = []  # not yet looked at, each with the steps before it
         self.total_samples: float | None = 0.0
+        self._total_tokens: float | None = 0.0
         self._amounts: list[float | None] = [0.0] * 4
         self._spreads: dict[str, Spread] = {}
         self._loss_sum = 0.0
@@ -92,7 +93,13 @@ class WindowBuilder:
         sums = [_sum_amounts(column) for column in columns]
         self._amounts = [_plus(a, b) for a, b in zip(self._amounts, sums, strict=True)]
         self.total_samples = _plus(self.total_samples, sums[0])
+        self._total_tokens = _plus(self._total_tokens, sums[1])
         return events + self._add_losses(at, batches)
+
+    def totals(self) -> dict[str, float]:
+        """The samples and tokens of all batches so far, where each batch's are known."""
+        totals = {"samples": self.total_samples, "tokens": self._total_tokens}
+        return {name: total for name, total in totals.items() if total is not None}
 
     def close(
         self,
