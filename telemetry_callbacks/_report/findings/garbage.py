@@ -48,13 +48,13 @@ def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
         who: sum(time for other, time in found.items() if other[1] == name) for name, who in placed.items()
     }
     causes = as_causes({who: time * seconds / max(own, 1e-9) for who, time in times.items()}, seconds)
-    evidence = f"Python's garbage collector held up training for {case.share(own + waited)}."
+    evidence = f"Python's garbage collector held up {case.words.work} for {case.share(own + waited)}."
     advice = _CALL_LESS if causes and "gc.collect" in causes[0].name else _FREEZE
     if waited > own / 4:
         evidence += f" Of that, {duration(waited)} was spent waiting for another rank's pause."
         advice += _TOGETHER
     if case.matters(seconds):
-        title = "Garbage collection pauses training"
+        title = f"Garbage collection pauses {case.words.work}"
         yield Finding(GARBAGE_COLLECTION, seconds, title, evidence, advice, causes=causes)
 
 

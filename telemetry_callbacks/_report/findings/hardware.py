@@ -66,5 +66,5 @@ def _low_mfu(case: FindingInputs) -> Finding | None:
         None,
         "The devices do little of what they could",
         f"MFU is {mfu:.1%}, and would be {without_waits:.1%} with no waits for input or ranks.",
-        f"{safe}. {options} may win more, but changes what the model learns.",
+        f"{safe}. {options} may win more{case.words.if_batch_grows}.",
     )

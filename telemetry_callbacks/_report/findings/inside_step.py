@@ -105,7 +105,7 @@ def _many_launches(case: FindingInputs, found: SurveyedSeconds, others: Sequence
         advice = "Look for graph breaks in the compiled model"
     if found.method == "cuda":
         advice += ', and CUDA graphs, which mode="reduce-overhead" turns on'
-    advice += ". A larger batch costs little more time, but changes what the model learns."
+    advice += f". A larger batch costs little more time{case.words.if_batch_grows}."
     return Finding(HOST_BOUND, seconds, TITLE, evidence, advice)
 
 

@@ -51,15 +51,12 @@ def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
     elif cause.error in (None, "MemoryError"):
         advice = "Give the job more host memory, or hold fewer batches ahead in the loader."
     else:
-        advice = (
-            "Use smaller micro-batches with more accumulation, or recompute activations. Smaller "
-            "micro-batches change what a model with batch normalisation learns."
-        )
+        advice = case.words.less_device_memory
     yield Finding("out_of_memory", None, "The job ran out of memory", evidence, advice)
 
 
 def _creep(case: FindingInputs, leak: Leak) -> Finding:
-    what = f"The training process and its workers on {leak.host}"
+    what = f"The {case.words.work} process and its workers on {leak.host}"
     advice = "Look for tensors that are kept from step to step, such as losses stored without .detach()."
     if leak.device:
         what = f"Tensors on {leak.device} of {leak.host}"

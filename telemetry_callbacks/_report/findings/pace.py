@@ -140,9 +140,9 @@ def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     if further := [other for other in further if worth[other] >= 0.05 * total][:3]:
         evidence += f", and with heavy steps every {' and '.join(f'{other:,}' for other in further)} steps"
     advice = (
-        f"Look for what runs every {period:,} steps inside the step: an optimizer's refresh, an average of "
-        "the weights, a histogram, a call that empties a cache. It counts as productive. If the model does "
-        "not depend on it, do it less often; if it does, that changes what the model learns."
+        f"Look for what runs every {period:,} steps inside the step: {case.words.periodic_work}, a call that "
+        "empties a cache. It counts as productive. If the model does not depend on it, do it less often; if "
+        f"it does, that changes {case.words.outcome}."
     )
     every = [each for found in by_period.values() for each, _ in found]
     yield Finding(

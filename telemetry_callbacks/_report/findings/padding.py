@@ -24,6 +24,6 @@ def padding_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator
     )
     advice = (
         f"{case.words.group_by_length}, or pack several samples into each sequence. Both change which "
-        "samples share a batch, and so what the model learns: check the loss."
+        f"samples share a batch, and so {case.words.if_batches_regroup}."
     )
     yield Finding("padding", seconds, "Much of each batch is padding", evidence, advice)

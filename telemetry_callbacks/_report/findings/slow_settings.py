@@ -63,7 +63,7 @@ def _float32(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
         evidence += f" Its float32 units were busy {in_float32:.0f}% of the time."
     advice = (
         'Call torch.set_float32_matmul_precision("high"). Products then round their inputs to 10 bits of '
-        "mantissa, so results change slightly; most models train as well."
+        "mantissa, so results change slightly; most models do as well."
     )
     return Finding(SLOW_SETTING, None, "Float32 products run without TF32", evidence, advice)
 
@@ -108,7 +108,7 @@ def _retries(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     )
     advice = (
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which changes no result. If that is not "
-        "enough, use activation checkpointing, or smaller batches with more accumulation."
+        f"enough: {case.words.less_device_memory}"
     )
     return Finding(SLOW_SETTING, None, "The GPU's allocator keeps retrying", evidence, advice)
 

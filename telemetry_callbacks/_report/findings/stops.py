@@ -36,7 +36,9 @@ def stop_findings(case: FindingInputs) -> Iterator[Finding]:
         if category.startswith(c.CUSTOM_PREFIX) and category not in c.TRACES and case.matters(seconds):
             name = category.removeprefix(c.CUSTOM_PREFIX)
             evidence = f"It took {case.share(seconds)}, in {counted(max(1, stops[category]), 'stop')}."
-            yield Finding(category, seconds, f'Your phase "{name}" blocks training', evidence, CUSTOM)
+            yield Finding(
+                category, seconds, f'Your phase "{name}" blocks {case.words.work}', evidence, CUSTOM
+            )
 
 
 def _stop_evidence(case: FindingInputs, category: str, noun: str) -> str:

@@ -15,7 +15,7 @@ from .case import FindingInputs
 
 ON_SUSPENSION = (
     "The cause lies outside the job: Ctrl-Z or SIGSTOP, a scheduler that suspends it for another, a paused "
-    "container or virtual machine, or a laptop that slept. Nothing in the training code needs to change."
+    "container or virtual machine, or a laptop that slept. Nothing in the job's code needs to change."
 )
 _MOST = 0.7  # a suspension's length is known only to within a tick
 

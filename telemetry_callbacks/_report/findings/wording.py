@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._core.records import FIT
 
@@ -45,6 +46,13 @@ class Wording:
     backend: str = ""  # where the run's settings name none
     work: str = "training"
     outcome: str = "what the model learns"
+    if_batch_grows: str = ", but changes what the model learns"
+    if_batches_regroup: str = "what the model learns: check the loss"
+    less_device_memory: str = (
+        "Use smaller micro-batches with more accumulation, or recompute activations. Smaller micro-batches "
+        "change what a model with batch normalisation learns."
+    )
+    periodic_work: str = "an optimizer's refresh, an average of the weights, a histogram"
     # Input
     loader: str = "The DataLoader"
     loader_prefix: str = ""  # of num_workers, pin_memory and persistent_workers
@@ -149,6 +157,16 @@ _ROWS = {
 }
 
 
+_FOR_INFERENCE: dict[str, Any] = {
+    "work": "inference",
+    "outcome": "the results",
+    "if_batch_grows": ", and needs more memory",
+    "if_batches_regroup": "the order of the results",
+    "less_device_memory": "Use smaller batches, and keep no outputs on the device.",
+    "periodic_work": "a write, a metric",
+}
+
+
 def wording_for(framework: str, stage: str) -> Wording:
     row = next((row for name, row in _ROWS.items() if name in framework.lower()), Wording())
-    return row if stage == FIT else replace(row, work="inference", outcome="the results")
+    return row if stage == FIT else replace(row, **_FOR_INFERENCE)

@@ -164,7 +164,8 @@ def _speed(report: Figures) -> Iterator[tuple[str, str]]:
         rates.end_to_end_tflops_per_second_per_device,
         rates.end_to_end_mfu,
     ):
-        yield "End to end", f"{overall} (kept work over the whole run)"
+        work = "kept work " if report.stage == FIT else ""
+        yield "End to end", f"{overall} ({work}over the whole run)"
     if rates.guessed:
         options = " and ".join(f"{name}_per_batch" for name in rates.guessed)
         yield "Unsure", f"The {' and '.join(rates.guessed)} are a guess, and decide nothing: set {options}"
