@@ -47,7 +47,7 @@ def test_plain_loop():
 def test_the_fleet_shows_each_trouble():
     output = run_python(EXAMPLES / "fleet.py").stdout
     runs = {row["run_name"]: row for row in list_runs("fleet")}
-    assert all(name in output for name in runs) and "DEAD" in output
+    assert all(name in output for name in runs) and "KILLED" in output
     assert (len(runs), runs["speech/crashes-once"]["attempts"]) == (5, 2)
     assert runs["vision/slow-input"]["findings"][0]["category"] == "data_loading"
     assert Path("fleet/runs.html").exists()

@@ -20,7 +20,7 @@ _FOLDERS_WORTH_A_BAR = 200
 
 _DESCRIPTION = """\
 List every run under some folders, with totals by device time, what to fix across all of
-them, and the hosts where failures and stragglers began. It writes only summaries, which are a cache."""
+them, and the hosts where failures and stragglers began. In their folders it writes only a cache."""
 
 _EXAMPLES = f"""\
 examples:
@@ -79,9 +79,10 @@ def run(args: argparse.Namespace) -> int:
     }
     summary = asked | totals.summary(rows, args.by)
     if args.html:
-        content = page.render_page(rows, summary, now, args.html).encode(errors="replace")
+        pieces = page.render_page(rows, summary, now, args.html)
         with destination(args.html) as file:
-            file.write(content)
+            for piece in pieces:
+                file.write(piece.encode(errors="replace"))
     if args.json:
         export.write_json(rows, summary, sys.stdout)
     elif args.csv:

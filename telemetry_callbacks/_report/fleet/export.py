@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 import msgspec
 
 from ..._interop.csv_table import write_table
+from .labels import unpacked
 from .row import Row
 
 _NESTED = ("labels", "seconds", "device_seconds_by_category", "findings", "hosts")
@@ -24,9 +25,14 @@ _GROUP_COLUMNS = (
 )
 
 
+def as_dicts(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    plain: list[dict[str, Any]] = msgspec.to_builtins(rows, enc_hook=unpacked)
+    return plain
+
+
 def write_json(rows: Sequence[Row], summary: dict[str, Any], out: TextIO) -> None:
     # Python's own indenting is many times slower than its encoding.
-    compact = json.dumps({**summary, "runs": msgspec.to_builtins(rows)})
+    compact = json.dumps({**summary, "runs": as_dicts(rows)})
     out.write(msgspec.json.format(compact) + "\n")
 
 
@@ -51,5 +57,5 @@ def write_csv(rows: Sequence[Row], summary: dict[str, Any], out: TextIO) -> None
     write_table(lines, plain, out)
 
 
-def _spread(prefix: str, values: dict[str, Any]) -> dict[str, Any]:
+def _spread(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import msgspec
 
 from ..._core import clock
 from ..._core.errors import InputError
@@ -16,7 +15,9 @@ from ..._core.text import printable, without_password
 from ..._journal import storage
 from ..._journal.loading import Run, open_runs
 from ..build import report_on
+from .export import as_dicts
 from .folders import DEFAULT_LOG_DIR, is_folder, reading, run_folders
+from .labels import PackedLabels
 from .row import DAMAGED, Row, row_of
 from .stored import stored_row
 
@@ -44,8 +45,7 @@ def list_runs(
         ValueError: One of the folders does not exist.
     """
     log_dirs = [log_dir] if isinstance(log_dir, str | os.PathLike) else list(log_dir)
-    rows: list[dict[str, Any]] = msgspec.to_builtins(read_rows([*log_dirs, *more_log_dirs], last_seconds))
-    return rows
+    return as_dicts(read_rows([*log_dirs, *more_log_dirs], last_seconds))
 
 
 def read_rows(
@@ -60,7 +60,7 @@ def read_rows(
         raise InputError(f"last_seconds must be above 0, not {last_seconds!r}.")
     names = _folder_names(log_dirs)
     with reading(_folder_rows, list(names), may_fork) as read:
-        rows = [row for found in track(read, len(names)) for row in found]
+        rows = [_compact(row) for found in track(read, len(names)) for row in found]
     for row in rows:
         row.run_name = row.run_name or names.get(row.run_dir, "")
         row.run_dir = without_password(row.run_dir)
@@ -69,6 +69,18 @@ def read_rows(
         # Nothing says when a damaged run was alive, so it stays in view.
         rows = [row for row in rows if row.last_seen is None or row.last_seen >= since]
     return sorted(rows, key=lambda row: (row.last_seen or 0.0, row.run_dir, row.run or 0))
+
+
+def _compact(row: Row) -> Row:
+    """Shrink a row as it comes in: what many runs repeat is kept once."""
+    row.labels = PackedLabels(row.labels)
+    row.seconds = {sys.intern(name): time for name, time in row.seconds.items()}
+    row.device_seconds_by_category = {
+        sys.intern(name): time for name, time in row.device_seconds_by_category.items()
+    }
+    for fix in row.findings:
+        fix.category, fix.title, fix.advice = map(sys.intern, (fix.category, fix.title, fix.advice))
+    return row
 
 
 def _folder_names(log_dirs: Sequence[_Path]) -> dict[str, str]:

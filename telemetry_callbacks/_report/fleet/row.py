@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -77,7 +78,7 @@ class Row(Struct):
     attempts: int | None = None
     failures_without_host: int = 0
     first_finding: str | None = None
-    labels: dict[str, str] = {}
+    labels: Mapping[str, str] = {}
     seconds: dict[str, float] = {}
     device_seconds_by_category: dict[str, float] = {}
     findings: list[Fix] = []

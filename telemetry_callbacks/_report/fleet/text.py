@@ -21,14 +21,14 @@ _LONGEST_CELL = 120
 _NARROW_NAME, _NARROW_TEXT = 16, 24
 _MOST_FINDINGS = 5
 _MOST_LISTED = 10  # hosts, and runs that need attention
-_ALARMING = (words.DEAD, words.HANGING, DAMAGED)
+_ALARMING = ("killed", words.HANGING, DAMAGED)
 
 
 def fleet_lines(rows: Sequence[Row], summary: dict[str, Any], now: float, width: int | None) -> list[Line]:
     """The runs come first, so that a terminal leaves the totals in view. A pipe has no `width`."""
     prose_width = min(WIDTH, width or WIDTH)
     sections = [
-        _runs(rows, now, width),
+        _runs(rows, now, width, summary["cost"]),
         list(_totals(rows, summary, prose_width)),
         _groups(summary, width),
         list(_findings(summary, prose_width)),
@@ -94,11 +94,11 @@ def _percent(share: float | None) -> str:
     return _ABSENT if share is None else percent(share)
 
 
-def _money(amount: float | None) -> str:
-    return _ABSENT if amount is None else money(amount)
+def _money(amount: float | None, total: float | None) -> str:
+    return _ABSENT if amount is None else money(amount, total)
 
 
-def _runs(rows: Sequence[Row], now: float, width: int | None) -> list[Line]:
+def _runs(rows: Sequence[Row], now: float, width: int | None, total_cost: float | None) -> list[Line]:
     headings = [
         "Run",
         "Status",
@@ -123,7 +123,7 @@ def _runs(rows: Sequence[Row], now: float, width: int | None) -> list[Line]:
             pace = _ABSENT if row.step_seconds is None else duration(row.step_seconds)
             cells += [f"{row.steps:,}", done, pace, words.throughput(row) or _ABSENT]
             cells += [_percent(row.goodput), words.hours(row.device_seconds or 0)]
-            cells += [_money(row.cost), words.ago(row, now), row.first_finding or ""]
+            cells += [_money(row.cost, total_cost), words.ago(row, now), row.first_finding or ""]
         table.append((cells, "bold red" if state in _ALARMING else "yellow" if state == "failed" else ""))
     return _table(headings, table, width, spare=(">Done", ">Last seen", ">Device-h", ">Cost"))
 
@@ -170,10 +170,11 @@ def _groups(summary: dict[str, Any], width: int | None) -> list[Line]:
     table = []
     for group in summary["groups"]:
         share = group["device_seconds"] / summary["device_seconds"] if summary["device_seconds"] else None
-        loss = words.largest_loss(group)
+        loss = words.largest_loss(group["seconds"])
         cells = ["(none)" if group["value"] is None else group["value"], f"{group['run_count']:,}"]
         cells += [words.hours(group["device_seconds"]), _percent(share), _percent(group["goodput"])]
-        table.append(([*cells, _money(group["cost"]), f"{loss[0]} {percent(loss[1])}" if loss else ""], ""))
+        cost = f"{_money(group['cost'], summary['cost'])} {words.priced_runs(group)}".rstrip()
+        table.append(([*cells, cost, f"{loss[0]} {percent(loss[1])}" if loss else ""], ""))
     return _table(headings, table, width)
 
 
@@ -184,7 +185,8 @@ def _findings(summary: dict[str, Any], width: int) -> Iterator[Line]:
         heading = f"{finding['category']} in {counted(finding['run_count'], 'run')}"
         if finding["device_seconds"] is not None:
             heading += f": up to {words.hours(finding['device_seconds'])} device-hours to win back"
-            heading += f", costing {money(finding['cost'])}" if finding["cost"] else ""
+        if finding["cost"]:
+            heading += f", costing {money(finding['cost'], summary['cost'])}{words.priced_part(finding)}"
         yield from wrapped(heading, width, f"{place:>3}. ", "bold yellow")
         where = "Worst in" if finding["run_count"] > 1 and finding["device_seconds"] is not None else "In"
         yield from wrapped(f"{where} {finding['worst_run']['run_name']}: {finding['title']}.", width, "     ")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..._core import categories
@@ -49,12 +49,18 @@ def totals(rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def groups(rows: Sequence[Row], by: str) -> list[dict[str, Any]]:
+def is_field(rows: Sequence[Row], name: str) -> bool:
+    return name in GROUPING_FIELDS and not any(name in row.labels for row in rows)
+
+
+def groups(
+    rows: Sequence[Row], by: str, field_of: Callable[[Row, str], str | None] = getattr
+) -> list[dict[str, Any]]:
     """Largest first. The runs that lack the label are the group whose `value` is None."""
-    is_field = by in GROUPING_FIELDS and not any(by in row.labels for row in rows)
+    by_field = is_field(rows, by)
     members: dict[str | None, list[Row]] = defaultdict(list)
     for row in rows:
-        members[getattr(row, by) if is_field else row.labels.get(by)].append(row)
+        members[field_of(row, by) if by_field else row.labels.get(by)].append(row)
     found = [{"value": value, **totals(group)} for value, group in members.items()]
     return sorted(found, key=lambda group: -group["device_seconds"])
 
@@ -73,6 +79,9 @@ def findings(rows: Sequence[Row]) -> list[dict[str, Any]]:
                 "category": category,
                 "device_seconds": _known_sum(fix.device_seconds for _, fix in cases),
                 "cost": _known_sum(fix.cost for _, fix in cases),
+                "device_seconds_with_cost": _known_sum(
+                    fix.device_seconds for _, fix in cases if fix.cost is not None
+                ),
                 "run_count": len({id(row) for row, _ in cases}),
                 "title": worst.title,
                 "advice": worst.advice,

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..._core import categories
 from ..._core.text import counted
-from ..html.words import duration, number
+from ..html.words import duration, number, percent
 from .row import DAMAGED, Row
 
-DEAD, HANGING = "dead", "hanging"
+HANGING = "hanging"
+_REQUEUE_SECONDS = 3600  # for so long, a preempted job may simply be waiting in a queue
 
 
 def hours(seconds: float, of_total: float | None = None) -> str:
@@ -27,8 +29,13 @@ def name(row: Row) -> str:
 
 
 def state(row: Row) -> str:
-    """The status, with a word of its own for what nobody may have noticed."""
-    return DEAD if row.never_ended else HANGING if row.hanging else row.status
+    """Give the status in the word of the run's own page."""
+    return HANGING if row.hanging else row.status
+
+
+def field(row: Row, name: str) -> str | None:
+    """Give a field that runs can be grouped by, as the page shows it."""
+    return state(row) if name == "status" else getattr(row, name)
 
 
 def steps(row: Row) -> str:
@@ -47,31 +54,51 @@ def ago(row: Row, now: float) -> str:
 
 
 def attention(rows: Sequence[Row], now: float) -> Iterator[tuple[Row, str]]:
-    """The runs that someone should look at, most urgent first, each with the reason."""
-    newest_first = rows[::-1]
-    for row in newest_first:
-        if row.hanging:
-            yield (
-                row,
-                f"It hangs at step {row.steps:,}, and holds {counted(round(row.devices or 1), 'device')}.",
-            )
-    for row in newest_first:
-        if row.never_ended:
-            yield row, f"It never ended. Its last sign of life was {ago(row, now)}, at step {steps(row)}."
-    for row in newest_first:
-        if row.reason:
-            yield row, row.reason + (" It is in no total." if row.status == DAMAGED else "")
+    """Give the runs that someone should look at, most urgent first and then newest, each with the reason."""
+    found = [(row, problem) for row in reversed(rows) if (problem := _problem(row, now))]
+    return ((row, reason) for row, (_, reason) in sorted(found, key=lambda pair: pair[1][0]))
+
+
+def _problem(row: Row, now: float) -> tuple[int, str] | None:
+    """Give a run's place in the order of urgency, and what is wrong with it."""
+    damage = f" {row.reason}" if row.reason else ""
+    if row.hanging:
+        return 0, f"It hangs at step {row.steps:,}, and holds {counted(round(row.devices or 1), 'device')}."
+    if row.never_ended:
+        return 1, f"It never ended. Its last sign of life was {ago(row, now)}, at step {steps(row)}.{damage}"
+    is_left = row.status == "preempted" and now - (row.last_seen or now) > _REQUEUE_SECONDS
+    if row.status == "failed" or is_left:
+        ended = "was preempted" if is_left else "failed"
+        return 1, f"It {ended} {ago(row, now)}, at step {steps(row)}, and nothing has resumed it.{damage}"
+    return (2, row.reason + (" It is in no total." if row.status == DAMAGED else "")) if row.reason else None
 
 
 def states(rows: Sequence[Row]) -> dict[str, int]:
     return dict(Counter(map(state, rows)).most_common())
 
 
-def largest_loss(totals: dict[str, Any]) -> tuple[str, float] | None:
-    """The largest category that is not productive, and its share."""
-    losses = ((category, time) for category, time in totals["seconds"].items() if time)
-    category, time = next((loss for loss in losses if loss[0] != categories.PRODUCTIVE), ("", 0.0))
-    return (category, time / totals["device_seconds"]) if time else None
+def largest_loss(seconds: Mapping[str, float]) -> tuple[str, float] | None:
+    """Give the largest category that is not productive, and its share."""
+    losses = [(time, category) for category, time in seconds.items() if category != categories.PRODUCTIVE]
+    time, category = max(losses, default=(0.0, ""))
+    return (category, time / sum(seconds.values())) if time else None
+
+
+def wasted(totals: Mapping[str, Any]) -> float:
+    """Give the device-seconds that went into no step that was kept."""
+    return math.fsum(time for name, time in totals["seconds"].items() if name != categories.PRODUCTIVE)
+
+
+def priced_part(finding: Mapping[str, Any]) -> str:
+    """Say how much of a finding's time its cost covers, unless that is all."""
+    share = (finding["device_seconds_with_cost"] or 0) / (finding["device_seconds"] or 1)
+    return "" if share > 0.9995 else f", for the {percent(share)} of those hours that have a price"
+
+
+def priced_runs(totals: Mapping[str, Any]) -> str:
+    """Say how many of a group's runs its cost covers, unless that is all or none."""
+    priced, runs = totals["runs_with_cost"], totals["run_count"]
+    return f"for {priced:,} of {runs:,} runs" if 0 < priced < runs else ""
 
 
 def incidents(host: dict[str, Any]) -> str:

@@ -87,7 +87,7 @@ def test_dead_and_hanging_runs_stand_out(command, clock):
     assert (rows["alive"]["status"], rows["alive"]["progress"]) == ("running", 0.25)
     text = command("runs").out
     assert "dead: It never ended. Its last sign of life was 3.0 h ago, at step 100." in text
-    assert "DEAD" in text and "HANGING" in text
+    assert "KILLED" in text and "HANGING" in text
     clock.sleep(60)
     assert sum(row["never_ended"] for row in list_runs()) == 4
 
