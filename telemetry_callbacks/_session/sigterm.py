@@ -16,16 +16,22 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 _MAIN_THREAD_GRACE_SECONDS = 0.5
 
 
 class SigtermWatch:
-    """Holds SIGTERM for one attempt. It calls `on_fatal`, for a bounded time, before the process ends."""
+    """Holds SIGTERM for one attempt. It calls `on_fatal`, for a bounded time, before the process ends.
+
+    Of overlapping attempts, one holds the signal for all, and hands it to another when it is removed.
+    """
+
+    _open: ClassVar[list[SigtermWatch]] = []
 
     def __init__(self, on_fatal: Callable[[], None]) -> None:
         self.seen = False
+        self._wants_signal = False
         self._on_fatal = on_fatal
         self._pid = os.getpid()
         self._handler = self._handle
@@ -38,8 +44,10 @@ class SigtermWatch:
         self._passes_on_at_once = False
         self._previous: Any = signal.SIG_DFL
         self._previous_action: bytes | None = None  # of a handler that Python cannot see, such as JAX's
+        self._open.append(self)
 
     def install(self) -> None:
+        self._wants_signal = _on_main_thread()
         # Process 1 ignores a signal that has no handler. JAX may have one that Python cannot see.
         if not _on_main_thread() or self._pid == 1 or _native_handler() is not None:
             return
@@ -52,7 +60,9 @@ class SigtermWatch:
         present = signal.getsignal(signal.SIGTERM)
         if present in (None, signal.SIG_DFL) and _native_handler() is not None:
             self._previous_action = _swap_action(None)
-        if previous is not self._handler and previous is not None:
+        if isinstance(holder := getattr(previous, "__self__", None), SigtermWatch):
+            self._previous, self._previous_action = holder._previous, holder._previous_action
+        elif previous is not None:
             self._previous = previous
         self._on_notice, self._passes_on_at_once = on_notice, passes_on_at_once
         self._take_charge()
@@ -87,9 +97,11 @@ class SigtermWatch:
     def remove(self) -> None:
         """Put the previous handler back. A forked child does so too, as it must die as it would have."""
         self._on_notice = None
+        with contextlib.suppress(ValueError):
+            self._open.remove(self)
         if self._native is None or not _on_main_thread():
             return
-        if self._is_in_charge():
+        if was_in_charge := self._is_in_charge():
             signal.signal(signal.SIGTERM, self._previous)
             if self._previous_action is not None:
                 _swap_action(self._previous_action)
@@ -103,6 +115,16 @@ class SigtermWatch:
                 self._watcher.join(0.1)
             reader.close()
             writer.close()
+        if os.getpid() == self._pid:
+            self._hand_over(was_in_charge)
+
+    def _hand_over(self, was_in_charge: bool) -> None:
+        for watch in self._open[::-1]:
+            if watch._native is not None and (was_in_charge or watch._is_in_charge()):
+                watch._take_charge()  # which also gives it the watcher's thread
+                return
+        if was_in_charge and (waiting := next((each for each in self._open if each._wants_signal), None)):
+            waiting.install()
 
     def _is_in_charge(self) -> bool:
         return signal.getsignal(signal.SIGTERM) is self._handler and _native_handler() == self._native
@@ -122,16 +144,19 @@ class SigtermWatch:
             self._end_process()
 
     def _divert(self) -> bool:
-        if (on_notice := self._on_notice) is not None:
-            self.was_diverted = True
+        """Tell each attempt that takes SIGTERM as a notice. It gives whether there was one."""
+        listening = [(each, notice) for each in self._open[:] if (notice := each._on_notice) is not None]
+        for watch, on_notice in listening:
+            watch.was_diverted = True
             on_notice()
-        return on_notice is not None
+        return bool(listening)
 
     def _end_process(self) -> None:
         _set_default_action()
         try:
-            if os.getpid() == self._pid:
-                self._on_fatal()
+            for watch in {self, *self._open}:
+                if os.getpid() == watch._pid:
+                    watch._on_fatal()
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 

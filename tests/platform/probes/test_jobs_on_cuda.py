@@ -250,11 +250,13 @@ class TestWaitsOnAStream:
         from telemetry_callbacks._session.recording import timeline as tl
         from telemetry_callbacks._training.blocking import Blocking
 
-        def run(action, guard=None):
+        def run(action, guard=None, model=None):
             timeline = tl.Timeline(clock.now_ns)
             timeline.device = CudaClock()
             with Patches() as patches:
-                collectives.CollectiveWatch(Blocking(timeline, lambda: True), None, patches, guard or Guard())
+                collectives.CollectiveWatch(
+                    Blocking(timeline, lambda: True), model, patches, guard or Guard()
+                )
                 timeline.enter(tl.BACKWARD)
                 action()
             torch.cuda.synchronize()
@@ -278,6 +280,18 @@ class TestWaitsOnAStream:
             assert watched(lambda: dist.barrier(async_op=async_op)) == pytest.approx(wait, abs=1e-3)
         finally:
             dist.destroy_process_group()
+
+    @pytest.mark.parametrize(
+        ("engine", "wait"), [("FullyShardedDataParallel", 0.5), ("DeepSpeedEngine", 0.5), ("Plain", 0)]
+    )
+    def test_fsdp1_and_deepspeed_wait_for_the_streams_of_their_collectives(self, watched, engine, wait):
+        def step():
+            gathering, reducing = torch.cuda.Stream(), torch.cuda.Stream()
+            gathering.launch(0.5)
+            reducing.wait_stream(gathering)  # holds up no compute
+            torch.cuda.current_stream().wait_stream(gathering)
+
+        assert watched(step, model=type(engine, (), {})()) == pytest.approx(wait, abs=1e-3)
 
     def test_every_blocking_call_of_torch_goes_through_a_watched_method(self):
         import re
