@@ -38,6 +38,7 @@ class WindowChores:
         self._metric_names = metric_names
         self._first_step = 0
         self._has_ended_one = False
+        session.end_window_early = self._end_window_early
 
     def start_window(self, step: int) -> None:
         length = self._session.options.log_every_n_steps
@@ -47,6 +48,13 @@ class WindowChores:
     def end_window_if_due(self) -> None:
         progress = self._progress
         if progress.step >= progress.window_end and not progress.in_batch and progress.begun:
+            self.end_window()
+
+    def _end_window_early(self) -> None:
+        """End a window that is not full, for a sink whose destination is about to close."""
+        progress = self._progress
+        is_between_steps = threading.get_ident() == self._timeline.thread and not progress.in_batch
+        if is_between_steps and progress.step > self._first_step:
             self.end_window()
 
     def end_window(self, *, is_last: bool = False) -> None:
