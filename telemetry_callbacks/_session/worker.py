@@ -65,7 +65,7 @@ class Worker:
         self.bursts = BurstScheduler(timeline, options.find_causes, guard)
         self._causes = CauseSearch(timeline, self._recorder, self.bursts, guard, options.patch_torch)
         self.traces = TraceDesk(timeline, journal, guard)
-        self.surveys = SurveyPlan(timeline, self._recorder, self.bursts, guard)
+        self.surveys = SurveyPlan(timeline, self._recorder, self.bursts, guard, options.patch_torch)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
         self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)
@@ -182,7 +182,8 @@ class Worker:
             self._follow_traces()
         moved, self._moved = self._moved, False
         if self._hangs is not None:
-            here = Stuck(self._recorder.step, self._recorder.state)
+            state = self._timeline.stack[-1][0] if self._timeline.is_held else self._recorder.state
+            here = Stuck(self._recorder.step, state)
             is_first = self._launch is not None and here.step == self._launch.start_step
             at = self._where()[0]
             is_fine = self.traces.explains_standstill(moved) or moved

@@ -43,7 +43,7 @@ class AmountCounter:
         self._rules = (options.samples_per_batch, options.tokens_per_batch, options.flops_per_batch)
         self._has_rules = self._rules != (None, None, None)
         self._guard = guard
-        self._samplers = SamplerWatch(guard)
+        self._samplers, self._may_patch = SamplerWatch(guard), options.patch_torch
         self._layout = BatchLayout()
         self._combined: CombinedLoaders | None = None
         self._readers = [BatchReader()]  # one for each loader
@@ -52,12 +52,11 @@ class AmountCounter:
         self._token_source = None if options.tokens_per_batch is None else count_sources.OPTION
         self._flops = FlopModel(guard.note) if self.wants_flop_count else None
         self._flop_count: TorchFlopCount | None = None
-        self._has_counted = False  # the last batch's FLOPs, which are then in `_counted`
-        self._counted: float | None = None
+        self._counted: TorchFlopCount | None = None  # of the last batch, until `total` takes it
 
     def watch_samplers(self, patches: Patches) -> None:
         """Call it before any loader is started."""
-        if self._sample_source is None:
+        if self._sample_source is None and self._may_patch:
             self._samplers.start(patches)
 
     def expect(self, job: Job) -> None:
@@ -78,6 +77,10 @@ class AmountCounter:
             with self._guard.outside("Asking the loader about its batches"):
                 reader.follow(each, self._samplers)
             reader.expect(self._layout)
+
+    def read_with(self, reader: BatchReader) -> None:
+        """The coming batches are those of the loader that `reader` follows, or will."""
+        self._readers = [reader]
 
     def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
         """`batch` is None where it cannot be seen. `known` has what the trainer says of it."""
@@ -136,8 +139,8 @@ class AmountCounter:
     def stop_counting_flops(self) -> None:
         """When the batch's work is over. `total` takes the count."""
         if (count := self._flop_count) is not None:
-            self._flop_count = None
-            self._counted, self._has_counted = count.stop(), True
+            self._flop_count, self._counted = None, count
+            count.leave()
 
     def learn_flops(self, flops: float | None, *measured: BatchCounts | None) -> None:
         """Take the count of these batches together, from which later batches' follow."""
@@ -171,8 +174,8 @@ class AmountCounter:
     def _total_with_flops(self, measured: list[BatchCounts]) -> BatchCounts:
         total = _added([BatchCounts(each.samples, each.tokens, None, each.positions) for each in measured])
         flops, model = None, self._flops
-        if self._has_counted:
-            flops, self._has_counted = self._counted, False
+        if self._counted is not None:
+            flops, self._counted = self._counted.stop(), None
             self.learn_flops(flops, *measured)
         elif model is not None:
             flops = _total([each.flops and model.of(each.flops) for each in measured])

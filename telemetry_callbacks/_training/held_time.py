@@ -15,14 +15,14 @@ class HeldTime:
         self.since_ns = timeline.now_ns()
         self._timeline, self._append = timeline, timeline.append
         self._events: list[TimelineEvent] = []
-        timeline.append = self._events.append
+        timeline.append, timeline.is_held = self._events.append, True
 
     def release(self, instead: State | None = None) -> None:
         """Hand the stretch on as it was booked, or with its fetches and batches booked as `instead`."""
         timeline = self._timeline
         if timeline.append != self._events.append:  # the attempt has closed
             return
-        timeline.append, state = self._append, None
+        timeline.append, timeline.is_held, state = self._append, False, None
         for event in self._events:
             if instead is not None and type(event) is InputTime:
                 continue

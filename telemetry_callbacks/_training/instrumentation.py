@@ -40,6 +40,7 @@ class Instrumentation:
         self.guard = self._guard = session.guard
         self.patches = Patches(session.guard)  # undone when the fit closes
         self.hooks = Hooks(session.timeline, self.patches, session.guard)  # times the other callbacks
+        self.read_with = amounts.read_with  # for an adapter that takes turns between loaders
         self.now_ns = session.timeline.now_ns
         self._session = session
         self._timeline, self._enter, self._leave = session.timeline, enter, leave

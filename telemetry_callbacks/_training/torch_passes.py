@@ -14,6 +14,7 @@ from typing import Any, Literal
 from .._core.categories import EVALUATION, TRAINING_PREPARATION
 from .._session.recording.timeline import OTHER
 from . import BatchCounts, Frame, Instrumentation, Training
+from .batches.reader import BatchReader
 from .held_time import HeldTime
 
 # No script fetches so far ahead of its first backward pass.
@@ -28,6 +29,7 @@ class Pass:
         self.kind: Literal["training", "evaluation", "unknown"] = "unknown"
         self.loader: Callable[[], Any] = weakref.ref(loader) if loader is not None else lambda: None
         self.iterator: Callable[[], Any] = lambda: self  # until there is one
+        self.reader = BatchReader()
         self.fetches = 0
         self.is_exhausted = False
 
@@ -44,6 +46,7 @@ class Passes:
         self.waiting: list[tuple[Pass, BatchCounts | None]] = []  # fetched, and not yet trained on
         self.is_settled = True  # nothing is being evaluated, or is in doubt
         self._training, self._tools = training, tools
+        self._reader = self._trained_reader = BatchReader()  # in use, and of the latest training batch
         self._held: HeldTime | None = None
         self._in_doubt: list[Pass] = []
         self._evaluation: Frame | None = None
@@ -72,6 +75,7 @@ class Passes:
             self._held = self._held or self._tools.hold_time()
             self._in_doubt.append(current)
             self.is_settled = False
+            self._read_with(current.reader)
             self._training.start_pass(current.loader())
 
     def add_batch(self, current: Pass, batch: Any) -> None:
@@ -79,9 +83,13 @@ class Passes:
         if batch is None:  # what a collate function gives for a batch to skip
             return
         if self._evaluation is None:
+            if current.reader is not self._reader:
+                self._read_with(current.reader)
             self.waiting.append((current, self._tools.count(batch)))
         elif self._spare:
+            self._read_with(current.reader)
             self._spare = [(current, self._tools.count(batch))]
+            self._read_with(self._trained_reader)
 
     def end_pass(self, current: Pass) -> None:
         """Call it with no batch open, when a pass is exhausted or `ends_an_evaluation`."""
@@ -106,7 +114,7 @@ class Passes:
         takes_spare = bool(spare) and not self.waiting
         self.waiting = self.waiting or spare
         for each, _ in self.waiting:
-            each.kind = "training"
+            each.kind, self._trained_reader = "training", each.reader
         self._release()
         return takes_spare
 
@@ -147,8 +155,13 @@ class Passes:
         self._evaluate(current)
         self._release(EVALUATION)
 
+    def _read_with(self, reader: BatchReader) -> None:
+        self._reader = reader
+        self._tools.read_with(reader)
+
     def _release(self, instead: str | int | None = None) -> None:
         held, self._held, self._in_doubt = self._held, None, []
+        self._read_with(self._trained_reader)  # the report tells of this one's doubts
         if held is not None:
             held.release(instead)
         self.is_settled = self._evaluation is None

@@ -357,6 +357,8 @@ class Training:
         blocking = Blocking(self._timeline, self._tools.on_training_thread)
         self._session.timers.book_waits(blocking)
         hidden_waits = job.hidden_waits
+        if not hidden_waits and not self._options.patch_torch:
+            hidden_waits = "With patch_torch=False, waits for other ranks count as `productive`."
         if not hidden_waits and torch_distributed() is not None:
             self._collectives = CollectiveWatch(blocking, job.model, self._patches, self._guard)
             hidden_waits = self._collectives.hidden_waits

@@ -6,6 +6,7 @@ import atexit
 import multiprocessing.util
 import sys
 
+from ..._session.exit_watch import ExitWatch
 from ..._session.process import Process, may_be_reused_ray_worker
 from ..._training import FitStart
 from ..._training.telemetry import Telemetry, open_training
@@ -18,14 +19,19 @@ class _AutomaticTelemetry(Telemetry, Automatic):
     _starts_itself = False
 
 
-def open_loop(optimizers: object) -> TorchLoop | None:
+def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
     """Give the adapter, or None in a process where there is nothing for it to measure."""
     is_worker = sys.modules["torch"].utils.data.get_worker_info() is not None
     # These live on long after they have trained, and that time would be taken for a hang.
     outlives_training = "ipykernel" in sys.modules or hasattr(sys, "ps1") or may_be_reused_ray_worker()
     if is_worker or outlives_training or Process.live:
         return None
-    start = FitStart("torch", status_at_exit="completed", resume_step_is_unknown=True)
+    start = FitStart(
+        "torch",
+        status_at_exit="completed",
+        error_at_exit=lambda: getattr(sys, "last_value", None) or exits.ending(),
+        resume_step_is_unknown=True,
+    )
     if (opened := open_training(_AutomaticTelemetry(save_on_preemption=None), start)) is None:
         take_token()  # it is switched off, which needs no explaining
         return None

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from ..._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from ..._core.guard import Guard
 from ..._core.patches import Patches, Wrapper
+from ..._session.exit_watch import ExitWatch
 
 if TYPE_CHECKING:
     from ..._training.torch_loop import TorchLoop
@@ -58,6 +59,9 @@ class TorchTaps:
         self._end_loop()
 
     def tap_torch(self, torch: Any) -> None:
+        # Not only once the attempt starts: `sys.exit(main())` has looked the function up by then.
+        self._exits = ExitWatch(self._guard)
+        self._patches.on_undo(self._exits.remove)
         optimizers = sys.modules["torch.optim.optimizer"]
         loaders = sys.modules["torch.utils.data.dataloader"]
         self._patches.on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
@@ -122,7 +126,7 @@ class TorchTaps:
             with self._guard("Starting"):
                 from .for_torch import open_loop
 
-                self._loop = open_loop(self._optimizers)
+                self._loop = open_loop(self._optimizers, self._exits)
             self._is_stopped = self._loop is None
             self._follow(threading.get_ident())
         return self._loop

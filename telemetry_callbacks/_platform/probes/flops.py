@@ -18,6 +18,7 @@ class TorchFlopCount:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._mode: CountingMode | None = None
+        self._left: CountingMode | None = None
         self._flops: float | None = None
 
     def start(self) -> None:
@@ -32,12 +33,20 @@ class TorchFlopCount:
             else:
                 self._mode = CountingMode(self._guard).__enter__()
 
-    def stop(self) -> float | None:
-        """The count, or None with a note. Further calls give the same answer."""
+    def leave(self) -> None:
+        """Stop watching, with no verdict yet: the batch may turn out not to count."""
         mode, self._mode = self._mode, None
         if mode is not None:
             with self._guard("Ending the FLOP count"):
                 mode.leave()
+                self._left = mode
+
+    def stop(self) -> float | None:
+        """The count, or None with a note. Further calls give the same answer."""
+        self.leave()
+        mode, self._left = self._left, None
+        if mode is not None:
+            with self._guard("Ending the FLOP count"):
                 self._flops = self._verdict(mode)
         return self._flops
 

@@ -30,8 +30,14 @@ class SurveyPlan:
     """For the worker thread alone."""
 
     def __init__(
-        self, timeline: Timeline, recorder: Recorder, scheduler: BurstScheduler, guard: Guard
+        self,
+        timeline: Timeline,
+        recorder: Recorder,
+        scheduler: BurstScheduler,
+        guard: Guard,
+        may_patch: bool = True,
     ) -> None:
+        self._may_patch = may_patch  # torch's graph class, without which a GPU's queue cannot be asked
         self._timeline, self._recorder, self._scheduler, self._guard = timeline, recorder, scheduler, guard
         self._survey: StepSurvey | None = None
         self._surveys = 0
@@ -113,7 +119,7 @@ class SurveyPlan:
         steps = max(1, self._recorder.step - (self._recorder.first_step or 0))
         finest = FIRST_INTERVAL if self._latest is None else _LATER_INTERVAL
         interval = max(finest, times[PRODUCTIVE] / 1e9 / steps / LOOKS_IN_A_STEP)
-        index = self._gpu_index()
+        index = self._gpu_index() if self._may_patch else None
         self._survey = StepSurvey(self._timeline, self._method(index), index, interval, self._guard)
         self._scheduler.start(self._survey)
 

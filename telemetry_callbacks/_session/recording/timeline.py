@@ -58,6 +58,7 @@ class Timeline:
         self.events: deque[TimelineEvent] = deque()
         self.device: DeviceClock | None = None
         self.fetches_use_device = False
+        self.is_held = False  # events wait elsewhere, so only the stack has the present state
         self.now_ns = now_ns
         self.step = 0  # optimizer steps finished, which any thread may read
         self.base: Frame = [TRAINING_PREPARATION]

@@ -82,6 +82,7 @@ def main(options):
         print(hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest())
     if is_distributed:
         dist.destroy_process_group()
+    return options.code
 
 
 def main_of_child(rank, options):
@@ -90,7 +91,14 @@ def main_of_child(rank, options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    for name, default in {"fetch": 0.0, "work": 0.0, "epochs": 2, "workers": 0, "megabytes": 0}.items():
+    for name, default in {
+        "fetch": 0.0,
+        "work": 0.0,
+        "epochs": 2,
+        "workers": 0,
+        "megabytes": 0,
+        "code": 0,
+    }.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--then", default="", help="code to run after the first epoch")
     parser.add_argument("--in-child", action="store_true")
@@ -98,4 +106,4 @@ if __name__ == "__main__":
     if options.in_child:
         torch.multiprocessing.start_processes(main_of_child, (options,), start_method="fork")
     else:
-        main(options)
+        sys.exit(main(options))

@@ -51,7 +51,7 @@ def test_endings_and_restarts_whose_step_is_unknown():
     killed = "import signal; os.kill(os.getpid(), signal.SIGTERM); time.sleep(30)"
     measured(SCRIPT, "--workers", 1, "--then", killed, expect=-signal.SIGTERM)
     measured(SCRIPT, "--in-child", "--then", "1 / 0", expect=1)
-    measured("-m", "tests.cli.run.plain_script", "--then", "sys.exit(3)", expect=3)
+    measured("-m", "tests.cli.run.plain_script", "--epochs", 1, "--code", 3, expect=3)
     figures = report()
     assert attempts() == [("preempted", 20), ("failed", 20), ("failed", 20)]
     assert figures["attempts"][1]["error"] == "ZeroDivisionError"

@@ -8,6 +8,7 @@ import gc
 import itertools
 import pickle
 import random
+import time
 import weakref
 from pathlib import Path
 
@@ -142,6 +143,31 @@ def test_an_evaluation_inside_an_epoch(script, evaluate, before_the_step):
             evaluate(script, script.loader(2))
     assert script.counts() == (9, 36)
     assert spent() == exactly(productive=27, data_loading=9, evaluation=18)
+
+
+def test_an_evaluations_batches_leave_no_mark_on_the_counts(script, monkeypatch):
+    monkeypatch.setenv("TELEMETRY_SET_FLOPS_PER_BATCH", "auto")
+    odd = DataLoader(range(6), 2, collate_fn=lambda rows: torch.ones(7, 2))
+    script.evaluate(odd)
+    for step, batch in enumerate(script.loader(6)):
+        script.train_on(batch)
+        if step % 3 == 2:
+            script.evaluate(odd)
+    assert script.counts() == (6, 24)
+    assert report()["throughput"]["guessed"] == []
+    assert not noted("samples_per_batch") and not noted("FLOPs were not counted")
+
+
+def test_a_hang_at_the_start_of_a_pass_is_placed_in_the_loader(script, caplog):
+    def stuck(rows):
+        while "Hang" not in caplog.text:
+            script.clock.sleep(100)
+            time.sleep(0.1)
+        return torch.ones(4, 2)
+
+    for batch in itertools.chain(script.loader(3), DataLoader(range(4), 4, collate_fn=stuck)):
+        script.train_on(batch)
+    assert "at step 3 in data_loading" in caplog.text
 
 
 def test_the_training_loader_is_evaluated_on_first(script):
