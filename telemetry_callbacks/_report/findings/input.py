@@ -10,7 +10,7 @@ from ..._core.text import duration
 from ..schema import Finding
 from ..spending import FIRST_BATCH
 from .case import FindingInputs
-from .ray_input import on_ray_input, waits_for_ray_operators
+from .ray_input import on_ray_input, ray_causes, waits_for_ray_operators
 from .start_up import beyond_ordinary
 from .stragglers import slow_ranks_excess
 
@@ -39,7 +39,8 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
             evidence += f" The last resume read {replayed:,.0f} batches again to reach its place in the data."
             if first > data:
                 next_step = f"{_REPLAY} {case.words.skip_on_resume}".strip()
-        yield Finding(c.DATA_LOADING, max(0, data) + first, f"{work} waits for input", evidence, next_step)
+        title, causes = f"{work} waits for input", ray_causes(case)
+        yield Finding(c.DATA_LOADING, max(0, data) + first, title, evidence, next_step, causes=causes)
 
 
 def _longest_first_batch(case: FindingInputs) -> float:

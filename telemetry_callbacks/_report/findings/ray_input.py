@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._core.text import duration
+from ..schema import Cause
 from .case import FindingInputs
 
 _STAGES = ("get_ref_bundles", "fetch_block", "block_to_batch", "format", "collate", "finalize")
@@ -18,18 +18,27 @@ def on_ray_input(case: FindingInputs) -> str:
     if not waits_for_ray_operators(case):
         stage = _slowest_stage(case)
         return f"Ray Data's slowest stage is {stage}: raise prefetch_batches, or move work into map_batches."
+    if (slowest := _slowest_operator(case)) is None:
+        return "Ray Data makes blocks too slowly: give its operators more CPUs, or materialize() them."
+    return (
+        f"Ray Data's slowest operator is {slowest}. Make it cheaper, give it more CPUs, or materialize() "
+        "its result."
+    )
+
+
+def ray_causes(case: FindingInputs) -> list[Cause]:
+    """The slowest operator, which runs in other processes. The training thread only shows Ray's own wait."""
+    slowest = _slowest_operator(case) if waits_for_ray_operators(case) else None
+    return [] if slowest is None else [Cause("operator", slowest)]
+
+
+def _slowest_operator(case: FindingInputs) -> str | None:
     operators = {
         key.removeprefix(_OPERATOR_PREFIX).removesuffix(_OPERATOR_SUFFIX): seconds
         for key, seconds in case.report.input["ray"].items()
         if key.startswith(_OPERATOR_PREFIX) and seconds
     }
-    if not operators:
-        return "Ray Data makes blocks too slowly: give its operators more CPUs, or materialize() them."
-    name = max(operators, key=operators.__getitem__)
-    return (
-        f"Ray Data's slowest operator is {name}, whose tasks took {duration(operators[name])} in the latest "
-        "pass. Make it cheaper, give it more CPUs, or materialize() its result."
-    )
+    return max(operators, key=operators.__getitem__, default=None)
 
 
 def _slowest_stage(case: FindingInputs) -> str:

@@ -11,7 +11,7 @@ from ..._ledger.reduction.stragglers import listed
 from ..schema import Finding
 from ..slow_ranks import SlowRank
 from .case import FindingInputs
-from .ray_input import on_ray_input, waits_for_ray_operators
+from .ray_input import on_ray_input, ray_causes, waits_for_ray_operators
 from .suspensions import ON_SUSPENSION, suspended_seconds
 
 UNEVEN_RANKS = (
@@ -57,7 +57,9 @@ def slow_ranks_excess(case: FindingInputs) -> Excess:
 
 def straggler_findings(case: FindingInputs) -> Iterator[Finding]:
     if won := slow_ranks_excess(case).won:
-        yield Finding(c.STRAGGLER_WAIT, won, *_words(case, _slow_in_steps(case)))
+        slow = _slow_in_steps(case)
+        causes = ray_causes(case) if slow[0].cause == "data" else []
+        yield Finding(c.STRAGGLER_WAIT, won, *_words(case, slow), causes=causes)
     elif case.matters(waited := _waited(case), leniency=3):
         evidence = f"Ranks waited {case.share(waited)} for each other, and no one rank is the slow one."
         yield Finding(c.STRAGGLER_WAIT, waited, "Ranks take turns being slow", evidence, UNEVEN_RANKS)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..._core import count_sources as sources
 from .loaders import Drawn, PadToken, SamplerWatch, find_pad_token
 from .samples import SampleCount, SampleReader
+from .sequences import TokenCount
 from .tokens import Reading, TokenReader
 
 
@@ -38,6 +39,7 @@ class BatchReader:
         self._samples, self._tokens = SampleReader(), TokenReader()
         self._next_drawn: Callable[[], Drawn | None] = lambda: None
         self._loaders_pad: PadToken | None = None
+        self._is_ray_data = False
         self._layout = BatchLayout()
 
     @property
@@ -47,11 +49,12 @@ class BatchReader:
     def follow(self, loader: Any, watch: SamplerWatch) -> None:
         """The coming batches are this loader's. `expect` must follow."""
         self._next_drawn = watch.draws_of(loader)
+        self._is_ray_data = type(loader).__module__.startswith("ray.data.")  # its batches are columns
         self._loaders_pad = find_pad_token(getattr(loader, name, None) for name in ("collate_fn", "dataset"))
 
     def expect(self, layout: BatchLayout) -> None:
         self._layout = layout
-        self._samples.first_axis_is_samples = layout.first_axis_is_samples
+        self._samples.first_axis_is_samples = layout.first_axis_is_samples or self._is_ray_data
         self._tokens.counter.named_pad = self._loaders_pad or layout.pad_token
 
     def read(self, batch: Any) -> Counted:
@@ -61,6 +64,9 @@ class BatchReader:
         readings = self._tokens.read(batch, self._samples.is_time_major)
         if not readings:
             return Counted(self._settle(by_axis), None, None, by_axis.size)
+        first, is_whole = readings[0], self._layout.sequence_shards == 1
+        if len(readings) == 1 and type(first) is TokenCount and first.restarts is None and is_whole:
+            return Counted(self._settle(by_axis), first.tokens, first.positions, by_axis.size)
         if not any(map(callable, readings)):
             return self._add_up(readings, by_axis, drawn)
         later = functools.cache(lambda: self._add_up(readings, by_axis, drawn))

@@ -51,11 +51,31 @@ class TokenReader:
         """One reading for each run of tokens, such as a query and its passage."""
         if self._places == []:
             return []
+        if self.counter.plain_masks >= _PLAIN_MASKS and (count := self._by_plain_mask(batch)) is not None:
+            return [count]
         found = self._arrays_in(batch) if self._places else None
         if found is None:
             self._places = _find_places(batch)
             found = self._arrays_in(batch) or []
         return [self._read(arrays, is_time_major) for arrays in found]
+
+    def _by_plain_mask(self, batch: Any) -> TokenCount | None:
+        """The quick way for the usual batch, which has one torch mask and nothing that marks sequences."""
+        if not self._places or len(self._places) > 1 or len((place := self._places[0]).names) > 1:
+            return None
+        ids_name, mask_name, _, *marks = place.names[0]
+        try:
+            fields = part_at(batch, place.path)
+            mask = fields[mask_name]
+            if any(marks) or len(fields) != place.fields or mask.shape != fields[ids_name].shape:
+                return None
+            if mask.is_cuda:
+                return None if cuda.is_capturing() else TokenCount(mask.count_nonzero(), mask.numel())
+            array = mask.numpy()
+        except WRONG_PATH:
+            return None
+        is_plain = array.size and array.dtype.kind != "f" and array.max() <= 1
+        return TokenCount(int(sys.modules["numpy"].count_nonzero(array)), array.size) if is_plain else None
 
     def _arrays_in(self, batch: Any) -> list[TokenArrays] | None:
         found = []
@@ -80,9 +100,6 @@ class TokenReader:
             return None
         arrays = _needed(arrays, shape)
         mask, counter = arrays.mask, self.counter
-        is_only_a_mask = mask is not None and all(each is None for each in arrays[3:])
-        if is_only_a_mask and counter.plain_masks >= _PLAIN_MASKS and getattr(mask, "is_cuda", False):
-            return None if cuda.is_capturing() else TokenCount(mask.count_nonzero(), math.prod(shape))
         on_host = [_on_host(each) for each in arrays]
         if any(each is _UNREADABLE for each in on_host):
             return None if mask is not None else self._guess(math.prod(shape))
@@ -108,7 +125,7 @@ class TokenReader:
         """Lists of rows, and nested tensors."""
         rows = [ids] if not isinstance(ids, list | tuple) or (ids and isinstance(ids[0], int)) else ids
         lengths = [len(row) if isinstance(row, list | tuple) else elements_of(row) for row in rows]
-        if None in lengths:
+        if not lengths or None in lengths:
             return None
         positions = sum(filter(None, lengths))
         if isinstance(mask, list | tuple):

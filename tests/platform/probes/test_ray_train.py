@@ -96,6 +96,8 @@ def test_the_example_reports_rays_own_figures(tmp_path):
     report = load_report(run).to_dict()
     assert (report["status"], report["world_size"], report["steps"]) == ("completed", 2, 32)
     assert not [note for note in report["notes"] if "Ray" in note]
+    assert any("MapBatches(make_features)" in key for key in report["input"]["ray"])
+    assert (report["throughput"]["samples"], report["throughput"]["guessed"]) == (4096, [])
     ours = [last_figures(run, rank) for rank in range(2)]
     rays = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for figures, own in zip(ours, rays, strict=True):
