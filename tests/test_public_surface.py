@@ -104,6 +104,7 @@ def test_the_reports_keys(clock):
         "stragglers", "input", "hardware", "events", "findings", "settings", "dropped_records",
         "skipped_lines", "notes", "framework", "allocated_seconds", "allocated_goodput", "elapsed_seconds",
         "elapsed_goodput", "labels", "progress", "compiler_ran", "stage", "stages", "step_parts",
+        "step_breakdown",
     }  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """All that a framework's adapter may use. `docs/architecture.md` says how to write one."""
 
 from .._core.patches import Patches, Wrapper, around, wrap_for_good
+from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
 from .._platform.probes.flop_layers import flop_formula
 from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
@@ -28,8 +29,10 @@ __all__ = [
     "EXIT_CODE",
     "FETCH",
     "FORWARD",
+    "JIT_DISABLED",
     "OPTIMIZER",
     "PEERS",
+    "RUN_EAGERLY",
     "TRANSFER",
     "BatchCounts",
     "BatchResult",

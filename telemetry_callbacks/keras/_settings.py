@@ -9,8 +9,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
-from .._training import loader_settings
+from .._training import JIT_DISABLED, RUN_EAGERLY, loader_settings
 from . import _internals
 
 _INPUT_KINDS = {

@@ -26,7 +26,7 @@ from ..._core.patches import Patches
 from ..recording.owners import CodeLocation
 from .frames import Action, StackReading, run_at_once
 from .sampler import Alarm, looks
-from .stacks import Stacks
+from .stacks import Owner, Stacks, owner_of
 
 _REPORT_SECONDS = 0.1  # a worker is ended without notice when its epoch is
 _decode = json.Decoder(list[tuple[CodeLocation, int]]).decode
@@ -88,6 +88,8 @@ class LoaderWorkers:
     def _in_torch(self, next_index: Callable[[Any], Any]) -> Callable[..., Any]:
         def next_carried_index(iterator: Any) -> Any:
             index, caller = next_index(iterator), sys._getframe(1)
+            while caller.f_back is not None and owner_of(caller.f_code.co_filename) == Owner.US:
+                caller = caller.f_back  # past the patch's own frames, and those of an overlapping fit's
             # Only torch's own caller is known to do nothing with an index but send it.
             is_sent = caller.f_code.co_name == "_try_put_index" and (
                 caller.f_globals.get("__name__") == "torch.utils.data.dataloader"

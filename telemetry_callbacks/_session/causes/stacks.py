@@ -10,10 +10,11 @@ from types import CodeType
 
 from ..._core.packages import package_of
 from ..recording.owners import CodeLocation
-from .frames import Call, Stack, own_stack
+from .frames import Stack, own_stack
 
 _OURS = str(Path(__file__).parents[2]).replace(os.sep, "/") + "/"
 _STANDARD = os.path.dirname(functools.__file__).replace(os.sep, "/") + "/"
+_NAMELESS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>", "<lambda>")
 _GENERATED = ("/torchinductor_", "/__autograph_generated_file")
 # An installed package that is none of these may well be the user's own.
 _FRAMEWORKS = frozenset(
@@ -95,20 +96,22 @@ class Stacks:
     def _walk(self, stack: Stack, last: int) -> tuple[CodeLocation | None, bool]:
         """The innermost line of the user's; failing that of a package, a framework, or Python itself."""
         best, best_owner, starts_workers = None, Owner.US, False
-        for call in self.inside_fit(stack):
-            code = call[0]
+        for index, (code, _, _) in enumerate(self.inside_fit(stack)):
             owner, role = owner_of(code.co_filename), _role(code.co_filename, code.co_name)
             if owner < best_owner:
-                best, best_owner = call, owner
+                best, best_owner = index, owner
             if role == last or owner == Owner.USER:
                 break
             starts_workers |= role == _STARTS_WORKERS
-        return best and location(best), starts_workers
+        return None if best is None else location(stack, best), starts_workers
 
 
-def location(call: Call) -> CodeLocation:
-    code, number, _ = call
-    return CodeLocation("line" if is_users(code) else "library", code.co_name, code.co_filename, number or 0)
+def location(stack: Stack, index: int) -> CodeLocation:
+    """The line of one call. A comprehension or a lambda takes the name of the function that runs it."""
+    code, number, _ = stack[index]
+    names = (outer.co_name for outer, _, _ in stack[index:] if outer.co_filename == code.co_filename)
+    name = next((name for name in names if name not in _NAMELESS), code.co_name)
+    return CodeLocation("line" if is_users(code) else "library", name, code.co_filename, number or 0)
 
 
 def is_in_collective(stack: Stack) -> bool:

@@ -98,17 +98,10 @@ def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int) -> Si
         caller = (inside[index + 1][0], inside[index + 1][2]) if index + 1 < len(inside) else None
         if owners[index] == owners[depth] and bytecode.in_loop_over_data(code, offset, caller):
             if has_passed_a_module and not site.is_foreign:
-                return site._replace(in_loop=True, line=_named_for_its_function(inside, index))
-            return site._replace(in_loop=True, line=_named_for_its_function(inside, depth))
+                return site._replace(in_loop=True, line=location(inside, index))
+            return site._replace(in_loop=True, line=location(inside, depth))
         has_passed_a_module |= _path(inside[index]).endswith(_MODULE_CALL)
-    return site._replace(line=_named_for_its_function(inside, depth))
-
-
-def _named_for_its_function(inside: Stack, index: int) -> CodeLocation:
-    """A comprehension or a lambda has no name that its author would know."""
-    line = location(inside[index])
-    names = (code.co_name for code, _, _ in inside[index:] if code.co_filename == line.file)
-    return line._replace(name=next((name for name in names if not name.startswith("<")), line.name))
+    return site._replace(line=location(inside, depth))
 
 
 def _setting(inside: Stack, paths: list[str]) -> str:

@@ -88,7 +88,9 @@ def test_a_sync_is_charged_with_the_idle_time_in_which_the_host_launches_again(c
     figures = train(step, 2.5)
     [finding] = [each for each in figures["findings"] if each["category"] == "host_bound"]
     assert (finding["causes"][0]["file"], finding["causes"][0]["line"]) == (__file__, step.line)
-    assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"] < 0.5 * figures["wall_seconds"]
+    assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"]
+    waits = 0.024 * figures["steps"]
+    assert finding["seconds"] < 1.25 * (figures["seconds"]["productive"] - waits)
 
 
 def test_the_idle_share_is_never_far_above_what_nvml_allows(cuda):
