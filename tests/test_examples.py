@@ -44,6 +44,13 @@ def test_plain_loop():
     assert "forward" in figures["timers"]
 
 
+def test_grpo():
+    output = run_python(EXAMPLES / "grpo_fit.py", "--steps", 8).stdout
+    figures = only_report()
+    assert figures["throughput"]["samples"] == 64 and "slow_judge" in output
+    assert figures["timers"]["train/reward/slow_judge"]["max_seconds"] >= 1.28
+
+
 def test_the_fleet_shows_each_trouble():
     output = run_python(EXAMPLES / "fleet.py").stdout
     runs = {row["run_name"]: row for row in list_runs("fleet")}
