@@ -41,7 +41,7 @@ class SigtermWatch:
         self._watcher: threading.Thread | None = None
         self.was_diverted = False  # a signal went to `on_notice`
         self._on_notice: Callable[[], None] | None = None
-        self._passes_on_at_once = False
+        self._passes_on_at_once = self._is_passing_on = False
         self._previous: Any = signal.SIG_DFL
         self._previous_action: bytes | None = None  # of a handler that Python cannot see, such as JAX's
         self._open.append(self)
@@ -70,7 +70,8 @@ class SigtermWatch:
 
     def pass_on(self, frame: FrameType | None = None) -> None:
         """Give a diverted signal to the handler that would have had it. The default action stays owed."""
-        if not self.was_diverted:
+        # The user's handler may call the one that it found in its place, which is ours.
+        if not self.was_diverted or self._is_passing_on:
             return
         if self._previous_action is not None:
             self.was_diverted = False
@@ -78,8 +79,11 @@ class SigtermWatch:
             signal.raise_signal(signal.SIGTERM)
             _swap_action(ours)
         elif callable(self._previous):
-            self.seen, self.was_diverted = True, False
-            self._previous(signal.SIGTERM, frame or sys._getframe())
+            self.seen = self._is_passing_on = True
+            try:
+                self._previous(signal.SIGTERM, frame or sys._getframe())
+            finally:
+                self.was_diverted = self._is_passing_on = False
 
     def stop_diverting(self) -> None:
         """Let SIGTERM take its usual course after all, also one that has been diverted. From any thread."""

@@ -7,6 +7,8 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._core.guard import guarded
 from .._training import Instrumentation, LastSave, Patches, Place, Training, WeightSample, around
 from ._internals import changed, saves_asynchronously
@@ -58,7 +60,8 @@ class Stops:
 
         def wrapper(register: Callable[[int, Any], None]) -> Callable[[int, Any], None]:
             def register_others(number: int, handler: Any) -> None:
-                if number == signal.SIGTERM and connector is not None:
+                can_agree = self._trainer.world_size == 1 or torch.distributed.is_initialized()
+                if number == signal.SIGTERM and can_agree and connector is not None:
                     connector._original_handlers.pop(number, None)  # or its teardown would bring ours back
                 else:
                     register(number, handler)
@@ -106,7 +109,7 @@ class Stops:
         if not self._in_batch:
             return
         step = self._trainer.global_step
-        self._open_batches = 0 if step > self._step else self._open_batches + 1
+        self._open_batches = 0 if step != self._step else self._open_batches + 1
         self._step, self._in_batch, self._owes_step_end = step, False, True
         # Hooks at an epoch's end may need what its batches left in memory, so they run before the stop.
         if not self._loop._is_training_done:

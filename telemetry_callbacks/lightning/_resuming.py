@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._training import Instrumentation, Patches, is_unfinished
+from .._training import Instrumentation, Patches, around, is_unfinished
 from ._internals import changed
 
 # Keys in the state of Lightning's fit loop, which passes over one that it does not know.
@@ -29,8 +29,6 @@ class Resuming:
     def __init__(self, tools: Instrumentation, trainer: Any, before_step_end: Callable[[], None]) -> None:
         self._tools, self._trainer, self._before_step_end = tools, trainer, before_step_end
         self._owed: dict[str, Any] | None = None
-        self._until_caught_up = Patches(tools.guard)
-        tools.patches.on_undo(self._until_caught_up.undo)
         connector = getattr(trainer, "_checkpoint_connector", None)
         tools.patches.wrap(connector, "resume_start", self._passing_over_unfinished, _UNSEEN)
         tools.patches.wrap(trainer.fit_loop, "load_state_dict", self._reading_what_is_owed, _UNSEEN)
@@ -42,7 +40,6 @@ class Resuming:
             return
         fit_loop = self._trainer.fit_loop
         loop = fit_loop.epoch_loop
-        self._until_caught_up.undo()
         for each in (fit_loop, loop, loop.val_loop):
             each.on_iteration_done()  # which ends the special rules of a restart
         metrics = {name: torch.tensor(value) for name, value in owed["metrics"].items()}
@@ -83,8 +80,13 @@ class Resuming:
         """A fit that has all of its steps may still owe its last validation."""
         fit_loop = self._trainer.fit_loop
         kind = type(fit_loop)
-        fit_loop.__class__ = type(kind.__name__, (kind,), {"done": False})
-        self._until_caught_up.on_undo(lambda: setattr(fit_loop, "__class__", kind))
+
+        def restore() -> None:
+            fit_loop.__class__ = kind
+
+        if self._tools.patches.wrap(fit_loop, "on_advance_start", around(restore), _UNSEEN):
+            fit_loop.__class__ = type(kind.__name__, (kind,), {"done": False})
+            self._tools.patches.on_undo(restore)
 
     def _forgiving_once(self, end_epoch: Callable[[], None]) -> Callable[[], None]:
         """End an epoch of which this process ran no batch. A hook that needs one must not end the job."""

@@ -46,6 +46,7 @@ def _relaying_notices(launch: Callable[..., Any]) -> Callable[..., Any]:
             except ProcessExitedException as error:
                 if error.exit_code != EXIT_CODE and not (relay.has_passed and error.signal_name == "SIGTERM"):
                     raise
+        listeners[0]._has_request = False
         relay.call_users_handler()
         raise SystemExit(EXIT_CODE)
 
@@ -65,6 +66,7 @@ class _Relay:
         self.has_passed = False
         self._launcher, self._callback, self._patches = launcher, callback, patches
         self._has_started = False
+        self._ranks_have_request = callback._has_request  # in their copies of the callback
         self._previous: Any = None
         self._signalled_in: FrameType | None = None
 
@@ -73,6 +75,8 @@ class _Relay:
             return
         self._has_started = True
         self._patches.shadow(self._callback, "_pass_request_on", self._pass_on)
+        if self._callback._has_request and not self._ranks_have_request:
+            self._pass_on()
         if threading.current_thread() is threading.main_thread():
             self._previous = signal.signal(signal.SIGTERM, self._handle)
             self._patches.on_undo(lambda: signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL))

@@ -86,13 +86,14 @@ class Preemption:
             self._guard.warn("preemption", "save_on_preemption names a folder that cannot be written to.")
         if session.world.rank == 0 and self.obstacle:
             self._guard.warn("obstacle", f"A preemption may go unsaved. {NOTICE_OBSTACLES[self.obstacle]}")
+        self._notices.start_agreeing(session.world)
+        if (agreement := self._notices.agreement) is None:
+            return
+        agreement.pass_by(self._point)
+        self.is_listening = True
         handler = signal.getsignal(signal.SIGTERM)
         users_handler = save.users_handler(handler) if save else handler
         self._notices.divert_sigterm(users_handler, passes_on_at_once=save is None)
-        self._notices.start_agreeing(session.world)
-        if (agreement := self._notices.agreement) is not None:
-            agreement.pass_by(self._point)
-            self.is_listening = True
         self._interrupter.install()
         self._patches.on_undo(self._interrupter.remove)
         self._notices.on_tick = self._interrupt_if_overdue

@@ -1,5 +1,6 @@
 """What must hold around a notice in Lightning. `test_notices.py` runs each case in a process of its own."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -12,6 +13,7 @@ import lightning.pytorch as pl
 import psutil
 import torch
 import torch._dynamo
+from lightning.fabric.strategies.launchers import subprocess_script
 
 from telemetry_callbacks._platform.ranks import agreement
 from telemetry_callbacks.sinks import Sink
@@ -225,21 +227,6 @@ def case_a_forking_parent_passes_a_request_on():
     assert len(saved()) == 1 and report()["status"] == "preempted"
 
 
-def case_no_rank_exits_while_rank_zero_is_closing():
-    class Slow(Sink):
-        def write(self, record):
-            pass
-
-        def close(self):
-            time.sleep(2)
-            Path("closed").touch()
-
-    pids = start(fit, 2, 500, {**OPTIONS, "sinks": [Slow()]}, notice_at(3))
-    ends(pids[1:], 143)
-    assert Path("closed").exists()
-    ends(pids[:1], 143)
-
-
 def case_without_the_option_nothing_is_saved():
     exit_codes(start(fit, 1, 500, WITHOUT_OPTION, notice_at(3), lambda callback: callback.request_stop()))
     assert (report()["status"], report()["steps"]) == ("preempted", 4) and not FOLDER.exists()
@@ -355,5 +342,17 @@ def case_a_forked_ranks_error_is_named():
     assert (report()["status"], report()["attempts"][0]["error"]) == ("failed", "ZeroDivisionError")
 
 
-def case_the_soak_in_short():
+def case_the_soak_in_short_where_rank_zero_is_slow_to_close_and_to_exit():
+    """Lightning's launcher kills rank zero as soon as it sees another rank's exit code."""
+
+    class Slow(Sink):
+        def write(self, record):
+            pass
+
+        def close(self):
+            atexit.register(time.sleep, 1)
+            time.sleep(2)
+
+    OPTIONS["sinks"] = [Slow()]
+    subprocess_script._ChildProcessObserver.__init__.__defaults__ = (0.05,)  # it looks every 5 s
     soak.sample(soak.Run("lightning", "ddp", "fork", persistent=True))

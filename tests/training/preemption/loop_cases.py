@@ -131,6 +131,18 @@ def case_reading_should_stop_is_enough_and_the_users_handler_runs_at_once():
     assert report()["status"] == "preempted"
 
 
+def case_a_users_handler_may_call_the_one_that_it_replaced():
+    def chain(telemetry):
+        def handler(*args):
+            jobs.note("handler", 0)
+            found(*args)
+
+        found = signal.signal(signal.SIGTERM, handler)
+
+    ends(start(loop, 1, 500, at=notice_at(2), on_start=chain), 143)
+    assert Path("events").read_text() == "handler 0\n" and saved() == ["3.pt"]
+
+
 def case_a_loop_that_never_asks_still_ends():
     def job():
         with Telemetry(**OPTIONS) as telemetry:

@@ -16,6 +16,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -207,12 +208,19 @@ def sample(run):
 def main(trainer, seed, part, notices):
     if trainer.startswith("keras"):
         os.environ["KERAS_BACKEND"] = trainer.partition("-")[2]
-    runs, tally = list(enumerate(runs_of(trainer)))[part], collections.Counter()
-    for number, run in runs[:1] if notices else runs:
+    runs, tally = list(enumerate(runs_of(trainer)))[part][: 1 if notices else None], collections.Counter()
+    notices, met = notices or NOTICES_A_RUN, 0
+    for number, run in runs:
         print(f"{number}: {run}", flush=True)
-        soak(run, notices or NOTICES_A_RUN, random.Random(f"{trainer} {seed} {number}"), tally)
-    count = notices or NOTICES_A_RUN * len(runs)
-    print(f"{trainer}: {count} of {count} notices were met; {dict(sorted(tally.items()))}")
+        try:
+            soak(run, notices, random.Random(f"{trainer} {seed} {number}"), tally)
+            met += notices
+        except (AssertionError, TimeoutError):
+            traceback.print_exc()
+            for child in psutil.Process().children(recursive=True):
+                child.kill()
+    print(f"{trainer}: {met} of {notices * len(runs)} notices were met; {dict(sorted(tally.items()))}")
+    sys.exit(met < notices * len(runs))
 
 
 if __name__ == "__main__":
