@@ -6,6 +6,7 @@ import enum
 import os
 import signal
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,12 @@ class Place(enum.Enum):
     PAUSE = enum.auto()  # it is outside any step and collective, as before a batch of an evaluation
     EVALUATING = enum.auto()  # the weights stay as they are, but other ranks may be waiting for this one
     BUSY = enum.auto()  # no checkpoint would be whole
+
+
+def _may_break_into(frame: FrameType | None) -> bool:
+    """A save needs our own bookkeeping in order, and may need a module that is being imported."""
+    files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)] if frame else [_OWN_CODE]
+    return not files[0].startswith(_OWN_CODE) and "<frozen importlib._bootstrap>" not in files
 
 
 @dataclass(frozen=True)
@@ -155,13 +162,13 @@ class Preemption:
 
     def _is_overdue(self) -> bool:
         agreement, since = self._notices.agreement, self._waiting_since
-        if agreement is None or agreement.held_since is None or since is None or self._session.closed:
+        if agreement is None or agreement.held_since is None or since is None or self.is_due:
             return False
         return time.monotonic() > max(since, agreement.held_since) + _PATIENCE_SECONDS
 
     def _on_interrupt(self, frame: FrameType | None) -> None:
-        """Save from inside a long wait or evaluation, unless that would break into our own bookkeeping."""
-        if not self._is_overdue() or frame is None or frame.f_code.co_filename.startswith(_OWN_CODE):
+        """Save from inside a long wait or evaluation. If the moment is bad, the worker soon tries again."""
+        if self._session.closed or not self._is_overdue() or not _may_break_into(frame):
             return
         since, self._waiting_since = self._waiting_since, None
         with self._guard("Agreeing on a step to stop at"):

@@ -17,7 +17,7 @@ from lightning.fabric.strategies.launchers import subprocess_script
 
 from telemetry_callbacks._platform.ranks import agreement
 from telemetry_callbacks.sinks import Sink
-from tests.support.accounting import report
+from tests.support.accounting import report, spent
 from tests.training.preemption import jobs, soak
 from tests.training.preemption.jobs import FOLDER, OPTIONS, WITHOUT_OPTION, notice_at, once
 from tests.training.preemption.lightning_job import fit
@@ -63,6 +63,14 @@ def case_a_notice_to_rank_one_saves_once_and_names_it():
 
 def case_the_validation_that_was_due_runs_after_the_resume():
     stops_and_resumes(notice_at(9), 10)
+
+
+def case_a_slow_save_is_no_wait_to_cut_short():
+    ends(
+        start(fit, 1, 22, at=then(notice_at(10, "validation"), once("last save", 10, lambda: time.sleep(2)))),
+        143,
+    )
+    assert saved() == ["last-000000010.ckpt"] and logs().count("Preemption:") == 1
 
 
 def case_one_endless_validation_batch_is_left():
@@ -128,6 +136,7 @@ def case_two_ranks_leave_an_endless_wait_on_a_request_to_one():
 
     ends(start(fit, 2, 500, at=once("input", 7, wait, on_rank=None), on_start=callbacks.append), 143, 143)
     assert saved() == ["last-000000007.ckpt"] and report()["attempts"][0]["cause"]["kind"] == "preempted"
+    assert "lost_progress" not in spent()
 
 
 def case_gradients_are_not_saved_half_accumulated():
