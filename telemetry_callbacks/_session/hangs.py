@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from .._core import alert_names, categories
 from .._core.guard import Guard, log
+from .._core.parts import ROLLOUT
 from .._core.records import Event
 from .._core.text import duration, printable
 from .._platform.ranks.barrier import name_ranks
@@ -43,8 +44,17 @@ class HangWatch:
         self._waits_for_another = False
 
     def check(
-        self, moved: bool, at: int, rank: int, here: Stuck, peers: Peers, *, is_first_step: bool = False
+        self,
+        moved: bool,
+        at: int,
+        rank: int,
+        here: Stuck,
+        peers: Peers,
+        *,
+        is_first_step: bool = False,
+        part: str | None = None,
     ) -> Event | None:
+        """`part` is the productive part under way. A rollout can take many minutes, with no sign of life."""
         now = time.monotonic()
         if moved:
             if self._has_said:
@@ -54,7 +64,7 @@ class HangWatch:
         if moved or (self._waits_for_another and not peers.bulletin.is_in_long_phase):
             self._moved_at = now
         self._waits_for_another = peers.bulletin.is_in_long_phase
-        still, is_long = now - self._moved_at, _is_long_phase(here.state, is_first_step)
+        still, is_long = now - self._moved_at, part == ROLLOUT or _is_long_phase(here.state, is_first_step)
         limit = self._timeout * (LONG_PHASE_TIMEOUTS if is_long or self._waits_for_another else 1)
         if still >= limit and self._is_first(alert_names.HANG):
             here.seconds = limit

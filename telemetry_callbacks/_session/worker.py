@@ -187,7 +187,10 @@ class Worker:
             is_first = self._launch is not None and here.step == self._launch.start_step
             at = self._where()[0]
             is_fine = self.traces.explains_standstill(moved) or moved
-            if hang := self._hangs.check(is_fine, at, self._rank, here, self._peers, is_first_step=is_first):
+            hang = self._hangs.check(
+                is_fine, at, self._rank, here, self._peers, is_first_step=is_first, part=self._timeline.part
+            )
+            if hang:
                 self._keep_own([hang])
         if not moved:
             self._on_standstill()

@@ -30,6 +30,7 @@ class LossWatch:
     """Each name is a series of its own. The job has diverged while any of them is not finite."""
 
     def __init__(self) -> None:
+        self.reports_spikes = True
         self._recent: dict[str, deque[float]] = {}
         self._not_finite: set[str] = set()
         self._spikes, self._last_spike = 0, -1
@@ -44,7 +45,7 @@ class LossWatch:
             if name in self._not_finite or not math.isfinite(sum(values)):
                 changes += self._changes(name, chunk, at)
                 values = [loss for loss in values if math.isfinite(loss)]
-            if len(recent) >= _LEAST_HISTORY and values:
+            if self.reports_spikes and len(recent) >= _LEAST_HISTORY and values:
                 spikes += self._spike(recent, chunk, max(values), at)
             recent.extend(values)
         # A loss that comes and goes, as under float16, would flood the journal.

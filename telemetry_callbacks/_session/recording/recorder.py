@@ -7,6 +7,7 @@ from operator import add
 
 from ..._core import categories, row_math
 from ..._core.guard import Guard
+from ..._core.parts import ROLLOUT
 from ..._core.records import Begin, Event, JournalRecord, Phase, Scalars, Steps
 from . import timeline as tl
 from .events import (
@@ -222,6 +223,8 @@ class Recorder:
                 self._write_scalars(numbers_in(event.values) | self._end_epoch(), epoch=True)
             case PartChange() | PartTallies() | SideTime():
                 self._parts.add(event, _work(_read(self._spent, 0)))
+                if isinstance(event, PartChange) and event.name == ROLLOUT:
+                    windows.expect_policy_loss()
             case Renumber():
                 self._close_block()
                 self.step = event.step

@@ -64,6 +64,10 @@ class WindowBuilder:
                 if (value := values[name]) is not None:
                     self._logged_losses[name].append((step, value))
 
+    def expect_policy_loss(self) -> None:
+        """Report no spikes: a policy's loss hovers about zero, and leaps whenever the rewards differ."""
+        self._watch.reports_spikes = False
+
     def end_epoch(self) -> None:
         self._batches_in_mean = 0
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from itertools import pairwise
 
 import pytest
@@ -215,6 +216,23 @@ def test_generation_and_the_dominant_part_reach_the_summary_the_sinks_and_the_pa
 def test_a_dominant_reward_names_its_function(clock):
     [finding] = findings_of(rl(clock, 16, reward=7), "dominant_part")
     assert [(cause["name"], cause["seconds"]) for cause in finding["causes"]] == [("judge", approx(14))]
+
+
+def test_a_policys_loss_has_no_spikes_but_can_diverge():
+    with Telemetry(**quiet(log_every_n_steps=5)) as telemetry:
+        for step, loss in enumerate([0.0] * 60 + [0.3, -0.2, float("nan")]):
+            with telemetry.step(step), telemetry.phase("rollout", productive=True):
+                telemetry.record({"loss": loss})
+    assert [event["name"] for event in report()["events"]] == ["non_finite_loss"]
+
+
+def test_a_rollout_that_outlasts_the_timeout_is_no_hang():
+    hangs = []
+    with Telemetry(**quiet(hang_timeout_seconds=0.6, on_hang=hangs.append)) as telemetry:
+        for step in range(2):
+            with telemetry.step(step), telemetry.phase("rollout", productive=True):
+                time.sleep(2 * step)
+    assert hangs == [] and "hang" not in [event["name"] for event in report()["events"]]
 
 
 def test_parts_nest_among_other_phases(clock):
