@@ -109,7 +109,9 @@ class Instrumentation:
 
         Give `prompt_tokens` only if the completions are the job's samples. Rates then go by rollouts.
         """
-        if lengths and min(lengths) >= 0:
+        if lengths and not 0 <= min(lengths) <= max(lengths) < 2**31:
+            self._guard.warn("completions", "A completion's length must be its number of tokens, from 0 up.")
+        elif lengths:
             tallies = {
                 parts.COMPLETIONS: len(lengths),
                 parts.COMPLETION_TOKENS: sum(lengths),

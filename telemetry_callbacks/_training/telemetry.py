@@ -227,7 +227,9 @@ class Telemetry:
         training, tools = self._training, self._tools
         if training is not None and tools is not None and not training.progress.evaluating:
             with self._guard.outside("record_completions"):
-                tools.add_rollout([int(length) for length in lengths])
+                # An array is read at once: item by item, one on a GPU would wait for it each time.
+                numbers = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+                tools.add_rollout([int(length) for length in numbers])
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Log scalars: numbers, or tensors, which are read later with no sync. A window has their mean."""

@@ -18,6 +18,7 @@ from tests.support import trl_jobs as jobs
 from tests.support.accounting import Keeping, quiet, report
 from tests.support.processes import free_port, run_python
 from tests.support.step_series import findings_of
+from tests.support.transformers_jobs import Calls
 
 
 def callback(**options):
@@ -86,6 +87,20 @@ def test_rare_rollouts_are_productive_and_rates_cover_whole_cycles(clock, steps)
     [finding] = figures["findings"]
     assert (finding["category"], finding["causes"][0]["name"]) == ("dominant_part", "slow_judge")
     assert trainer.reward_funcs == rewards
+
+
+def test_completions_that_grow_longer_are_the_reason_for_a_slowdown(clock):
+    def set_length(state, control):
+        config = trainer.generation_config
+        config.min_new_tokens = config.max_new_tokens = 4 if state.global_step < 8 else 10
+
+    setting = Calls(on_step_begin=set_length)
+    trainer = jobs.online("RLOO", [jobs.Tally()], callback(), setting, max_steps=16, steps_per_generation=2)
+    trainer.model.register_forward_pre_hook(lambda *_: clock.sleep(0.25))
+    trainer.train()
+    [finding] = findings_of(report(), "slowdown")
+    assert finding["title"] == "Completions grew longer, so generation takes 150% longer"
+    assert (finding["start_step"], finding["seconds"]) == (8, approx(6))
 
 
 def test_rollout_and_reward_agree_with_a_stopwatch():
@@ -247,5 +262,6 @@ def test_two_ranks():
     assert (reward["min_rank"], reward["max_rank"], reward["ranks"]) == (0, 1, 2)
     assert reward["max_seconds"] == approx(own[1]["slept"], rel=0.05) and reward["min_seconds"] < 0.3
     assert "stall" not in figures["seconds"] and figures["stragglers"][0]["rank"] == 1
+    assert "Most of that is in `train/reward`" in findings_of(figures, "straggler_wait")[0]["evidence"]
     assert sum(finding["seconds"] or 0 for finding in figures["findings"]) <= figures["wall_seconds"]
     assert report("dpo")["throughput"]["samples"] == 32

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._core import categories as c
+from ..._core.parts import TIMER_PREFIX
 from ..._core.text import duration
 from ..._ledger.reduction.stragglers import listed
 from ..schema import Finding
@@ -17,6 +18,10 @@ from .suspensions import ON_SUSPENSION, suspended_seconds
 UNEVEN_RANKS = (
     "Give the ranks equal work in each step, for example by grouping samples of like length. Work that one "
     "rank does alone, such as saving or logging, also makes the rest wait."
+)
+_ON_UNEVEN_ROLLOUTS = (
+    "All ranks wait for the one with the longest completion or the slowest reward. Generate more completions "
+    "at once on each rank, which evens them out, or lower the limit on their length."
 )
 _ON_HEAVY_GROUP = (
     "So many ranks at once points to the division of the work, and not to a host. If they are one pipeline "
@@ -62,7 +67,9 @@ def straggler_findings(case: FindingInputs) -> Iterator[Finding]:
         yield Finding(c.STRAGGLER_WAIT, won, *_words(case, slow), causes=causes)
     elif case.matters(waited := _waited(case), leniency=3):
         evidence = f"Ranks waited {case.share(waited)} for each other, and no one rank is the slow one."
-        yield Finding(c.STRAGGLER_WAIT, waited, "Ranks take turns being slow", evidence, UNEVEN_RANKS)
+        generates = case.report.step_parts and case.report.step_parts.generation
+        advice = _ON_UNEVEN_ROLLOUTS if generates else UNEVEN_RANKS
+        yield Finding(c.STRAGGLER_WAIT, waited, "Ranks take turns being slow", evidence, advice)
 
 
 def _ranks(case: FindingInputs) -> int:
@@ -92,6 +99,8 @@ def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
         return f"{len(members):,} of {_ranks(case):,} ranks hold the others up", evidence, advice
     who = f"Rank {worst.rank}" + (f" on {worst.host}" if worst.host else "")
     evidence = f"{who} spent {duration(worst.lag)} more {what} than the others, who waited."
+    if part := _uneven_part(case, worst):
+        evidence += f" Most of that is in `{part}`."
     if others:
         evidence += f" Also slow: rank {listed({other.rank for other in others})}."
     if (suspended := suspended_seconds(case, worst.rank)) >= worst.lag / 2:
@@ -105,6 +114,15 @@ def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
             "shared device. If the lag follows its host, leave that host out."
         )
     return f"Rank {worst.rank} holds the others up", evidence, advice
+
+
+def _uneven_part(case: FindingInputs, slow: SlowRank) -> str | None:
+    """Name the timer of the productive part, such as the reward, that holds most of a rank's lag."""
+    for part in case.report.step_parts.parts if case.report.step_parts else ():
+        timer = case.report.timers.get(name := TIMER_PREFIX + part.name)
+        if timer and timer.max_rank == slow.rank and timer.max_seconds - timer.min_seconds > slow.lag / 2:
+            return name
+    return None
 
 
 def _on_input(case: FindingInputs, who: str) -> str:

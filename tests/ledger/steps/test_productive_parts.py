@@ -235,6 +235,13 @@ def test_a_rollout_that_outlasts_the_timeout_is_no_hang():
     assert hangs == [] and "hang" not in [event["name"] for event in report()["events"]]
 
 
+@pytest.mark.parametrize("lengths", [[], [-1, 5], [2**60], [float("nan")], None, [[1, 2]], ["many"], [0, 0]])
+def test_lengths_that_are_none_cost_no_other_figure(clock, lengths):
+    figures = rl(clock, 16, lengths=lambda step: lengths)
+    assert spent() == exactly(productive=7.6) and figures["skipped_lines"] == 0
+    assert (figures["step_parts"]["generation"] is None) == (lengths != [0, 0])
+
+
 def test_parts_nest_among_other_phases(clock):
     with Telemetry(**quiet()) as telemetry:
         for step in range(4):
