@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Mapping
 
 from .._core import clock
 from .._core.records import End, Exit
@@ -39,34 +37,6 @@ def peer_outline(run_dir: str, own: Outline, rank: int) -> Outline | None:
     return None
 
 
-class PeerMarks:
-    """Tells whether the other ranks' journals of an attempt have changed. It lists each folder once."""
-
-    def __init__(self, run_dir: str, pause: Callable[[], None]) -> None:
-        self._run_dir, self._pause = run_dir, pause
-        # By rank: its attempts' numbers, and the running sum of their journals' sizes and times.
-        self._by_rank: dict[int, tuple[list[int], list[int]]] | None = None
-        self._newest = 0  # the number of rank zero's last attempt
-
-    def of(self, own: Outline) -> int:
-        """A number that changes when one arrives, grows or is rewritten, but not with later attempts."""
-        if self._by_rank is None:
-            self._by_rank = {rank: self._listing(rank) for rank in runs.ranks_in(self._run_dir) if rank}
-            self._newest = max((file.number for file in runs.newest_files(self._run_dir)), default=0)
-        mark = 0
-        for rank, (numbers, sums) in self._by_rank.items():
-            if rank < own.start.world_size and numbers:
-                # Each rank numbers its own attempts, so one that rank zero has missed puts the others ahead.
-                mark += sums[bisect_right(numbers, own.file.number + max(0, numbers[-1] - self._newest))]
-        return mark % 2**63
-
-    def _listing(self, rank: int) -> tuple[list[int], list[int]]:
-        files = storage.journal_files(self._run_dir, rank)
-        self._pause()
-        sums = accumulate((file.size + file.modified for file in files), initial=0)
-        return [file.number for file in files], list(sums)
-
-
 class PeerJournals:
     """Called with one of rank zero's shares, it gives the other ranks'. It reads them side by side."""
 
@@ -76,15 +46,16 @@ class PeerJournals:
         own: Outline,
         attempt: Attempt,
         pause: Callable[[], None] = lambda: None,
-        before_reading: Callable[[], object] = lambda: None,
+        on_found: Callable[[Mapping[int, Outline]], None] = lambda peers: None,
     ) -> None:
-        self._before_reading = before_reading
+        self._on_found = on_found
         self._run_dir, self._own, self._attempt, self._pause = run_dir, own, attempt, pause
         self._streams: dict[int, Iterator[Share]] | None = None
         self._next: dict[int, Share | None] = {}
 
     def __call__(self, own: Share) -> dict[int, Share]:
-        if not _wants_rows(self._own, self._attempt):
+        tails = min(self._own.file.size, _TAIL_BYTES) * self._own.start.world_size
+        if self._attempt.reduced_live and tails > _MAX_BYTES_FOR_TAILS:
             return {}
         if self._streams is None:
             self._streams = self._open(own.key if own.open is None else own.open.step)
@@ -113,7 +84,6 @@ class PeerJournals:
 
     @functools.cached_property
     def _peers(self) -> dict[int, Outline]:
-        self._before_reading()
         peers = {}
         for rank in runs.ranks_in(self._run_dir):
             if 0 < rank < self._own.start.world_size and (
@@ -121,6 +91,7 @@ class PeerJournals:
             ):
                 peers[rank] = peer
             self._pause()
+        self._on_found(peers)
         return peers
 
     def _open(self, step: int) -> dict[int, Iterator[Share]]:
@@ -131,18 +102,6 @@ class PeerJournals:
             hosts |= {rank: host for rank, host in enumerate(roster.hosts) if host}
             roster.hosts = [hosts.get(rank, "") for rank in range(max(hosts) + 1)]
         return {rank: _shares(peer, step) for rank, peer in peers.items()}
-
-
-def depends_on_peers(own: Outline, attempt: Attempt) -> bool:
-    """Whether the other ranks' journals went into the attempt's figures."""
-    return attempt.reduced_here and (
-        own.start.world_size <= _MOST_RANKS_FOR_EXITS or _wants_rows(own, attempt)
-    )
-
-
-def _wants_rows(own: Outline, attempt: Attempt) -> bool:
-    tails = min(own.file.size, _TAIL_BYTES) * own.start.world_size
-    return not attempt.reduced_live or tails <= _MAX_BYTES_FOR_TAILS
 
 
 def _exit_of(peer: Outline, is_dead: bool) -> Exit | None:

@@ -51,7 +51,7 @@ def newest(files: Sequence[JournalFile]) -> Outline | None:
 
 
 def ranks_in(run_dir: str) -> list[int]:
-    names = storage.sizes(storage.join(run_dir, "journal"))
+    names = storage.names(storage.join(run_dir, "journal"))
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"rank-(\d+)", name)))
 
 

@@ -8,10 +8,9 @@ torn or stale costs time and changes no figure, and a folder that takes no write
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,8 @@ from .._ledger.attempt import Attempt
 from .._ledger.series.overview import Overview
 from .._ledger.state import dump_state, load_state
 from . import runs, storage
-from .peer_journals import PeerJournals, PeerMarks, depends_on_peers
+from .peer_journals import PeerJournals
+from .peer_stamps import PeerStamp, PeerStamps
 from .reader import JournalReader, Outline, Progress
 from .storage import JournalFile
 from .summary import Summary, is_made_from, load_summary, tail_checksum
@@ -59,6 +59,15 @@ class StoredAttempt:
     is_followed: bool = False  # by another attempt
 
 
+class _Finished(NamedTuple):
+    """The fold of an attempt that is over, with what it depends on."""
+
+    stored: StoredAttempt
+    kept_until: int | None
+    peers: PeerStamp | None
+    attempt: Attempt
+
+
 class Summaries:
     """For one thread at a time. It remembers what it has read, so that reading again costs only the news.
 
@@ -70,8 +79,8 @@ class Summaries:
         self.pause: Callable[[], None] = lambda: None
         self._outlines: dict[JournalFile, Outline] = {}
         self._names: dict[str, set[_Name]] | None = None
-        self._finished: dict[str, tuple[object, Attempt]] = {}
-        self._peer_marks = PeerMarks(run_dir, lambda: self.pause())
+        self._finished: dict[str, _Finished] = {}
+        self._stamps = PeerStamps(run_dir, lambda: self.pause())
         self._newest: tuple[_Name, bytes] | None = None
 
     def outlines(self) -> list[Outline]:
@@ -84,7 +93,7 @@ class Summaries:
 
     def list_again(self) -> None:
         """Another process may have stored summaries, and other ranks' journals may have arrived."""
-        self._names, self._peer_marks = None, PeerMarks(self.run_dir, lambda: self.pause())
+        self._names, self._stamps = None, PeerStamps(self.run_dir, lambda: self.pause())
 
     def fold(self, stored: StoredAttempt, kept_until: int | None, *, with_overview: bool = False) -> Attempt:
         """The whole attempt. Others may be given the same object, so it must not be changed."""
@@ -92,15 +101,16 @@ class Summaries:
         if attempt is None or (with_overview and not attempt.overview):
             is_long = file.size >= TAIL_BYTES or len(self._outlines) >= _MANY_ATTEMPTS
             if is_long or with_overview:
-                attempt = self._summarise(stored, kept_until, keep=is_long)
+                summary = self._summarise(stored, kept_until, keep=is_long)
             else:
-                attempt = Attempt(stored.outline.start, kept_until)
-                reader = self._reader(stored, Summary(attempt, b""))
-                attempt.add_all(reader)
-                attempt.skipped_lines, attempt.peers = reader.skipped, None
+                summary = Summary(Attempt(stored.outline.start, kept_until), b"")
+                reader = self._reader(stored, summary)
+                summary.attempt.add_all(reader)
+                summary.attempt.skipped_lines, summary.attempt.peers = reader.skipped, None
+            attempt = summary.attempt
             if stored.is_over:
-                key = (stored, kept_until, self._peers_mark(stored, attempt))
-                attempt.is_final, self._finished[file.token] = True, (key, attempt)
+                attempt.is_final = True
+                self._finished[file.token] = _Finished(stored, kept_until, summary.peers, attempt)
         return attempt
 
     def advance(self, stored: StoredAttempt) -> bool:
@@ -121,10 +131,12 @@ class Summaries:
         return unread * (min(ranks, 64) if stored.outline.ending is None else 1)
 
     def _remembered(self, stored: StoredAttempt, kept_until: int | None) -> Attempt | None:
-        key, attempt = self._finished.get(stored.outline.file.token, (None, None))
-        return attempt if attempt and key == (stored, kept_until, self._peers_mark(stored, attempt)) else None
+        known = self._finished.get(stored.outline.file.token)
+        if known is None or (known.stored, known.kept_until) != (stored, kept_until):
+            return None
+        return known.attempt if self._stamps.holds(stored.outline, known.peers) else None
 
-    def _summarise(self, stored: StoredAttempt, kept_until: int | None, *, keep: bool) -> Attempt:
+    def _summarise(self, stored: StoredAttempt, kept_until: int | None, *, keep: bool) -> Summary:
         name, summary = self._best(stored, kept_until)
         attempt = summary.attempt
         if name is None or name.earlier is None:
@@ -143,7 +155,7 @@ class Summaries:
             self._store(stored, (name, summary.dump()))
         attempt.overview, attempt.listener, attempt.peers = summary.overview, None, None
         self.pause()
-        return attempt
+        return summary
 
     def _read(
         self, stored: StoredAttempt, summary: Summary, *, keep: bool, alone: bool = False
@@ -177,14 +189,13 @@ class Summaries:
                 self.progress(size)
             self.pause()
 
+        def stamp(peers: Mapping[int, Outline]) -> None:
+            summary.peers = self._stamps.make(stored.outline, peers)
+
         progress(summary.offset)
         if stored.outline.start.world_size > 1:
-            # The mark is taken first, so that a journal which grows meanwhile does not pass for read.
-            take_mark = (
-                functools.partial(self._peer_marks.of, stored.outline) if stored.is_over else lambda: 0
-            )
             summary.attempt.peers = PeerJournals(
-                self.run_dir, stored.outline, summary.attempt, self.pause, take_mark
+                self.run_dir, stored.outline, summary.attempt, self.pause, stamp
             )
         reader = JournalReader(stored.outline.file, progress, summary.offset, summary.names)
         reader.checksum = summary.checksum
@@ -212,7 +223,7 @@ class Summaries:
                 summary is not None
                 and summary.offset == name.offset
                 and summary.attempt.start == outline.start
-                and summary.peers_mark == self._peers_mark(stored, summary.attempt)
+                and self._stamps.holds(outline, summary.peers)
                 and is_made_from(summary, outline.file, is_over=stored.is_over)
             ):
                 summary.attempt.ledger.kept_until = kept_until
@@ -223,14 +234,11 @@ class Summaries:
         )
         return None, Summary(Attempt(outline.start, kept_until), dump_state(overview))
 
-    def _peers_mark(self, stored: StoredAttempt, attempt: Attempt) -> int:
-        return self._peer_marks.of(stored.outline) if depends_on_peers(stored.outline, attempt) else 0
-
     def _encode(
         self, stored: StoredAttempt, summary: Summary, overview: Overview, earlier: int | None = None
     ) -> tuple[_Name, bytes]:
         file, step = stored.outline.file, overview.highest_step
-        summary.overview, summary.peers_mark = dump_state(overview), self._peers_mark(stored, summary.attempt)
+        summary.overview = dump_state(overview)
         summary.tail_checksum = tail_checksum(file, summary.offset)
         # While a journal grows, only the end of what a summary holds is checked.
         summary.seen = _seen(file) if stored.is_over else (0, 0)

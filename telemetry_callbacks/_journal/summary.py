@@ -12,6 +12,7 @@ from .._ledger.attempt import Attempt
 from .._ledger.series.overview import Overview
 from .._ledger.state import dump_state, layout_of, load_state
 from .codec import Names
+from .peer_stamps import PeerStamp
 from .storage import JournalFile
 
 _TAIL_BYTES = 4096
@@ -26,7 +27,7 @@ class Summary(Struct):
     checksum: int = 0  # of all those bytes
     tail_checksum: int = 0  # of the last of them
     seen: tuple[int, int] = (0, 0)  # the journal's size and time when all those bytes were last read
-    peers_mark: int = 0  # of the other ranks' journals, if they went into it
+    peers: PeerStamp | None = None  # of the other ranks' journals, if they went into it
 
     def dump(self) -> bytes:
         body = dump_state(self)

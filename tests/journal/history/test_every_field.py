@@ -85,7 +85,7 @@ def records_of(dice, number, first, steps):
             record = structs.replace(record, rows=[paced(block) for block in record.rows])
         yield record
         if isinstance(record, r.Window):
-            for kind in dice.sample(MADE_UP, len(MADE_UP) // 2):
+            for kind in MADE_UP[record.step // job.window % 2 :: 2]:
                 yield convert(made_up(inspect.type_info(kind), dice, job.ranks), kind)
 
 

@@ -11,7 +11,7 @@ import pytest
 from telemetry_callbacks import load_report
 from telemetry_callbacks._cli.locating import reader as reader_of
 from telemetry_callbacks._core import row_math
-from telemetry_callbacks._journal import reader, storage, summaries, summary
+from telemetry_callbacks._journal import peer_stamps, reader, storage, summaries, summary
 from telemetry_callbacks._journal.intervals import totals_between
 from telemetry_callbacks._journal.loading import fold, open_run
 from telemetry_callbacks._ledger.attempt import Attempt, Listener
@@ -181,12 +181,21 @@ def unreduced_run():
     return folder, other
 
 
-@pytest.mark.parametrize("so_far", ["half", "empty", "zeros", "absent"])
-def test_a_journal_that_is_still_being_copied_leaves_no_stale_answer(small_tails, so_far):
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("so_far", ["half", "lines", "empty", "zeros", "absent"])
+def test_a_journal_that_is_still_being_copied_leaves_no_stale_answer(
+    small_tails, monkeypatch, so_far, is_wide
+):
+    if is_wide:
+        monkeypatch.setattr(peer_stamps, "_ALL_WATCHED_RANKS", 1)
     folder, other = unreduced_run()
     whole, watching = other.read_bytes(), reader_of(str(folder.absolute()), None)
     half = whole[: len(whole) // 2]
-    other.write_bytes({"half": half, "zeros": half.ljust(len(whole), b"\0")}.get(so_far, b""))
+    other.write_bytes(
+        {"half": half, "lines": half[: half.rindex(b"\n") + 1], "zeros": half.ljust(len(whole), b"\0")}.get(
+            so_far, b""
+        )
+    )
     if so_far == "absent":
         other.unlink()
     assert load_report(folder).to_dict()["stragglers"] == watching().to_dict()["stragglers"] == []
