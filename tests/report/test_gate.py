@@ -113,6 +113,7 @@ def test_a_guessed_count_decides_nothing(clock, gate, command, source):
     text = gate("a", "slower", expect=FAILED)
     assert "+36.0% time per step" in text and "samples of B are a guess" in text and "samples/s" not in text
     gate("a", "same")
+    assert [row["samples_per_second"] for row in command("runs", "--json").json["runs"]] == [40, None, None]
 
 
 def test_a_run_that_is_still_running_is_inconclusive(clock, gate):

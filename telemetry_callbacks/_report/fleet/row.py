@@ -93,7 +93,7 @@ def row_of(report: Report) -> Row:
     by_category = device_seconds_by_category(account)
     cost, progress = figures.cost, figures.progress
     hosts, failures_without_host = _hosts(report)
-    device = figures.settings.get("device")
+    device, guessed = figures.settings.get("device"), figures.throughput.guessed
     return Row(
         figures.run_name,
         figures.run_dir or "",
@@ -109,8 +109,8 @@ def row_of(report: Report) -> Row:
         progress=min(1.0, figures.steps / progress.total_steps) if progress.total_steps else None,
         remaining_seconds=progress.remaining_seconds,
         step_seconds=figures.step_time.median_seconds,
-        samples_per_second=figures.throughput.samples_per_second,
-        tokens_per_second=figures.throughput.tokens_per_second,
+        samples_per_second=None if "samples" in guessed else figures.throughput.samples_per_second,
+        tokens_per_second=None if "tokens" in guessed else figures.throughput.tokens_per_second,
         mfu=figures.throughput.mfu,
         goodput=figures.goodput,
         wall_seconds=figures.wall_seconds,
