@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 
-from telemetry_callbacks import Telemetry, load_report
+from telemetry_callbacks import Telemetry, list_runs, load_report
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.records import JournalRecord, Scalars
 from telemetry_callbacks._journal import codec, summaries
@@ -82,6 +82,8 @@ def test_the_stored_journal_of_version_2_reads_whole(monkeypatch, looks_for_summ
     for finding in expected["findings"]:
         del finding["title"], finding["evidence"], finding["advice"]  # their wording may change
     notes = expected.pop("notes")
+    [row] = list_runs()  # the stored row has no step time
+    assert row["step_seconds"] == expected["step_time"]["median_seconds"]
     figures = load_report("telemetry/run").to_dict()
     assert_holds(figures, expected)
     assert set(notes) <= set(figures["notes"])

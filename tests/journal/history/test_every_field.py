@@ -68,11 +68,20 @@ def made_up(kind, dice, ranks):
     return simple[type(kind)]()
 
 
-def records_of(dice, number, first, steps):
-    """An attempt with every kind of record, and with a pace that jumps, creeps or has a rhythm."""
-    job = Job(dice.choice([1, 2]), dice.choice([1, 2]), 3, 20, 90, stall_every=dice.choice([25, 170]))
+def with_all_floats(record, dice):
+    """Gives a value to each number that `attempt_records` leaves unset, such as a clock's shift."""
+    floats = [field.name for field in structs.fields(record) if field.type in (float, float | None)]
+    return structs.replace(record, **{name: dice.random() for name in floats if not getattr(record, name)})
+
+
+def records_of(seed, number, first, steps):
+    """An attempt with every kind of record, and with a pace that is steady, creeps or jumps."""
+    dice = random.Random(10 * seed + number)
+    job = Job(1 + seed % 2, 1 + seed // 2 % 2, 3, 20, 90, stall_every=dice.choice([25, 170]))
     start = r.Start(r.FORMAT_VERSION, "run", f"{number:012x}", EPOCH + 5000 * number, world_size=job.ranks)
-    pace = dice.choice([lambda _: 1, lambda step: 1 + step / steps, lambda step: 1 + (step > steps / 2)])
+    pace = [lambda _: 1, lambda step: 1 + step / steps, lambda step: 1 + (step > steps / 2)][
+        (seed + number) % 3
+    ]
 
     def paced(block):
         times = [round(t * pace(block.step - first + row) / 2) for row, t in enumerate(block.compute)]
@@ -83,6 +92,8 @@ def records_of(dice, number, first, steps):
             record = paced(record)
         elif isinstance(record, r.Reduced):
             record = structs.replace(record, rows=[paced(block) for block in record.rows])
+        elif isinstance(record, r.Window | r.End):
+            record = with_all_floats(record, dice)
         yield record
         if isinstance(record, r.Window):
             for kind in MADE_UP[record.step // job.window % 2 :: 2]:
@@ -108,13 +119,13 @@ def answers(report):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_fold_that_is_stored_and_taken_up_again_loses_nothing(seed):
     dice = random.Random(seed)
-    start, *records = records_of(dice, 1, 0, 200)
+    start, *records = records_of(seed, 1, 0, 200)
     assert set(MADE_UP) <= set(map(type, records))
     whole, resumed = Attempt(start), Attempt(start)
     for record in records:
         for attempt in (whole, resumed):
             attempt.add(load_state(dump_state(record), type(record)))
-        if dice.random() < 0.01:
+        if dice.random() < 0.01 or record is records[-1]:
             resumed = load_state(dump_state(resumed), Attempt)
             assert everything_in(resumed) == everything_in(whole)
 
@@ -129,7 +140,7 @@ def test_the_report_is_that_of_the_journals_alone(monkeypatch):
             steps = dice.choice([40, 300, 700])
             path = Path(storage.file_stem("run", 0, number, f"{number:012x}") + ".jsonl")
             path.parent.mkdir(parents=True, exist_ok=True)
-            content = codec.Encoder().encode(list(records_of(dice, number, first, steps)))
+            content = codec.Encoder().encode(list(records_of(seed, number, first, steps)))
             for size in (dice.randrange(len(content) // 4, len(content)), len(content)):
                 path.write_bytes(content[:size])
                 load_report("run")
