@@ -4,13 +4,17 @@ import gzip
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
-from telemetry_callbacks import load_report
+from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._core import records as r
 from telemetry_callbacks._journal import codec
+from telemetry_callbacks._report.build import report_from_records
 from telemetry_callbacks._report.model import render_html
+from telemetry_callbacks._report.schema import Cause, KeptTrace, StepBreakdown
 from tests.report.fleet.journals import NOW, attempt
 from tests.report.test_html import browser, point_at, report, visit
+from tests.support.accounting import journals, quiet, records
 from tests.support.browser import accessibility_faults, swipe
 from tests.support.step_series import records_of
 from tests.support.synthetic import write_run
@@ -173,3 +177,47 @@ def test_a_hanging_run_says_so_and_costs_share_one_format(visit, clock):
     assert page.locator(".status").all_inner_texts() == ["hanging", "hanging"]
     costs = page.locator("#breakdown td:last-child").all_inner_texts()
     assert {len(cost.strip().partition(".")[2]) for cost in costs} == {2}
+
+
+@pytest.fixture
+def with_every_picture(clock):
+    """A page that has stages, the step's inside, productive parts and a trace."""
+    with Telemetry(**quiet(log_every_n_steps=5)) as telemetry:
+        for step in range(40):
+            with telemetry.step(step):
+                with telemetry.phase("rollout", productive=True):
+                    clock.sleep(2 + step % 3)
+                with telemetry.phase("reward", productive=True):
+                    clock.sleep(1)
+                clock.sleep(1)
+    start, *rest = records(journals()[0])
+    totals = {"productive": 8 * 10**6, "data_loading": 2 * 10**6}
+    start.stages_before = [r.StageTotals("validate", "completed", start.origin - 20, totals, 640)]
+    made = report_from_records("run", [[start, *rest]], [])
+    long_name = "a_function_with_a_very_long_name_" * 3
+    inside = StepBreakdown(
+        host_seconds=40.0,
+        copy_seconds=10.0,
+        communication_seconds=20.0,
+        sources={"host_seconds": "300 looks", "lines": "300 looks at the stack"},
+        lines=[Cause(kind="line", name=long_name, file="/src/model.py", line=41, seconds=30.0)],
+        traces=[KeptTrace("request", 10, 13, ["traces/rank-0.json.gz"], {long_name: 0.6}, {})],
+    )
+    made._figures = structs.replace(made._figures, step_breakdown=inside)
+    return render_html(made)
+
+
+@pytest.mark.parametrize("screen", [{}, {"color_scheme": "dark", **PHONE}], ids=["wide light", "narrow dark"])
+def test_the_pictures_of_stages_parts_and_the_steps_inside_meet_the_same_standard(
+    visit, with_every_picture, screen
+):
+    page = visit(with_every_picture, **screen)
+    assert accessibility_faults(page) == {}
+    assert "host_seconds" not in page.inner_text("main")
+    width = page.viewport_size["width"]
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    for section in ("stages", "inside", "parts", "traces"):
+        page.click(f"nav a[href='#{section}']")
+        assert page.evaluate("document.activeElement.id") == section
+        first_figure = page.locator(f"#{section} td.n").first.bounding_box()
+        assert first_figure["x"] + first_figure["width"] <= width

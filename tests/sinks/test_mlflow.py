@@ -236,3 +236,15 @@ def test_another_stage_keeps_to_its_own_keys_and_artifacts(client):
     assert series(client, run_id, "learning/loss") == [(100, 100)]
     assert series(client, run_id, "test/learning/loss") == [(7, 7)]
     assert [artifact(client, run_id, name) for name in ("summary.txt", "test/summary.txt")] == ["fit", "test"]
+
+
+def test_the_run_of_report_to_mlflow_is_joined_although_the_trainer_ends_it_first(client, caplog):
+    from telemetry_callbacks.transformers import TelemetryCallback
+    from tests.support.transformers_jobs import trainer
+
+    telemetry = TelemetryCallback(**quiet(sinks=None, log_every_n_steps=2))
+    trainer(telemetry, report_to="mlflow", max_steps=6, logging_strategy="steps", logging_steps=3).train()
+    run = mlflow.last_active_run()
+    assert run.info.status == "FINISHED" and run.data.metrics["telemetry/steps"] == 6
+    assert [step for step, _ in series(client, run.info.run_id, "learning/loss")] == [2, 4, 6]
+    assert [step for step, _ in series(client, run.info.run_id, "loss")] == [3, 6] and not warnings(caplog)

@@ -224,16 +224,14 @@ with Telemetry(sinks=["wandb"], log_every_n_steps=2, html_report=False) as telem
 
 def test_finishing_the_run_before_the_fit_ends_keeps_the_windows_and_the_totals(clock, caplog):
     wandb.init()
-    with Telemetry(**quiet(sinks=[sink := WandbSink()], log_every_n_steps=2)) as telemetry:
-        for step in range(20):
+    with Telemetry(**quiet(sinks=[WandbSink()], log_every_n_steps=2)) as telemetry:
+        for step in range(21):
             with telemetry.step(step):
                 clock.sleep(1)
-        with telemetry.phase("export"):
-            wait_until(lambda: sink._rows)
-            wandb.finish()
-    assert series("perf/step_time_seconds") == [(step, 1) for step in range(2, 22, 2)]
+        wandb.finish()
+    assert series("perf/step_time_seconds") == [(step, 1) for step in [*range(2, 22, 2), 21]]
     final = wandb_summary(".")
-    assert (final["telemetry/steps"], final["telemetry/seconds/productive"]) == (20, 20)
+    assert (final["telemetry/steps"], final["telemetry/seconds/productive"]) == (21, 21)
     assert not warnings(caplog)
 
 
@@ -340,3 +338,15 @@ def test_another_stage_keeps_to_its_own_keys_and_axis():
     assert (series("learning/loss"), series("test/learning/loss")) == ([(100, 100)], [(7, 7)])
     final = wandb_summary(".")
     assert (final["telemetry/status"], final["test/telemetry/status"]) == ("completed", "failed")
+
+
+def test_with_report_to_wandb_no_window_waits_for_the_trainers_rare_rows():
+    from telemetry_callbacks.transformers import TelemetryCallback
+    from tests.support.transformers_jobs import trainer
+
+    telemetry = TelemetryCallback(**quiet(sinks=None, log_every_n_steps=2))
+    trainer(telemetry, report_to="wandb", max_steps=10, logging_strategy="steps", logging_steps=5).train()
+    assert "_log" not in vars(wandb.run)  # nothing is held
+    wandb.finish()
+    assert [step for step, _ in series("perf/step_time_seconds")] == [2, 4, 6, 8, 10]
+    assert [step for step, _ in series("train/loss", "train/global_step")] == [5, 10]

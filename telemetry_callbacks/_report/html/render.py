@@ -42,7 +42,7 @@ def fill_page(figures: Figures, run: Run, account: Account, destination: str | N
         report=figures,
         state="hanging" if arranged.is_hanging(figures) else figures.status,
         total_cost=figures.cost.total if figures.cost else None,
-        link=lambda file: file if destination is None else link_to(f"{run.folder}/{file}", destination),
+        link=functools.partial(_link_to_trace, run, destination),
         tiles=arranged.headline_tiles(figures),
         findings=arranged.findings(figures, account.wall / 1e6, _traces(account)),
         breakdown=arranged.breakdown(figures),
@@ -57,6 +57,13 @@ def fill_page(figures: Figures, run: Run, account: Account, destination: str | N
         notes=notes,
         charts=charts,
     )
+
+
+def _link_to_trace(run: Run, destination: str | None, file: str) -> str | None:
+    """Link only to a plain name under traces/, since a journal may come from anywhere."""
+    if not re.fullmatch(r"traces(/[\w-][\w.-]*)+", file):
+        return None
+    return file if destination is None else link_to(f"{run.folder}/{file}", destination)
 
 
 def _traces(account: Account) -> dict[int, str]:

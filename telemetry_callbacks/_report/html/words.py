@@ -61,6 +61,11 @@ _FINDING_TONES = {
     "periodic_steps": "stall",
     "garbage_collection": "stall",
     "padding": "data",
+    "host_bound": "compilation",
+    "slow_setting": "compilation",
+    "exposed_communication": "straggler",
+    "blocking_copies": "evaluation",
+    "dominant_part": "productive",
 }
 
 _TITLES = {

@@ -89,4 +89,4 @@ def _block_name(block: Block) -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     styles = asset("page.css") + asset("profile.css", __package__)
-    return page_template(asset("profile.html", __package__), styles, [])
+    return page_template(asset("profile.html", __package__), styles, [asset("common.js")])

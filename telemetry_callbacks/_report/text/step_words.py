@@ -64,7 +64,7 @@ def step_shares(report: Figures) -> list[Share]:
     named = [
         ("Device idle" if on_device else "Python", parts.host_seconds, "compilation"),
         ("Communication", parts.communication_seconds, "straggler"),
-        ("Copies", parts.copy_seconds, "data"),
+        ("Copies", parts.copy_seconds, "evaluation"),
     ]
     known = [(label, seconds, tone) for label, seconds, tone in named if seconds is not None]
     if not known or not productive:

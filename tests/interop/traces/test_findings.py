@@ -130,7 +130,7 @@ def test_many_ranks_fit_on_one_screen(profile):
 
 
 def test_names_stay_text_in_the_terminal_and_on_the_page(profile):
-    from tests.support.browser import chromium
+    from tests.support.browser import accessibility_faults, chromium
 
     name = '"><img src=x onerror=alert(1)>\x1b[2J{{7*7}}`'
     writer = one_step()
@@ -141,6 +141,7 @@ def test_names_stay_text_in_the_terminal_and_on_the_page(profile):
     with chromium() as browser:
         page = browser.new_page()
         page.goto(Path("page.html").absolute().as_uri())
+        assert accessibility_faults(page) == {}
         assert page.locator("img, script").count() == 0
         assert "<img src=x" in page.inner_text("#calls") and "{{7*7}}" in page.inner_text("#findings")
         lane, kernel = (page.locator(f".lane.device {part}").bounding_box() for part in (".blocks", "i"))

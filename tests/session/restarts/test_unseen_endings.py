@@ -80,3 +80,28 @@ def test_a_worker_that_the_kernel_killed_is_a_lack_of_host_memory(monkeypatch, e
     assert (attempt["cause"]["kind"], attempt["error"]) == (kind, type(error).__name__)
     advice = [finding["advice"] for finding in figures["findings"] if finding["category"] == "out_of_memory"]
     assert ["host memory" in text for text in advice] == [True] * (kind == "out_of_memory")
+
+
+KILLED_WORKER = """
+import os, signal, torch
+from pathlib import Path
+from telemetry_callbacks import Telemetry
+from telemetry_callbacks._platform.probes.cgroup import Cgroup
+from tests.support.accounting import quiet
+Cgroup.oom_kills = lambda self: (99, int(Path("killed").exists()))
+def collate(rows):
+    if rows[0] == 5:
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return torch.tensor(rows)
+loader = torch.utils.data.DataLoader(range(20), num_workers=1, collate_fn=collate)
+with Telemetry(**quiet()) as telemetry:
+    for step, _ in enumerate(telemetry.track(loader)):
+        with telemetry.step(step):
+            pass
+"""
+
+
+def test_the_error_that_torch_really_raises_for_a_killed_worker_is_known():
+    run_python("-c", KILLED_WORKER, expect=1)
+    assert report()["attempts"][0]["cause"]["kind"] == "out_of_memory"
