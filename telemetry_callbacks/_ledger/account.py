@@ -117,9 +117,6 @@ def judge(
     if open_row is not None and ledger.kept_until is not None:
         # A later attempt can resume past the last row, since a kill takes the newest rows with it.
         open_is_kept = ledger.kept_until > open_row.step - open_is_kept
-    if open_row is not None and status == "preempted" and open_row.compute == open_row.sync:
-        # The ranks had only met, as Lightning's do before a fetch, so a save there has lost no work.
-        open_is_kept = ledger.kept_until is None or ledger.kept_until >= open_row.step
     rules = ledger.rules(typical, batches, open_row, open_is_kept)
     return Breakdown(attempt, status, ledger, open_row, rules, ledger.totals(rules, open_row))
 

@@ -138,6 +138,10 @@ class Recorder:
         self._add_row(block, reading := _read(spent, now_ns), phases)
         if self._parts.is_used:
             self._parts.fill_open_row(block, _work(reading))
+        has_saved = any(phase.category == categories.CHECKPOINT_SAVE for phase in phases)
+        if has_saved and block.compute == block.sync and self._state != tl.PEERS:
+            # The ranks have only met, as Lightning's do before a fetch. A stop here loses no work.
+            block.other, block.compute, block.sync = [block.other[0] + block.sync[0]], [0], [0]
         return _without_zeros(block)
 
     def _take(self, *, reached: bool) -> list[TimelineEvent]:
