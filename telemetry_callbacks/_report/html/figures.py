@@ -51,7 +51,10 @@ def headline_tiles(figures: Figures) -> list[Tile]:
     step_time, rates, tiles = figures.step_time, figures.throughput, []
     if step_time.median_seconds is not None:
         slow = f"95th percentile {words.duration(step_time.p95_seconds)}"
-        tiles.append(Tile("Median step", words.duration(step_time.median_seconds), slow))
+        if figures.step_parts is None:
+            tiles.append(Tile("Median step", words.duration(step_time.median_seconds), slow))
+        else:  # the median step may hold no rollout
+            tiles.append(Tile("Mean step", words.duration(step_time.mean_seconds), slow))
     amount = ("Tokens per second", rates.tokens_per_second, rates.end_to_end_tokens_per_second)
     if rates.tokens_per_second is None:
         amount = ("Samples per second", rates.samples_per_second, rates.end_to_end_samples_per_second)

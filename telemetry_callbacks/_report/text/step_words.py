@@ -37,6 +37,8 @@ def step_sentences(report: Figures) -> list[str]:
     if parts.host_seconds is None or not productive:
         return []
     share, sentences = f"{parts.host_seconds / productive:.0%} of it", []
+    if report.step_parts is not None:
+        share += ", leaving aside its timed parts"
     if report.settings.get("backend") == "jax" and report.steps:
         outside = sum(report.seconds.get(name, 0) for name in (categories.OTHER, categories.DATA_LOADING))
         between = duration((parts.host_seconds + outside) / report.steps)
@@ -69,6 +71,11 @@ def step_shares(report: Figures) -> list[Share]:
     known = [(label, seconds, tone) for label, seconds, tone in named if seconds is not None]
     if not known or not productive:
         return []
+    if report.step_parts is not None:
+        in_parts = min(
+            productive * (1 - report.step_parts.rest_share), productive - (parts.host_seconds or 0)
+        )
+        known.append(("Timed parts, such as rollouts", in_parts, "other"))
     rest = max(0.0, productive - sum(seconds for _, seconds, _ in known))
     known.insert(0, ("Device at work" if on_device else "Operators", rest, "productive"))
     return [Share(label, seconds, seconds / productive, tone) for label, seconds, tone in known]

@@ -152,6 +152,8 @@ def _progress(report: Figures) -> Iterator[tuple[str, str]]:
 def _speed(report: Figures) -> Iterator[tuple[str, str]]:
     times, rates = report.step_time, report.throughput
     named = {"median": times.median_seconds, "p95": times.p95_seconds, "max": times.max_seconds}
+    if report.step_parts is not None:
+        named = {"mean": times.mean_seconds, **named}  # the median step may hold no rollout
     if known := [f"{name} {duration(seconds)}" for name, seconds in named.items() if seconds is not None]:
         yield "Step time", ", ".join(known)
     if steady := _rates(
