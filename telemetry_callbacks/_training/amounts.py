@@ -78,9 +78,12 @@ class AmountCounter:
                 reader.follow(each, self._samplers)
             reader.expect(self._layout)
 
-    def read_with(self, reader: BatchReader) -> None:
-        """The coming batches are those of the loader that `reader` follows, or will."""
-        self._readers = [reader]
+    def read_with(self, reader: BatchReader, *others: BatchReader) -> None:
+        """The coming batches are those of the loader that `reader` follows, or will.
+
+        `others` have read batches that were trained on too, so their doubts still hold.
+        """
+        self._readers = [reader, *others]
 
     def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
         """`batch` is None where it cannot be seen. `known` has what the trainer says of it."""

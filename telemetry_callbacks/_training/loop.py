@@ -14,11 +14,13 @@ from .._platform.probes.identity import started_jax_devices
 from .._platform.ranks.world import torch_distributed
 from .._session.state import Restored
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
+from .batches.reader import BatchReader
 from .metric_names import MAX_METRIC_NAMES
 from .preemption import Place
 
 _Batch = TypeVar("_Batch")
 _MAX_PENDING_FETCHES = 4096
+_MAX_READERS = 16
 _DISPATCH_TIMES = (
     "JAX returns before its work is done, so step times may be dispatch times. "
     'Pass an array that the step returns to record(), inside the step: record({"loss": loss}).'
@@ -49,6 +51,8 @@ class Loop:
         self._in_step = self._has_seen_arrays = False
         self._batch: Frame | None = None
         self._fetched: list[BatchCounts | None] = []
+        self._readers: dict[int, BatchReader] = {}  # by the loader's id, since a loop may zip several
+        self._reader: BatchReader | None = None
         self._loss: Any = None
 
     def expect_resume(self, restored: Restored | None) -> None:
@@ -108,7 +112,7 @@ class Loop:
     ) -> Generator[_Batch, None, None]:
         """Make one pass over `batches`, timing each fetch and counting each batch."""
         training = self._training
-        self._start_pass(batches)
+        reader = self._start_pass(batches)
         advance: Callable[[Any], Any] = next if save is None else functools.partial(self._wait_or_save, save)
         fetch = training.enter(FETCH)
         try:
@@ -120,7 +124,7 @@ class Loop:
             training.leave(fetch)
         number, earlier = self._number, len(self._fetched)
         while True:
-            newest = self._hand_over(batch, fetch)
+            newest = self._hand_over(batch, fetch, reader)
             try:
                 yield batch
             except GeneratorExit:
@@ -150,7 +154,7 @@ class Loop:
             self._training.stop_if_preempted(Place.BUSY)
 
     @guarded
-    def _hand_over(self, batch: Any, fetch: Frame | None) -> BatchCounts | None:
+    def _hand_over(self, batch: Any, fetch: Frame | None, reader: BatchReader | None) -> BatchCounts | None:
         if fetch is None:
             return None
         if self._training.progress.evaluating:
@@ -160,13 +164,28 @@ class Loop:
             return None
         if len(self._fetched) >= _MAX_PENDING_FETCHES:
             self._fetched[_MAX_PENDING_FETCHES:] = [None]  # the step's counts are then unknown
+        if reader is not self._reader and reader is not None:
+            self._read_with(reader)
         self._fetched.append(self._tools.count(batch))
         return self._fetched[-1]
 
     @guarded
-    def _start_pass(self, batches: Any) -> None:
-        if self._tools.on_training_thread():
-            self._training.start_pass(batches)
+    def _start_pass(self, batches: Any) -> BatchReader | None:
+        if not self._tools.on_training_thread():
+            return None
+        readers, reader = self._readers, None
+        if not self._training.progress.evaluating:
+            reader = readers.pop(id(batches), None)
+            if reader is None:
+                reader = readers.pop(next(iter(readers))) if len(readers) >= _MAX_READERS else BatchReader()
+            readers[id(batches)] = reader
+            self._read_with(reader)
+        self._training.start_pass(batches)
+        return reader
+
+    def _read_with(self, reader: BatchReader) -> None:
+        self._reader = reader
+        self._tools.read_with(reader, *(other for other in self._readers.values() if other is not reader))
 
     def _follow(self, given: Any) -> None:
         """Correct the count of steps, after any number but the one expected."""

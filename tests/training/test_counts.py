@@ -259,3 +259,20 @@ def test_a_guess_is_in_the_summary_and_an_option_settles_it(capsys):
     assert "The loader gave a batch 8 samples, but its likeliest axis is 16 long" in summary
     figures = counted(loader, run_name="told", samples_per_batch=16, tokens_per_batch=100)
     assert (figures["sources"], figures["guessed"]) == ({"samples": "option", "tokens": "option"}, [])
+
+
+def test_zipped_loaders_are_each_held_against_their_own_sampler():
+    labelled, unlabelled = DataLoader(torch.zeros(20, 3), 4), DataLoader(torch.zeros(38, 5), 8)
+    with Telemetry(**quiet()) as telemetry:
+        for step, _ in enumerate(zip(telemetry.track(labelled), telemetry.track(unlabelled), strict=True)):
+            with telemetry.step(step):
+                pass
+    figures = report()["throughput"]
+    assert (figures["samples"], figures["guessed"]) == (58, [])
+
+
+def test_a_loader_inside_a_progress_bar_is_still_asked():
+    from tqdm import tqdm
+
+    figures = counted(tqdm(DataLoader(torch.zeros(20, 8), 8), disable=True))
+    assert (figures["samples"], figures["sources"]) == (20, {"samples": "loader"})

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ..._core.guard import Guard, guarded
 from ..._core.patches import Patches
 
@@ -17,7 +19,7 @@ _UNSEEN = (
 )
 
 
-class Drawn(NamedTuple):
+class Drawn(Struct, frozen=True, gc=False):
     """How many samples a loader gave its collate function for one batch."""
 
     size: int

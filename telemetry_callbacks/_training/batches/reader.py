@@ -48,6 +48,7 @@ class BatchReader:
 
     def follow(self, loader: Any, watch: SamplerWatch) -> None:
         """The coming batches are this loader's. `expect` must follow."""
+        self._tokens.look_again()
         self._next_drawn = watch.draws_of(loader)
         self._is_ray_data = type(loader).__module__.startswith("ray.data.")  # its batches are columns
         self._loaders_pad = find_pad_token(getattr(loader, name, None) for name in ("collate_fn", "dataset"))

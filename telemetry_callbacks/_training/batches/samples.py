@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ..._core import count_sources as sources
 from .loaders import Drawn
 from .parts import PLAIN, WRONG_PATH, Path, are_alike, part_at, parts_of, shape_of
@@ -14,7 +16,7 @@ _MOST_FIELDS = 4  # a longer list of alike arrays is taken for samples, unless t
 _MOST_RIVALS = 4
 
 
-class SampleCount(NamedTuple):
+class SampleCount(Struct, frozen=True, gc=False):
     size: int | None
     source: str
     doubt: str = ""  # the reason, if the source is a guess or is disputed

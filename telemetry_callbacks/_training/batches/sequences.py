@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ..._core import count_sources as sources
 from .loaders import PadToken
 
@@ -24,7 +26,7 @@ class TokenArrays(NamedTuple):
     boundaries: Any  # the sequences' cumulative lengths
 
 
-class TokenCount(NamedTuple):
+class TokenCount(Struct, frozen=True, gc=False):
     tokens: Any
     positions: int | None  # where padding can be told
     rows: int = 0

@@ -47,6 +47,10 @@ class TokenReader:
             return sources.GUESS
         return found[1] or found[0]
 
+    def look_again(self) -> None:
+        """The coming batches may have another form, and hold tokens where the last had none."""
+        self._places = None
+
     def read(self, batch: Any, is_time_major: bool) -> list[Reading]:
         """One reading for each run of tokens, such as a query and its passage."""
         if self._places == []:

@@ -13,11 +13,11 @@ from tests.support.accounting import exactly, quiet, report, spent
 
 
 def test_the_upload_of_a_checkpoint_is_part_of_its_save(clock, monkeypatch, tmp_path):
-    class Uploading(train_fn_utils.LocalTrainFnUtils):
+    class Uploading:
         def report(self, metrics, checkpoint=None, **_):
             clock.sleep(1 if checkpoint else 0.25)
 
-    monkeypatch.setattr(train_fn_utils, "_train_fn_utils", Uploading("experiment"))
+    monkeypatch.setattr(train_fn_utils, "_train_fn_utils", Uploading())
     with Telemetry(**quiet()) as telemetry:
         for step in range(3):
             with telemetry.step(step):
@@ -44,7 +44,9 @@ def test_the_cause_of_a_wait_for_blocks_is_the_slowest_operator(clock, monkeypat
             stats.iter_get_ref_bundles_s.add(1)
             yield [0.0] * 4
 
-    with Telemetry(**quiet(ray_dataset=SimpleNamespace(_iter_stats=stats))) as telemetry:
+    with Telemetry(
+        **quiet(ray_dataset=SimpleNamespace(_iter_stats=stats, iter_batches=batches))
+    ) as telemetry:
         for step, _ in enumerate(telemetry.track(batches())):
             with telemetry.step(step):
                 clock.sleep(0.1)
