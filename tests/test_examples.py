@@ -37,6 +37,14 @@ def test_lightning_cli():
     assert len(Path("telemetry/from-yaml/maxtext.jsonl").read_text().splitlines()) == 3
 
 
+def test_predict():
+    run_python(EXAMPLES / "predict.py")
+    figures = only_report()
+    assert (figures["stage"], figures["throughput"]["samples"]) == ("predict", 32768)
+    [cause] = [f["causes"][0] for f in figures["findings"] if f["category"] == "writing_results"]
+    assert "json.dumps" in (EXAMPLES / "predict.py").read_text().splitlines()[cause["line"] - 1]
+
+
 def test_plain_loop():
     run_python(EXAMPLES / "plain_loop.py")
     figures = only_report()
