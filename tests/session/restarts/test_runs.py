@@ -133,7 +133,7 @@ def test_a_new_start_after_completion_is_a_new_run(clock):
         report(run=3)
 
 
-def test_a_running_job_reads_and_silence_is_death(clock):
+def test_a_running_job_reads_and_silence_on_another_host_is_death(clock, monkeypatch):
     with Telemetry(**quiet()) as telemetry:
         for step in range(3):
             with telemetry.step(step):
@@ -141,6 +141,8 @@ def test_a_running_job_reads_and_silence_is_death(clock):
         wait_until(lambda: journals() and journals()[0].stat().st_size and report()["steps"] == 3)
         assert (report()["status"], report()["goodput"]) == ("running", 1)
         shutil.copytree("telemetry/run", "telemetry/copy")
+    monkeypatch.setattr("socket.gethostname", lambda: "another-host")
+    assert report("copy")["status"] == "running"
     clock.sleep(31)
     assert (report("copy")["status"], report("copy")["wall_seconds"]) == ("killed", 3)
 
