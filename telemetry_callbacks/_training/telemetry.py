@@ -67,7 +67,7 @@ class Telemetry:
         enabled: False makes everything a no-op.
         total_steps: The planned optimizer steps, where the framework does not know them.
         labels: Text by name, such as a team, kept with the run.
-        find_causes: Look for the line behind a costly category, in short bursts. False: never sample.
+        find_causes: Survey the step, and find the lines behind costs, in short bursts. False: never sample.
         trace_on_slowdown: Keep a few steps of `torch.profiler` or `jax.profiler` when a slowdown starts.
         save_on_preemption: A folder. On SIGTERM or `request_stop`, all ranks save there, and exit with 143.
         patch_torch: False patches no class of torch's unasked, so waits for other ranks are not timed.
