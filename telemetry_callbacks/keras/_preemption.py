@@ -43,8 +43,11 @@ class Stops:
         self._epoch = self._step = 0
         self._logs: Any = None  # of the last batch
         self._is_accumulating = self._epoch_is_over = self._in_validation = self._is_swapped = False
+        self._has_caught_up = False
         self._weight: Any = None  # as it was before the present validation
-        self.last_save = LastSave(_NAME, self._write, is_possible=self._can_save)
+        self.last_save = LastSave(
+            _NAME, self._write, is_possible=self._can_save, has_caught_up=lambda: self._has_caught_up
+        )
         for owner, name, wrapper in (
             (call.callback_list, "on_epoch_begin", self._starting_an_epoch),
             (call.callback_list, "on_train_end", around(self._catch_up_at_the_end)),
@@ -198,6 +201,7 @@ class Stops:
         )
         logs = owed["logs"] | {f"val_{name}": value for name, value in results.items()}
         self._model.reset_metrics()
+        self._has_caught_up = True
         for callback in self._callbacks:
             # This process ran none of the epoch's batches. A hook that needs one must not end the job.
             with self._guard.outside("Ending the epoch that the preemption had cut short"):

@@ -26,12 +26,14 @@ class Stops:
         self._step = 0
         self._open_batches = 0  # since the last optimizer step
         self._owes_step_end = False  # what Lightning does after a batch's hooks, such as a validation
-        self._in_batch = self._in_validation = self._in_fetch = False
+        self._in_batch = self._in_validation = self._in_fetch = self._resumed_owing = False
         self._validation_progress: dict[str, Any] = {}  # as it was before the present validation
         self._weights: WeightSample | None = None
         self._resuming = Resuming(tools, trainer, self._before_catching_up)
         # The name is one that `ckpt_path="last"` finds.
-        self.last_save = LastSave("last-{step:09d}.ckpt", self._write, is_possible=self._can_save)
+        self.last_save = LastSave(
+            "last-{step:09d}.ckpt", self._write, is_possible=self._can_save, has_caught_up=self._has_caught_up
+        )
         self._set_lightnings_handler_aside()
 
     def begin(self) -> None:
@@ -87,7 +89,10 @@ class Stops:
             )
 
     def _before_catching_up(self) -> None:
-        self._owes_step_end = True
+        self._owes_step_end = self._resumed_owing = True
+
+    def _has_caught_up(self) -> bool:
+        return self._resumed_owing and not self._owes_step_end
 
     def _start_epoch(self) -> None:
         self._training.stop_if_preempted(Place.STEP_END)

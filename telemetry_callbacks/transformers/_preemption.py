@@ -75,7 +75,7 @@ class Stops:
         self._resumed: dict[str, Any] | None = None  # what that one owes
         self._due: dict[str, Any] = {}  # in the present call of `_maybe_log_save_evaluate`
         self._log_step: Callable[[], object] = lambda: None
-        self._in_epoch = self._in_evaluation = self._is_writing = False
+        self._in_epoch = self._in_evaluation = self._is_writing = self._has_caught_up = False
         self._saved_step: int | None = None  # by the Trainer itself, in our folder
         self._random_state: Any = None  # before the present fetch or evaluation drew from it
         self._weights: WeightSample | None = None
@@ -84,6 +84,7 @@ class Stops:
             self._write,
             _users_handler,
             is_possible=lambda: self._weights is None or self._weights.is_unchanged(),
+            has_caught_up=lambda: self._has_caught_up,
             is_needed=lambda: not self._has_saved_this_step() or any(self._owed().values()),
             replaces_own=self._has_saved_this_step,
         )
@@ -226,6 +227,7 @@ class Stops:
         control.should_training_stop, self._in_epoch = owed["stop"], True
         self._in_epoch = owed["epoch_end"] or not self._owes_epoch_end()  # or it had ended before the save
         self._log_save_evaluate(owed.get("ignore_keys"))
+        self._has_caught_up = True
         if owed["epoch_end"] or self._owes_epoch_end():
             # This process ran none of the epoch's steps. A hook that needs one must not end the job.
             with self._guard.outside("Ending the epoch that the preemption had cut short"):
@@ -260,5 +262,6 @@ class Stops:
                 state.best_model_checkpoint = os.path.join(self._trainer.args.output_dir, name)
             owed = {"epoch_end": self._owes_epoch_end(), "stop": self._trainer.control.should_training_stop}
             folder.save(name, lambda path: self._save_checkpoint(path, owed, save), replaces=True)
+            self._saved_step = None if any(owed.values()) else state.global_step
 
         return save_whole

@@ -58,6 +58,7 @@ class LastSave:
     # Takes the handler of SIGTERM. If that is the framework's, it gives the one that was there before.
     users_handler: Callable[[Any], Any] = lambda handler: handler
     is_possible: Callable[[], bool] = lambda: True  # at this moment, between two steps
+    has_caught_up: Callable[[], bool] = lambda: False  # the fit has done what its checkpoint still owed
     is_needed: Callable[[], bool] = lambda: True  # false if the framework has just written the same
     replaces_own: Callable[[], bool] = lambda: False  # the framework has saved this step under that name
 
@@ -183,11 +184,11 @@ class Preemption:
     def _save_and_exit(self, save: LastSave) -> None:
         """Write the checkpoint, and end the fit. An error of the save is the job's, and passes through."""
         step = int(self._point.step)
-        # A job that has trained nothing since it resumed still has that checkpoint.
-        if not self._has_saved and (step > self._first_step or step == 0) and save.is_needed():
-            self._folder().save(
-                save.name.format(step=step), save.write, replaces=not step or save.replaces_own()
-            )
+        has_trained = step > self._first_step
+        # A job that has done nothing since it resumed still has that checkpoint.
+        if not self._has_saved and (has_trained or step == 0 or save.has_caught_up()) and save.is_needed():
+            replaces = not has_trained or save.replaces_own()
+            self._folder().save(save.name.format(step=step), save.write, replaces=replaces)
         self._has_saved = True  # in case a loader's `except:` swallows the exit
         self._notices.pass_sigterm_on()
         raise SystemExit(EXIT_CODE)

@@ -26,7 +26,8 @@ def stops_and_resumes(at, step, steps=40, **arguments):
 
 
 def case_an_endless_validation_is_left_and_follows_the_resume():
-    resumed, expected = stops_and_resumes(notice_at(20, "validation", then_sleep=FOR_EVER), 20)
+    ends(start(fit, 1, 40, at=notice_at(20, "validation", then_sleep=FOR_EVER)), 143)
+    resumed, expected = stops_and_resumes(notice_at(20, "input", then_sleep=FOR_EVER), 20)
     assert resumed == expected
 
 

@@ -62,7 +62,10 @@ def case_a_notice_to_rank_one_saves_once_and_names_it():
 
 
 def case_the_validation_that_was_due_runs_after_the_resume():
-    stops_and_resumes(notice_at(9), 10)
+    ends(start(fit, 1, 22, at=notice_at(9)), 143)
+    # Further notices come in that validation, and just after it.
+    ends(start(fit, 1, 22, at=notice_at(10, "validation")), 143)
+    stops_and_resumes(notice_at(10, "validation end"), 10)
 
 
 def case_a_slow_save_is_no_wait_to_cut_short():

@@ -53,7 +53,13 @@ def case_an_epochs_evaluation_and_save_follow_the_resume():
 
 
 def case_an_epoch_ends_after_the_evaluation_of_its_last_step():
-    stops_and_resumes(notice_at(19), 20, 24)
+    ends(start(fit, 1, 24, at=notice_at(19), dropout=0.1), 143)
+    stops_and_resumes(notice_at(20, "save"), 20, 24)
+
+
+def case_an_evaluation_is_not_repeated_once_the_resume_has_made_it():
+    ends(start(fit, 1, 12, at=notice_at(4), dropout=0.1), 143)
+    stops_and_resumes(notice_at(5, "input", then_sleep=FOR_EVER), 5)
 
 
 def case_a_resume_at_the_last_step_takes_no_more():
