@@ -46,19 +46,21 @@ def train(model, batch, seconds, **options):
 
 
 def judge(fault, seconds, device="cpu"):
-    """Gives the first cause, whether it is the planted line, and the seconds that it should have."""
+    """Gives the first cause, or else the findings; whether it is the planted line; and its true seconds."""
     on_gpu = device != "cpu"
     model = Faulty(fault, 4096 if on_gpu else 512).to(device)
     batch = torch.randn(2048 if on_gpu else 256, 512, device=device)
     report, _ = train(model, batch, seconds)
     truth = sum(model.faults.seconds[1:])
+    # The stopwatch includes the collections that a line sets off, which can have a finding of their own.
+    truth -= sum(each["seconds"] for each in report["findings"] if each["category"] == "garbage_collection")
     if on_gpu:  # what the device does meanwhile is no loss
         model.faults.fault = None
         healthy = train(model, batch, 1, find_causes=False)[0]
         truth = report["seconds"]["productive"] - report["steps"] * healthy["step_time"]["median_seconds"]
     cause = next((each["causes"][0] for each in report["findings"] if each["causes"]), None)
     right = cause is not None and cause["line"] == line_of(fault) and "_step_faults" in cause["file"]
-    return cause, right, truth
+    return cause or [each["title"] for each in report["findings"]], right, truth
 
 
 def faults(chosen, seconds, device):

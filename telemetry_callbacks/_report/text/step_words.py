@@ -52,9 +52,10 @@ def step_sentences(report: Figures) -> list[str]:
     if parts.flop_utilization is not None:
         sentences.append(f"Tensor cores did {parts.flop_utilization:.0%} of what they could.")
     if parts.small_model:
+        remedy = "More steps_per_execution" if report.settings.get("backend") == "jax" else "Compiling it"
         sentences.append(
             "The model is small for this device: much of the step goes to calling its operators. "
-            "Compiling it, or a larger batch, would use the device better."
+            f"{remedy}, or a larger batch, would use the device better."
         )
     return sentences
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..._core.categories import STALL_EXCESS, STALL_RATIO
+from ..._core.categories import STALL_RATIO
 from ..._core.records import StepLine, Survey, SurveyMethod
 from ..._core.text import well_formed
 from ..recording.owners import CodeLocation
@@ -17,6 +17,7 @@ FEWEST_LOOKS = 25
 _LARGE_SHARE = 0.05  # of the step
 _BENEFIT_OF_DOUBT = 0.7  # the first looks may show a line at only so much of its share
 _FEWEST_STEPS = 3  # a line that was slow in fewer did something once, such as an import
+_ONE_OFF_NS = 100_000_000
 _MAX_LINES = 16
 _NVML_READINGS, _NVML_MARGIN = 2, 0.05
 
@@ -118,14 +119,14 @@ class SurveyTally:
 
 
 def _without_stalls(looks: list[StepLook]) -> list[StepLook]:
-    """A single step that is far longer than the others is not productive time, and does not come again."""
+    """A single step that is far longer than the others, as by a full collection, must not stand for all."""
     lengths = Counter[int]()
     for look in looks:
         lengths[look.step] += 0 if look.in_part else look.ns
     if len(lengths) < _FEWEST_STEPS:
         return looks
     (longest, length), (_, second) = lengths.most_common(2)
-    if length > max(STALL_RATIO * second, second + STALL_EXCESS * 1000):
+    if length > max(STALL_RATIO * second, second + _ONE_OFF_NS):
         return [look for look in looks if look.step != longest]
     return looks
 
