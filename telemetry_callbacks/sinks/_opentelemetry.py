@@ -23,7 +23,6 @@ from ._webhook_http import is_address
 
 _EXPORTER_MODULE = "opentelemetry.exporter.otlp.proto.http.metric_exporter"
 _DEFAULT_INTERVAL_SECONDS = 60.0
-_MOST_POINTS_IN_A_REQUEST = 2000
 
 
 class _Instrument(NamedTuple):
@@ -137,7 +136,7 @@ class _Exports:
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
         self.due: float | None = None  # by `time.monotonic`, while something waits
-        self._exporter = OTLPMetricExporter(endpoint, max_export_batch_size=_MOST_POINTS_IN_A_REQUEST)
+        self._exporter = OTLPMetricExporter(endpoint)
         self._resource = _resource(run)
         self._attributes = {"training.run.name": printable(run.name)}
         self._gauges = Gauges.at_start_of(run)

@@ -142,7 +142,7 @@ def test_names_stay_text_in_the_terminal_and_on_the_page(profile):
         page = browser.new_page()
         page.goto(Path("page.html").absolute().as_uri())
         assert accessibility_faults(page) == {}
-        assert page.locator("img, script").count() == 0
+        assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)  # the page's own
         assert "<img src=x" in page.inner_text("#calls") and "{{7*7}}" in page.inner_text("#findings")
         lane, kernel = (page.locator(f".lane.device {part}").bounding_box() for part in (".blocks", "i"))
         assert kernel["width"] / lane["width"] == pytest.approx(0.4, abs=0.01)
