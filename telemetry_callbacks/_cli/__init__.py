@@ -81,6 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _drop_unwritable_output()
     finally:
         gc.set_threshold(*thresholds)
+        if argv is None:
+            gc.freeze()  # the process is about to exit, and need not take a long run apart first
     return _BAD_INPUT
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 from msgspec import Struct, field
 
-from .._core import records
+from .._core import metrics, records
 from .._core.records import Event, JournalRecord, Pipeline, RankSums, Setting, Spread, System, Window
 from .._core.spreads import merge_spreads
 from .causes import CauseTotals
@@ -49,7 +49,7 @@ class Measurements(Struct):
     padding: float = 0.0
     window_time: int = 0
     window_steps: int = 0
-    values: dict[str, float] = {}  # the latest of each metric
+    values: dict[str, float] = {}  # the latest of each metric; once concluded, only of the loss
     timers: dict[str, RankTotals] = {}
     inputs: dict[str, Spread] = {}
     pipelines: dict[int, dict[str, float]] = {}  # the latest, by rank
@@ -137,9 +137,10 @@ class Measurements(Struct):
         return None
 
     def conclude(self) -> None:
-        """No more records will come, so keep only what a report reads of each rank and device."""
+        """No more records will come, so keep only what a report reads."""
         self.memory.conclude()
         self.lags.conclude()
+        self.values = {key: value for key, value in self.values.items() if key == metrics.LOSS}
         for totals in self.timers.values():
             totals.conclude()
         self.throttled = {place: gauge for place, gauge in self.throttled.items() if gauge.total}

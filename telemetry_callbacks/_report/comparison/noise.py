@@ -38,11 +38,11 @@ class Noise(NamedTuple):
             return f"No two runs can be told apart within {RUN_TO_RUN:.0%}. It would take {raise_limit}."
         remedies = []
         if self.cpu_wait > limit / 4:
-            remedies.append("a host with a free processor, since training had to wait for one")
+            remedies.append("a host with a free processor (training had to wait for one)")
         elif self.between_baselines > max(limit, self.in_runs):
-            remedies.append("more baselines or a steadier host, since the baselines differ that much")
+            remedies.append("more baselines or a steadier host (the baselines differ that much)")
         elif self.drift > limit / 4:
-            remedies.append("more baselines or a steadier host, since the pace drifted within the runs")
+            remedies.append("more baselines or a steadier host (the pace drifted within the runs)")
         if self.in_runs > _AIM * limit or not remedies:
             needed = steps * max(1.5, (self.in_runs / (_AIM * limit)) ** 2)
             remedies.append(f"runs of about {counted(int(float(f'{needed:.2g}')), 'step')}")
