@@ -17,7 +17,15 @@ from .instrumentation import Instrumentation
 from .job import Job, loader_settings
 from .norms import TorchNorms
 from .phases import UserPhase
-from .preemption import EXIT_CODE, CheckpointFolder, LastSave, Place, WeightSample, is_unfinished
+from .preemption import (
+    EXIT_CODE,
+    CheckpointFolder,
+    LastSave,
+    Place,
+    WeightSample,
+    is_unfinished,
+    shield_workers,
+)
 from .progress import Progress
 from .results import BatchResult, StepCorrection
 from .tensors import detached, snapshot
@@ -61,6 +69,7 @@ __all__ = [
     "flop_formula",
     "is_unfinished",
     "loader_settings",
+    "shield_workers",
     "snapshot",
     "to_floats",
     "torch_float32_precision",

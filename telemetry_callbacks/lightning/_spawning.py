@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._training import EXIT_CODE, Patches, around
+from .._training import EXIT_CODE, Patches, around, shield_workers
 from .._training.telemetry import Telemetry
 
 
@@ -77,6 +77,7 @@ class _Relay:
         self._patches.shadow(self._callback, "_pass_request_on", self._pass_on)
         if self._callback._has_request and not self._ranks_have_request:
             self._pass_on()
+        shield_workers(self._patches, lambda: self.has_passed, with_pools=False)  # the parent's own
         if threading.current_thread() is threading.main_thread():
             self._previous = signal.signal(signal.SIGTERM, self._handle)
             self._patches.on_undo(lambda: signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL))

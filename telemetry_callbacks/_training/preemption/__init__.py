@@ -3,6 +3,7 @@
 from .checkpoint_folder import CheckpointFolder, is_unfinished
 from .stopping import EXIT_CODE, LastSave, Place, Preemption
 from .weight_sample import WeightSample
+from .worker_shield import shield_workers
 
 __all__ = [
     "EXIT_CODE",
@@ -12,4 +13,5 @@ __all__ = [
     "Preemption",
     "WeightSample",
     "is_unfinished",
+    "shield_workers",
 ]

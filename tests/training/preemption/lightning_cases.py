@@ -160,8 +160,7 @@ def case_an_endless_wait_among_accumulated_batches_takes_them_again():
 
 
 def case_a_notice_in_a_save_costs_no_further_step():
-    saving = pl.callbacks.ModelCheckpoint("own", save_on_train_epoch_end=False)
-    ends(start(fit, 1, 500, at=notice_at(5, "save"), callbacks=[saving], enable_checkpointing=True), 143)
+    ends(start(fit, 1, 500, at=notice_at(5, "save"), saves=True), 143)
     assert saved() == ["last-000000005.ckpt"] and torch.load(next(Path("own").iterdir()))["global_step"] == 5
 
 
@@ -218,8 +217,12 @@ def case_a_fork_servers_workers_survive():
 
 
 def case_a_forking_parent_passes_the_notice_on():
+    def job():
+        _parents_own = jobs.loader(jobs.Numbers(range(9)), "fork", persistent=True, early=True)
+        fit(5000, strategy="ddp_fork", devices=2)
+
     for send in (os.kill, os.killpg):
-        pids = start(fit, 1, 5000, strategy="ddp_fork", devices=2)
+        pids = start(job, 1)
         await_step(pids, ranks=2)
         send(pids[0], signal.SIGTERM)
         ends(pids, 143)

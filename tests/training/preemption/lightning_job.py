@@ -66,6 +66,9 @@ class Disk(pl.plugins.TorchCheckpointIO):
 
 def fit(steps, options=jobs.OPTIONS, at=jobs.stepping, on_start=jobs.nothing, *, callbacks=(), **arguments):
     loading = {name: arguments.pop(name) for name in ("workers", "persistent", "early") if name in arguments}
+    if arguments.pop("saves", False):
+        callbacks = [pl.callbacks.ModelCheckpoint("own", save_on_train_epoch_end=False)]
+        arguments["enable_checkpointing"] = True
     accumulation = arguments.get("accumulate_grad_batches", 1)
     torch.manual_seed(0)
     model, telemetry = Module(at), TelemetryCallback(**options)

@@ -52,6 +52,7 @@ class Run(NamedTuple):
     @property
     def arguments(self):
         given = {name: value for name in ("workers", "persistent", "early") if (value := getattr(self, name))}
+        given |= {"saves": True} if self.trainer == "lightning" else {}
         return given | ({"strategy": self.launcher, "devices": 2} if self.launcher.startswith("ddp") else {})
 
 
