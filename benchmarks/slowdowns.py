@@ -4,7 +4,7 @@ import argparse
 import random
 from statistics import median
 
-from tests.support.step_series import findings_of, healthy
+from tests.support.step_series import Series, findings_of, healthy, report_of_rollouts
 
 ABOUT_PACE = ("slowdown", "periodic_steps", "step_time_creep")
 
@@ -35,6 +35,20 @@ def rising(seeds, rise, since):
         if findings := findings_of(slow.report(), "step_time_creep"):
             errors.append(abs(findings[0]["seconds"] / (sum(slow.compute) - sum(series.compute)) - 1))
     return errors
+
+
+def in_rollouts(seeds, ratio):
+    """In how many series of 20 to 200 rollouts a slowdown in the second half is found, and announced."""
+    found = announced = 0
+    for seed in seeds:
+        series = healthy(seed, count := random.Random(-seed).randint(20, 200))
+        series = Series([10 * time for time in series.compute], series.data, series.sizes)
+        report = report_of_rollouts(series.slower(ratio, count // 2))
+        found += any(
+            "length does not explain" in f["evidence"] or ratio == 1 for f in findings_of(report, "slowdown")
+        )
+        announced += bool(report["events"])
+    return found, announced
 
 
 def accused(seeds):
@@ -68,5 +82,11 @@ if __name__ == "__main__":
         costs = rising(seeds, *plant)
         print(
             f"{name}: found in {len(costs)} of {count}. Median: cost off by {median(costs):.0%}", flush=True
+        )
+    for name, ratio in (("20% slower", 1.2), ("50% slower", 1.5), ("as before", 1)):
+        found, announced = in_rollouts(seeds, ratio)
+        print(
+            f"Rollouts {name}: a slowdown found in {found} of {count}, and announced in {announced}",
+            flush=True,
         )
     print(f"Healthy: a finding on the pace in {len(accused(seeds))} of {count}")

@@ -58,6 +58,20 @@ class Series:
         return report_of(self.compute, data=self.data, sizes=self.sizes)
 
 
+def report_of_rollouts(series, every=4):
+    """Each of the series' times is a rollout that serves `every` steps. Its size is its length."""
+    records = records_of([0.05 + (offset == 0) * time for time in series.compute for offset in range(every)])
+    for block in [record for record in records if isinstance(record, r.Steps)]:
+        steps = range(block.step, row_math.end_step(block))
+        block.parts = [r.Column("rollout", [time - 50_000 for time in block.compute])]
+        lengths = [
+            0 if step % every else series.sizes[step // every] if series.sizes else 1 for step in steps
+        ]
+        block.tallies = [r.Column(name, lengths) for name in ("completion_tokens", "longest_tokens")]
+        block.tallies.append(r.Column("completions", [min(1, length) for length in lengths]))
+    return report_from_records("run", [records], []).to_dict()
+
+
 def healthy(seed, steps=None):
     """A warm-up, jitter of 1 to 4% with heavy tails, hiccups, and a drift that wanders by about 1%.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from operator import add
+from operator import add, sub
 from statistics import median, median_low
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..._core.categories import STALL_EXCESS, STALL_RATIO
 from ..creep import creeps
 from .change_points import best_run, best_shift, centre, noise
+from .recent_rows import Scaling
 
 _MAX_POINTS = 128
 _RECENT = 9
@@ -23,6 +24,9 @@ _ERRORS, _LEAST_NOISE = 6.0, 0.02
 _LEAST_COST = 1_000_000
 # Attention and a fuller cache make time grow faster than length does.
 _STEEPEST_SCALING = 1.5
+_TIME, _LENGTH, _LONGEST = 2, 3, 4  # fields of an `Occurrence`
+
+_Span = tuple[int, int]  # a slice of the points
 
 
 class Occurrence(NamedTuple):
@@ -105,47 +109,84 @@ class PartHistory(Struct):
         points = self.points
         if len(points) < 2 * _LEAST_COUNT:
             return None
-        times = [math.log(point.time / point.rows) for point in points]
-        spread, ordered = max(_LEAST_NOISE, noise(times)), sorted(times)
-        halfway = (ordered[len(times) // 10] + ordered[-_LEAST_COUNT]) / 2
-        # The fit shrugs off two outliers, so it places a change that has only just begun too early.
-        shift = best_shift(times, spread).place
-        middle = (centre(times[:shift]) + centre(times[shift:])) / 2
-        spans = [
-            (next((i for i in range(shift, len(times)) if times[i] >= middle), shift), len(times)),
-            best_run([1 if time > halfway else -1 for time in times]),
-        ]
+        # Lengths that vary from one rollout to the next would hide a slowdown in their noise.
+        if (even := _at_one_length(points)) and (span := _slow_span(even)) and _keeps_length(points, span):
+            return _compared(even, span)
+        return _compared(points, span) if (span := _slow_span(points)) else None
 
-        def errors(span: tuple[int, int]) -> float:
-            before, inside = times[: span[0]], times[span[0] : span[1]]
-            if min(len(before), len(inside)) < _LEAST_COUNT:
-                return 0.0
-            return (centre(inside) - centre(before)) / spread / math.sqrt(1 / len(before) + 1 / len(inside))
 
-        first, last = max(spans, key=errors)
-        if errors((first, last)) < _ERRORS:
-            return None
-        found = self._compared(times, first, last, spread)
-        count = sum(point.rows for point in points[first:last])
-        least = _SLIGHT if count >= _SLIGHT_COUNT else _CLEAR
-        return found if math.log(found.slow / found.usual) >= least and found.excess >= _LEAST_COST else None
+def _logs(points: Sequence[Occurrence], field: int = _TIME) -> list[float]:
+    return [math.log(point[field] / point.rows) for point in points]
 
-    def _compared(self, times: list[float], first: int, last: int, spread: float) -> PartSlowdown:
-        points = self.points
-        before, inside = points[:first], points[first:last]
-        is_gradual = last == len(points) and creeps([math.exp(time) for time in times], 1)
-        is_gradual = is_gradual and best_shift(times, spread).abruptness < 0
-        if is_gradual:
-            first = max(_LEAST_COUNT, len(points) // 10)
-            before, inside = points[:first], points[-first:]
-        (usual, *lengths), (slow, *later_lengths) = _typical(before), _typical(inside)
-        # No more than the slow pace, so that a stall in the stretch is not counted twice.
-        excess = sum(min(p.time, 2 * slow * p.rows) - usual * p.rows for p in points[first:last])
-        end = points[last].step if last < len(points) else None
-        mean, longest = zip(lengths, later_lengths, strict=True)
-        return PartSlowdown(
-            points[first].step, end, round(usual), round(slow), round(excess), is_gradual, mean, longest
-        )
+
+def _at_one_length(points: Sequence[Occurrence]) -> list[Occurrence] | None:
+    """Give the points as they would be at their usual length, if it is known and varies."""
+    if not all(point.length and point.longest for point in points):
+        return None
+    candidates = []
+    for field in (_LENGTH, _LONGEST):
+        if noise(sizes := _logs(points, field)):
+            times, usual = [max(1, point.time // point.rows) for point in points], centre(sizes)
+            exponent = Scaling().learn(times, list(map(sub, sizes[1:], sizes))).exponent
+            candidates.append(
+                [
+                    Occurrence(p.step, p.rows, math.ceil(p.time * math.exp(exponent * (usual - size))), 0, 0)
+                    for p, size in zip(points, sizes, strict=True)
+                ]
+            )
+    return min(candidates, key=lambda each: noise(_logs(each)), default=None)
+
+
+def _keeps_length(points: Sequence[Occurrence], span: _Span) -> bool:
+    """Whether the lengths in that stretch differ from those before it by no more than chance."""
+    return all(abs(_errors(_logs(points, field), span)) < _ERRORS / 2 for field in (_LENGTH, _LONGEST))
+
+
+def _errors(values: Sequence[float], span: _Span) -> float:
+    """Give how far the values in a stretch lie above those before it, in standard errors."""
+    before, inside = values[: span[0]], values[span[0] : span[1]]
+    if min(len(before), len(inside)) < _LEAST_COUNT:
+        return 0.0
+    # Of only a few, each must be high: two hiccups in three rollouts are no slowdown.
+    level = min(inside) if len(inside) < 2 * _LEAST_COUNT else centre(inside)
+    error = max(_LEAST_NOISE, noise(values)) * math.sqrt(1 / len(before) + 1 / len(inside))
+    return (level - centre(before)) / error
+
+
+def _slow_span(points: Sequence[Occurrence]) -> _Span | None:
+    """Find the points that stand out most clearly from those before them: the last ones, or a run."""
+    times = _logs(points)
+    # The fit shrugs off two outliers, so it places a change that has only just begun too early.
+    shift = best_shift(times, _LEAST_NOISE).place
+    middle = (centre(times[:shift]) + centre(times[shift:])) / 2
+    last_ones = (
+        next((index for index in range(shift, len(times)) if times[index] >= middle), shift),
+        len(times),
+    )
+    ordered = sorted(times)
+    halfway = (ordered[len(times) // 10] + ordered[-_LEAST_COUNT]) / 2
+    run = best_run([1 if time > halfway else -1 for time in times])
+    span = max((last_ones, run), key=lambda each: _errors(times, each))
+    return span if _errors(times, span) >= _ERRORS else None
+
+
+def _compared(points: Sequence[Occurrence], span: _Span) -> PartSlowdown | None:
+    """Give that stretch as a slowdown, if it is slow and costly enough."""
+    (first, last), times = span, _logs(points)
+    before, inside = points[:first], points[first:last]
+    least = _SLIGHT if sum(point.rows for point in inside) >= _SLIGHT_COUNT else _CLEAR
+    is_rising = last == len(points) and creeps([math.exp(time) for time in times], 1)
+    if is_gradual := is_rising and best_shift(times, _LEAST_NOISE).abruptness < 0:
+        first = max(_LEAST_COUNT, len(points) // 10)
+        before, inside = points[:first], points[-first:]
+    (usual, *lengths), (slow, *later_lengths) = _typical(before), _typical(inside)
+    # Not far above the slow pace, so that a stall in the stretch is not counted twice.
+    excess = sum(min(point.time, 2 * slow * point.rows) - usual * point.rows for point in points[first:last])
+    if math.log(slow / usual) < least or excess < _LEAST_COST:
+        return None
+    start, end = points[first].step, points[last].step if last < len(points) else None
+    mean, longest = zip(lengths, later_lengths, strict=True)
+    return PartSlowdown(start, end, round(usual), round(slow), round(excess), is_gradual, mean, longest)
 
 
 def _summed(first: Occurrence, second: Occurrence) -> Occurrence:
@@ -154,7 +195,7 @@ def _summed(first: Occurrence, second: Occurrence) -> Occurrence:
 
 def _typical(points: Sequence[Occurrence]) -> list[float]:
     """Give the time, the length and the longest length of an ordinary row among `points`."""
-    return [centre([point[field] / point.rows for point in points]) for field in (2, 3, 4)]
+    return [centre([point[field] / point.rows for point in points]) for field in (_TIME, _LENGTH, _LONGEST)]
 
 
 def _stalled(time: int, longest: float, others: Sequence[Occurrence]) -> int:

@@ -114,6 +114,14 @@ def test_a_slowdown_is_named_as_that_parts(clock, part, steps, every):
     assert sum(f["seconds"] for f in figures["findings"]) <= figures["seconds"]["productive"]
 
 
+def test_a_slowdown_shows_through_lengths_that_vary_much_more(clock):
+    dice = random.Random(0)
+    longest = [round(dice.lognormvariate(6, 0.5)) for _ in range(240)]
+    rollout = noisy(lambda step: (0.5 + longest[step] / 100) * (1.25 if step >= 120 else 1), spread=0.02)
+    [finding] = about_pace(rl(clock, 240, 4, rollout, lengths=lambda step: [40, longest[step]]))
+    assert finding["start_step"] == approx(120, abs=4) and "length does not explain" in finding["evidence"]
+
+
 def test_a_slowdown_that_ends_and_one_that_is_tenfold(clock):
     figures = rl(clock, 400, reward=noisy(lambda step: 10.0 if 160 <= step < 240 else 1.0))
     [finding] = about_pace(figures)
