@@ -158,10 +158,12 @@ def test_an_evaluations_batches_leave_no_mark_on_the_counts(script, monkeypatch)
     assert not noted("samples_per_batch") and not noted("FLOPs were not counted")
 
 
-def test_a_hang_at_the_start_of_a_pass_is_placed_in_the_loader(script, caplog):
+def test_a_hang_at_the_start_of_a_pass_is_placed_in_the_loader(script, caplog, monkeypatch):
+    monkeypatch.setenv("TELEMETRY_SET_HANG_TIMEOUT_SECONDS", "1")
+
     def stuck(rows):
-        while "Hang" not in caplog.text:
-            script.clock.sleep(100)
+        deadline = time.monotonic() + 10
+        while "at step 3" not in caplog.text and time.monotonic() < deadline:
             time.sleep(0.1)
         return torch.ones(4, 2)
 
