@@ -1,6 +1,7 @@
 """The command itself, around processes that import no framework."""
 
 import os
+import shutil
 import signal
 import sys
 import venv
@@ -13,9 +14,13 @@ from telemetry_callbacks._cli.run import startup
 from telemetry_callbacks._cli.run.attach import Attachments
 from telemetry_callbacks._cli.run.options import value_of
 from telemetry_callbacks._cli.run.startup._telemetry_autostart import WATCHED
+from tests.support.offline import ROOT
 from tests.support.processes import finish, run_python, start_python
 
 RUN = ("-m", "telemetry_callbacks", "run")
+OF_THE_WHEEL = {"_telemetry_switch", "warnings", "importlib"} | {
+    f"importlib.{name}" for name in ("machinery", "_bootstrap", "_bootstrap_external")
+}
 NOTHING = "no training was seen"
 
 
@@ -64,7 +69,7 @@ def test_a_python_that_never_trains_loads_nothing_and_runs_its_own_sitecustomize
     bare = run_python("-c", script, env=environment).stdout.split()
     measured = run_python(*RUN, "--", sys.executable, "-c", script, env=environment).stdout.split()
     assert measured[0] == "ran"
-    assert set(measured) - set(bare) <= {"_telemetry_autostart", "__future__", "atexit"}
+    assert set(measured) - set(bare) <= {"_telemetry_autostart", "__future__", "atexit"} | OF_THE_WHEEL
 
 
 def test_a_python_without_the_package_runs_on_with_one_warning():
@@ -78,7 +83,10 @@ def test_a_python_without_the_package_runs_on_with_one_warning():
 
 @pytest.mark.parametrize(("switch", "is_on"), [("1", True), ("0", False)])
 def test_one_variable_switches_it_on_where_the_wheel_is_installed(switch, is_on):
-    folder = os.path.dirname(startup.__file__)
+    Path(folder := "site-packages").mkdir()
+    for name in ("telemetry_autostart.pth", "_telemetry_switch.py"):
+        assert f'{name}" = "{name}"' in (ROOT / "pyproject.toml").read_text()
+        shutil.copy(Path(startup.__file__).with_name(name), folder)
     script = (
         f"import site; site.addsitedir({folder!r}); from telemetry_callbacks import Telemetry; "
         "print(Telemetry().run_dir)"
