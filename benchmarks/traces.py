@@ -1,4 +1,7 @@
-"""Speed and memory of `profile`: beside HolisticTraceAnalysis, and from 100 MB to 1 GB."""
+"""Speed and memory of `profile`: beside HolisticTraceAnalysis, and from 100 MB to 1 GB.
+
+Times are the processor's, since both read one trace on one thread.
+"""
 
 from __future__ import annotations
 
@@ -84,9 +87,9 @@ def write_trace(path: Path, megabytes: float) -> None:
 
 
 def seconds_of(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     function()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def compare(path: Path) -> None:
@@ -110,10 +113,9 @@ def compare(path: Path) -> None:
 
 def run_command(path: Path) -> float:
     command = [sys.executable, "-m", "telemetry_callbacks", "profile", path]
-    start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
+    seconds = usage.ru_utime + usage.ru_stime
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0
     peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)

@@ -23,6 +23,8 @@ DEFAULT_RANKS = 64
 _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.1, 1.0
 _TAIL_BYTES = 1 << 18
 _SECONDS_TO_HEAR, _STEPS_TO_HEAR = 30.0, 10
+_TIMEOUT_SECONDS = 300.0
+_STANDSTILL_SECONDS, _STANDSTILL_STEPS = 30.0, 10
 _SECONDS_FOR_TIMING = 6.0
 _SECONDS_AFTER_THE_END = 20.0
 
@@ -38,6 +40,8 @@ class _Answers:
     timed: dict[int, TraceNews] = field(default_factory=dict)
     hang: str | None = None  # unless a step has finished since
     ending: str | None = None
+    step_seconds: float = 0.0  # of the latest step
+    open_row: Steps | None = None  # the time since then
 
     @property
     def missing(self) -> list[int]:
@@ -49,9 +53,10 @@ class _Answers:
 
     def add(self, record: JournalRecord) -> None:
         if isinstance(record, Steps):
-            self.step, self.hang = row_math.end_step(record), None
+            self.step, self.hang, self.open_row = row_math.end_step(record), None, None
+            self.step_seconds = row_math.step_times(record)[-1] / 1e6
         elif isinstance(record, Beat):
-            self.step = record.open.step
+            self.step, self.open_row = record.open.step, record.open
         elif isinstance(record, End):
             self.ending = record.status
         elif isinstance(record, Event) and record.name == alert_names.HANG:
@@ -61,6 +66,16 @@ class _Answers:
                 self.ordered = record
             else:
                 (self.timed if record.state == "timed" else self.by_rank)[record.rank] = record
+
+    def standstill(self) -> str | None:
+        """Words for a job that has stopped making steps before its trace, which cannot be to blame."""
+        has_begun = self.ordered is not None and self.step >= self.ordered.first_step - 1
+        seconds = 0.0 if self.open_row is None or has_begun else row_math.length(self.open_row) / 1e6
+        if self.open_row is None or seconds < max(_STANDSTILL_SECONDS, _STANDSTILL_STEPS * self.step_seconds):
+            return None
+        phase = max(self.open_row.phases, key=lambda each: each.duration, default=None)
+        why = f"it is in {phase.category}" if phase and phase.duration > seconds * 5e5 else "it may be hung"
+        return f"The job has finished no step for {duration(seconds)}, since step {self.step:,}: {why}."
 
     def in_words(self) -> str:
         if self.ordered is None:
@@ -90,7 +105,7 @@ class _Follower:
 
 
 def take_trace(
-    run_dir: str, steps: int, ranks: Sequence[int] | None, *, stacks: bool, timeout: float
+    run_dir: str, steps: int, ranks: Sequence[int] | None, *, stacks: bool, timeout: float | None
 ) -> tuple[list[str], list[str]]:
     """The files that the job stored, and notes for the reader."""
     attempt = _running_attempt(run_dir)
@@ -136,7 +151,7 @@ def _wait(
     attempt: Outline,
     follower: _Follower,
     answers: _Answers,
-    timeout: float,
+    timeout: float | None,
     show: Callable[[str], None],
 ) -> str | None:
     """Until all ranks have answered and timed their later steps. Otherwise it says why they will not."""
@@ -169,9 +184,11 @@ def _wait(
             and answers.step > first_step + _STEPS_TO_HEAR
         ):
             return "The job trains on without taking the request. It may run an older telemetry-callbacks."
-        elif now - began > timeout:
+        elif timeout is None and (standstill := answers.standstill()):
+            return f"{standstill} With --timeout, the command waits for it."
+        elif now - began > (timeout or _TIMEOUT_SECONDS):
             moved = "It finished no step meanwhile, so it may be hung." if answers.step == first_step else ""
-            state = f"After {duration(timeout)}, the job is at step {answers.step:,}."
+            state = f"After {duration(now - began)}, the job is at step {answers.step:,}."
             return f"{state} {moved} --timeout waits longer."
         time.sleep(pause)
 

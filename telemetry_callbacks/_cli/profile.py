@@ -25,7 +25,6 @@ examples:
 limits: a trace may hold 4 GB of JSON, and one event 16 MB. A job traces up to 100 steps,
 on up to 1,024 ranks.
 """
-_TIMEOUT_SECONDS = 300.0
 
 
 def add_parser(subparsers: Any) -> None:
@@ -95,8 +94,8 @@ def _trace_paths(args: argparse.Namespace) -> tuple[list[str], list[str]]:
         return args.paths, []
     from telemetry_callbacks._cli.live_trace import take_trace
 
-    steps, timeout = args.steps or DEFAULT_STEPS, args.timeout or _TIMEOUT_SECONDS
-    return take_trace(run_dir, steps, args.ranks, stacks=args.stacks, timeout=timeout)
+    steps = args.steps or DEFAULT_STEPS
+    return take_trace(run_dir, steps, args.ranks, stacks=args.stacks, timeout=args.timeout)
 
 
 def _run_folder(path: str) -> str | None:

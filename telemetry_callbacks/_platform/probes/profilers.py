@@ -8,7 +8,9 @@ import functools
 import gc
 import os
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -54,6 +56,8 @@ class TorchProfiler:
         self._torch = sys.modules["torch"]
         self._device = device if getattr(device, "type", None) == "cuda" else None
         self._profile: Any = None
+        self._thread = threading.get_ident()
+        self._ranges: weakref.WeakSet[Any] = weakref.WeakSet()  # those that the job opened in our trace
         self.uses_device = self._torch.cuda.is_initialized() or getattr(device, "type", "cpu") != "cpu"
 
     def watch(self, patches: Patches, before_another: BeforeAnother) -> bool:
@@ -63,6 +67,7 @@ class TorchProfiler:
             (autograd.profiler.profile, "_prepare_trace", around(lambda: before_another(True))),
             (autograd.profiler.emit_nvtx, "__enter__", on_its_thread),
             (autograd.profiler.emit_itt, "__enter__", on_its_thread),
+            (autograd.profiler.record_function, "__enter__", self._noting_ranges),
         ]
         if legacy := sys.modules.get("torch.autograd.profiler_legacy"):
             entries.append((legacy.profile, "__enter__", on_its_thread))
@@ -97,6 +102,7 @@ class TorchProfiler:
 
     def stop(self, folder: str | None, *, job_goes_on: bool) -> None:
         profile, self._profile = self._profile, None
+        self._end_ranges()
         with self._on_device(), self._detaching() if job_goes_on else contextlib.nullcontext():
             # It would wait for the device first, and stay on if that raised. The caller has waited already.
             profile.profiler.use_device = None
@@ -108,10 +114,29 @@ class TorchProfiler:
         """`stop` would end a session that is no longer ours, and crash the process if that is over."""
         profile, self._profile = self._profile, None
         profile.profiler.is_let_go = True
+        self._end_ranges()
         if in_child and profile.with_stack:
             sys.setprofile(None)
         internals = self._torch._C._autograd
         internals._disable_profiler_legacy(internals._ProfilerDisableOptions(True, False))
+
+    def _noting_ranges(self, enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def noting(user_range: Any) -> Any:
+            if threading.get_ident() == self._thread:
+                self._ranges.add(user_range)
+            return enter(user_range)
+
+        return noting
+
+    def _end_ranges(self) -> None:
+        """A range that outlasts our trace and ends under a later profiler would write to freed memory.
+
+        Ending one twice does nothing, so the job can still end it itself.
+        """
+        with self._torch._C.DisableTorchFunctionSubclass():
+            for user_range in list(self._ranges):
+                if user_range.record is not None:
+                    self._torch.ops.profiler._record_function_exit._RecordFunction(user_range.record)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self._device is None else self._torch.cuda.device(self._device)

@@ -20,7 +20,9 @@ RUN = "telemetry/run"
 def job_server():
     command = [sys.executable, "-m", "tests.session.traces.jobs"]
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[3], **options) as server:
+    # Freed memory goes back to the system, so that a write to it is a crash.
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[3], env=env, **options) as server:
         yield server
 
 
@@ -41,9 +43,9 @@ class LiveJob:
             assert time.monotonic() < deadline and psutil.pid_exists(pid or self.pid), Path("log").read_text()
             time.sleep(0.02)
 
-    def profile(self, *flags, refused=False):
+    def profile(self, *flags, refused=False, timeout=("--timeout", "30")):
         """The command's JSON, or its refusal."""
-        code = main(["profile", RUN, "--json", "--timeout", "30", *flags])
+        code = main(["profile", RUN, "--json", *timeout, *flags])
         out, err = self._capsys.readouterr()
         assert code == (2 if refused else 0), (err, Path("log").read_text())
         assert not Path(RUN, "trace-request.json").exists()

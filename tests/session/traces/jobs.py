@@ -217,6 +217,19 @@ def profiling_on_both_threads():
     train(between=when_traced(lambda job: (on_another_thread(own_profile), own_profile())))
 
 
+def profiling_from_inside_a_range():
+    """The range begins in our trace, and ends in the job's."""
+
+    def start_inside(job):
+        for _ in range(3000):
+            torch.ones(4)
+        with contextlib.ExitStack() as outer:
+            outer.enter_context(torch.profiler.record_function("outer"))
+            own_profile(during=outer.close)
+
+    train(between=when_traced(start_inside))
+
+
 def forking():
     def child():
         assert not is_traced() and sys.getprofile() is None

@@ -14,6 +14,7 @@ from tests.support.processes import finish, start_python
         ("profiling_on_a_thread_that_training_waits_for", []),
         ("profiling_on_a_thread_that_training_waits_for", ["--stacks"]),
         ("profiling_on_a_thread_for_many_steps", []),
+        ("profiling_from_inside_a_range", []),
         ("profiling_on_both_threads", []),
         ("profiling_jax_on_another_thread", []),
         ("profiled_throughout", []),

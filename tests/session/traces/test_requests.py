@@ -80,10 +80,12 @@ def test_a_hung_job_gets_an_answer_at_once(job):
     assert "hung" in job.profile(refused=True) and time.monotonic() - began < 20
 
 
-def test_a_job_that_stands_still_unwatched_gets_an_answer_at_the_timeout(job):
+def test_a_job_that_stands_still_unwatched_gets_an_answer_too(job, monkeypatch):
     job.start("stuck_unwatched")
     time.sleep(1)
     assert "may be hung" in job.profile("--timeout", "1", refused=True)
+    monkeypatch.setattr("telemetry_callbacks._cli.live_trace._STANDSTILL_SECONDS", 1)
+    assert "has finished no step for" in job.profile(refused=True, timeout=())
 
 
 def test_a_request_for_another_attempt_starts_nothing(job):
