@@ -5,9 +5,12 @@ It needs `pip install trl`, and uses a GPU if there is one.
 """
 
 import argparse
+import os
 import random
 import time
 from itertools import pairwise
+
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # on a GPU, Transformers would download kernels
 
 import torch
 from datasets import Dataset
