@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from telemetry_callbacks._core.text import duration, printable
 from telemetry_callbacks._interop.maxtext_columns import COLUMNS
-from telemetry_callbacks._interop.maxtext_steps import Steps
-from telemetry_callbacks._interop.maxtext_summary import SteadyState, Summary, Totals
+from telemetry_callbacks._interop.maxtext_steps import AveragedSteps
+from telemetry_callbacks._interop.maxtext_summary import MetricsSummary, MetricTotals, SteadyState
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _CELL = 10
 
 
-def print_analysis(steps: Steps, summary: Summary, console: Console) -> None:
+def print_analysis(steps: AveragedSteps, summary: MetricsSummary, console: Console) -> None:
     shown = [at for at, column in enumerate(COLUMNS) if column.ramble_title and column.key in summary.keys]
     width = max(len("step"), len(str(summary.totals.last_step)))
     headings = "".join(f" {COLUMNS[at].heading:>{_CELL}}" for at in shown)
@@ -42,7 +42,7 @@ def _section(console: Console, title: str, lines: Iterator[tuple[str, str | floa
             console.out(f"  {label:<12}{value if isinstance(value, str) else _figure(value)}")
 
 
-def _totals(totals: Totals) -> Iterator[tuple[str, str | float | None]]:
+def _totals(totals: MetricTotals) -> Iterator[tuple[str, str | float | None]]:
     yield "steps", f"{totals.steps:,} (rows {totals.first_step} to {totals.last_step})"
     if totals.seconds is not None:
         rounded = f" ({duration(totals.seconds)})" if totals.seconds >= 120 else ""

@@ -14,7 +14,7 @@ from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.text import without_password
 
 if TYPE_CHECKING:
-    from telemetry_callbacks._report.fleet.row import Row
+    from telemetry_callbacks._report.fleet.row import RunRow
 
 _FOLDERS_WORTH_A_BAR = 200
 
@@ -102,7 +102,7 @@ def _refuse_conflicts(args: argparse.Namespace) -> None:
         raise InputError("--html does not write to a .jsonl file, which could be a journal.")
 
 
-def _mention_unknown_label(label: str, rows: list[Row]) -> None:
+def _mention_unknown_label(label: str, rows: list[RunRow]) -> None:
     from telemetry_callbacks._report.fleet.totals import GROUPING_FIELDS
 
     known = sorted({name for row in rows for name in row.labels}.union(GROUPING_FIELDS))
@@ -110,7 +110,7 @@ def _mention_unknown_label(label: str, rows: list[Row]) -> None:
         tell(f"no run has the label {label!r}; these can be used: {', '.join(known[:30])}")
 
 
-def _with_progress(folders: Iterable[list[Row]], total: int) -> Iterable[list[Row]]:
+def _with_progress(folders: Iterable[list[RunRow]], total: int) -> Iterable[list[RunRow]]:
     if not sys.stderr.isatty() or total < _FOLDERS_WORTH_A_BAR:
         return folders
     from rich.progress import track

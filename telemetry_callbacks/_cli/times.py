@@ -14,7 +14,7 @@ _FIRST_UNIX_TIME = 1e9  # in 2001. No run is 31 years long.
 _LONGEST_TEXT = 64
 
 
-class Moment(NamedTuple):
+class TimeArgument(NamedTuple):
     seconds: float
     after: str  # "epoch", or the run's "start" or "end"
 
@@ -38,14 +38,14 @@ def duration(text: str) -> float:
     return seconds
 
 
-def moment(text: str) -> Moment:
+def moment(text: str) -> TimeArgument:
     if (seconds := _seconds(text.removeprefix("-"))) is not None:
         if text.startswith("-"):
-            return Moment(-seconds, "end")
-        return Moment(seconds, "epoch" if seconds >= _FIRST_UNIX_TIME else "start")
+            return TimeArgument(-seconds, "end")
+        return TimeArgument(seconds, "epoch" if seconds >= _FIRST_UNIX_TIME else "start")
     try:
         # Python 3.10 does not read "Z".
-        return Moment(datetime.fromisoformat(re.sub(r"[Zz]$", "+00:00", text)).timestamp(), "epoch")
+        return TimeArgument(datetime.fromisoformat(re.sub(r"[Zz]$", "+00:00", text)).timestamp(), "epoch")
     except (ValueError, OverflowError, OSError):
         raise argparse.ArgumentTypeError(
             f"expected an ISO time, Unix seconds, or a time into the run such as 15m, not {text!r}"

@@ -24,7 +24,7 @@ SurveyMethod = Literal["cpu", "cuda", "jax", ""]
 Setting = str | int | float | bool | None
 
 
-class _Record(Struct, tag_field="type", omit_defaults=True, gc=False):
+class _Tagged(Struct, tag_field="type", omit_defaults=True, gc=False):
     pass
 
 
@@ -39,7 +39,7 @@ class StageTotals(Struct, frozen=True, gc=False):
     samples_are_guessed: bool = False
 
 
-class Start(_Record, tag="start"):
+class Start(_Tagged, tag="start"):
     """The first line of every file."""
 
     version: int
@@ -65,14 +65,14 @@ class Start(_Record, tag="start"):
     resume_step_is_unknown: bool = False  # its steps count from 0, and compare with no other attempt's
 
 
-class Begin(_Record, tag="begin"):
+class Begin(_Tagged, tag="begin"):
     """Training is about to run from `step`."""
 
     step: int
     settings: dict[str, Setting] = {}
 
 
-class Settings(_Record, tag="settings"):
+class Settings(_Tagged, tag="settings"):
     """Facts learnt after `Begin`."""
 
     settings: dict[str, Setting]
@@ -94,7 +94,7 @@ class Column(Struct, array_like=True, gc=False):
     values: list[int]
 
 
-class Steps(_Record, tag="steps"):
+class Steps(_Tagged, tag="steps"):
     """Consecutive rows. A row holds all time from the end of one step to the end of the next.
 
     `compute`, `data`, `other`, `wait` and the phases add up to the row. An empty column is all zeros.
@@ -115,14 +115,14 @@ class Steps(_Record, tag="steps"):
     tallies: list[Column] = []  # of the rollouts in each row
 
 
-class Beat(_Record, tag="beat"):
+class Beat(_Tagged, tag="beat"):
     """A sign of life, with the row still open. Any later `Steps`, `Beat` or `End` supersedes it."""
 
     open: Steps
     clock_shift: float = 0.0  # seconds by which the wall clock has jumped since `origin`
 
 
-class End(_Record, tag="end"):
+class End(_Tagged, tag="end"):
     status: Ending
     open: Steps
     error: str = ""  # the exception's type, never its text
@@ -131,7 +131,7 @@ class End(_Record, tag="end"):
     amounts: dict[str, float] = {}  # of a stage, whose ranks may run different numbers of batches
 
 
-class Exit(_Record, tag="exit"):
+class Exit(_Tagged, tag="exit"):
     """How a rank ended, unless it was in good order. Rank zero also records the first of the other ranks'."""
 
     rank: int
@@ -150,7 +150,7 @@ class Spread(NamedTuple):
     longest: int
 
 
-class Window(_Record, tag="window"):
+class Window(_Tagged, tag="window"):
     """One rank's figures for the `steps` steps that end at `step`. Its rows precede it."""
 
     step: int
@@ -166,7 +166,7 @@ class Window(_Record, tag="window"):
     positions: float | None = None  # in `input_ids`, where a mask was seen; `tokens` is then its sum
 
 
-class Scalars(_Record, tag="scalars"):
+class Scalars(_Tagged, tag="scalars"):
     """Values that belong to one step rather than a window: an evaluation's results, an epoch's totals."""
 
     at: int
@@ -183,7 +183,7 @@ class TimerRange(NamedTuple):
     ranks: int
 
 
-class Reduced(_Record, tag="reduced"):
+class Reduced(_Tagged, tag="reduced"):
     """Means over ranks, which stand in for rank zero's own rows and window up to the same step."""
 
     ranks: int  # how many took part
@@ -197,7 +197,7 @@ class Reduced(_Record, tag="reduced"):
     amounts: dict[str, float] = {}  # the means of those in the ranks' `End`, if all have given them
 
 
-class RankSums(_Record, tag="ranks"):
+class RankSums(_Tagged, tag="ranks"):
     """Each rank's sums since the last such record. Lists go by rank; None is a rank that gave nothing."""
 
     step: int
@@ -216,7 +216,7 @@ class RankSums(_Record, tag="ranks"):
     chores: int = 0  # rank zero's small extra time between steps, which counts as no lag
 
 
-class Roster(_Record, tag="roster"):
+class Roster(_Tagged, tag="roster"):
     """By rank; empty where unknown."""
 
     hosts: list[str]
@@ -230,7 +230,7 @@ class Device(Struct, omit_defaults=True, gc=False):
     uuid: str = ""
 
 
-class System(_Record, tag="system"):
+class System(_Tagged, tag="system"):
     """One host's hardware sample, or the means of several, whose `at` is the mean too."""
 
     at: int
@@ -243,7 +243,7 @@ class System(_Record, tag="system"):
     ranges: dict[str, tuple[float, float]] = {}  # least and most; a device's keys go without its index
 
 
-class Pipeline(_Record, tag="pipeline"):
+class Pipeline(_Tagged, tag="pipeline"):
     """An input pipeline's own statistics by metric key, cumulative over the attempt."""
 
     at: int
@@ -252,7 +252,7 @@ class Pipeline(_Record, tag="pipeline"):
     rank: int = 0
 
 
-class Event(_Record, tag="event"):
+class Event(_Tagged, tag="event"):
     """Such as "hang", "non_finite_loss" or "clash"."""
 
     at: int
@@ -276,7 +276,7 @@ class CauseTime(NamedTuple):
     time: int
 
 
-class Causes(_Record, tag="causes"):
+class Causes(_Tagged, tag="causes"):
     """What one rank has found since its last such record."""
 
     at: int
@@ -287,7 +287,7 @@ class Causes(_Record, tag="causes"):
     bursts: int = 0  # of sampling
 
 
-class Profile(_Record, tag="profile"):
+class Profile(_Tagged, tag="profile"):
     """Where one rank's time went in the steps from `since` to `step`, during a slowdown."""
 
     since: int
@@ -307,7 +307,7 @@ class TracedStep(Struct, omit_defaults=True, gc=False):
     costliest: list[tuple[str, float]] = []  # kernels, or else operators, with their shares
 
 
-class TraceNews(_Record, tag="trace"):
+class TraceNews(_Tagged, tag="trace"):
     """How a trace of the `steps` steps after `first_step` stands on one rank."""
 
     at: int
@@ -343,7 +343,7 @@ class StepLine(NamedTuple):
         return self._replace(time=time, host=host, excess=excess, collecting=collecting)
 
 
-class Survey(_Record, tag="survey"):
+class Survey(_Tagged, tag="survey"):
     """How one rank's productive `time` since its last such record splits, by its latest survey."""
 
     at: int = 0
@@ -358,17 +358,17 @@ class Survey(_Record, tag="survey"):
     gpu: dict[str, float] = {}  # NVML's means during the survey, in percent
 
 
-class Note(_Record, tag="note"):
+class Note(_Tagged, tag="note"):
     text: str
 
 
-class Dropped(_Record, tag="dropped"):
+class Dropped(_Tagged, tag="dropped"):
     """Records lost so far in this attempt, by sink name or "journal"."""
 
     counts: dict[str, int]
 
 
-class Carried(_Record, tag="carried"):
+class Carried(_Tagged, tag="carried"):
     """The run's totals as the restored checkpoint knew them. Used only where its journals are gone."""
 
     run_id: str

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from .._core import categories as c
 from .._core import records as r
 from .._core.text import duration
-from .google_entries import LOAD, Job
+from .google_entries import LOAD, JobEntries
 
 Span = tuple[int, int, str]  # start, end, category
 
 
 @dataclass
-class Attempt:
+class GoogleAttempt:
     """Times are whole Unix microseconds."""
 
     origin: int
@@ -33,7 +33,7 @@ class Attempt:
 _NEVER = 2**62
 
 
-def split_attempts(job: Job, notes: list[str]) -> list[Attempt]:
+def split_attempts(job: JobEntries, notes: list[str]) -> list[GoogleAttempt]:
     times, counts = _in_order(job.step_times, job.step_counts)
     edges = {name: (sorted(set(opens)), sorted(set(closes))) for name, (opens, closes) in job.edges.items()}
     checkpoints, ends = sorted(job.checkpoints), sorted(job.ends)
@@ -68,7 +68,9 @@ def split_attempts(job: Job, notes: list[str]) -> list[Attempt]:
         else:
             last_sign = min(limit, max([last_sign, *(end for _, end, _ in spans)]))
         attempts.append(
-            Attempt(origin, limit, own_times, own_counts, _flattened(spans, last_sign), last_sign, ending)
+            GoogleAttempt(
+                origin, limit, own_times, own_counts, _flattened(spans, last_sign), last_sign, ending
+            )
         )
     if hidden_loads:
         notes.append(
@@ -88,7 +90,9 @@ def _in_order(times: Sequence[int], counts: Sequence[int]) -> tuple[list[int], l
     return [key >> 64 for key in keys], [key & (2**64 - 1) for key in keys]
 
 
-def _origins(job: Job, times: list[int], counts: list[int], earliest: int, notes: list[str]) -> list[int]:
+def _origins(
+    job: JobEntries, times: list[int], counts: list[int], earliest: int, notes: list[str]
+) -> list[int]:
     origins = sorted(job.starts)
     if not origins or (times and times[0] < origins[0]):
         notes.append("The job's first start entry is missing, so its time counts from the earliest entry.")
@@ -151,7 +155,7 @@ def _flattened(spans: Iterable[Span], until: int) -> list[Span]:
     return flat
 
 
-def _newest_run(attempts: list[Attempt], notes: list[str]) -> list[Attempt]:
+def _newest_run(attempts: list[GoogleAttempt], notes: list[str]) -> list[GoogleAttempt]:
     """A start from step 0 after a completed attempt is a new run under the old name."""
     first, after_completed = 0, None
     for index, attempt in enumerate(attempts):

@@ -22,7 +22,7 @@ NO_CREDENTIALS = (
 NO_PROJECT = "No Google Cloud project is set. Name one, or set GOOGLE_CLOUD_PROJECT."
 
 
-class Entry(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+class LogEntry(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     insert_id: str
     timestamp: datetime  # in UTC: the client discards any other offset
     severity: str
@@ -69,7 +69,7 @@ def is_transient(status: int) -> bool:
     return status in (408, 409, 429, 499, 500, 502, 503, 504)
 
 
-def write_entries(client: Any, log: str, resource: dict[str, Any], entries: Sequence[Entry]) -> None:
+def write_entries(client: Any, log: str, resource: dict[str, Any], entries: Sequence[LogEntry]) -> None:
     """One request, never retried here. `log` is the full name."""
     api = getattr(client, "logging_api", None)
     if hasattr(api, "api_request"):
@@ -142,7 +142,7 @@ def _post(api: Any, path: str, body: dict[str, Any], timeout: float = TIMEOUT_SE
     )
 
 
-def _grpc_request(log: str, resource: dict[str, Any], entries: Sequence[Entry]) -> Any:
+def _grpc_request(log: str, resource: dict[str, Any], entries: Sequence[LogEntry]) -> Any:
     from google.cloud.logging_v2.types import WriteLogEntriesRequest
 
     request = WriteLogEntriesRequest.pb()(log_name=log, resource=resource, partial_success=True)

@@ -51,7 +51,7 @@ class _Frequent(msgspec.Struct, gc=False):
 
 
 @dataclass
-class Job:
+class JobEntries:
     """One job's entries, unsorted and with any repeats. Times are whole Unix microseconds."""
 
     step_times: array[int] = field(default_factory=lambda: array("q"))
@@ -76,9 +76,9 @@ class Job:
         return max(max(times, default=-1) for times in groups)
 
 
-class Collector:
+class EntrySorter:
     def __init__(self) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, JobEntries] = {}
         self.unreadable = 0
         self._categories: dict[str, str] = {}
 
@@ -87,7 +87,7 @@ class Collector:
         try:
             entry = msgspec.convert(fields, _Frequent, strict=False)
             entry = entry.payload or entry
-            job = self.jobs.get(entry.job_name) or self.jobs.setdefault(entry.job_name, Job())
+            job = self.jobs.get(entry.job_name) or self.jobs.setdefault(entry.job_name, JobEntries())
             if entry.step_start_time is not None:
                 time, step = _micros(entry.step_start_time), entry.step_count
                 if step is None or not 0 <= step < _LAST_STEP:
@@ -114,7 +114,7 @@ class Collector:
         return category
 
 
-def _add_rare(job: Job, payload: dict[str, Any]) -> None:
+def _add_rare(job: JobEntries, payload: dict[str, Any]) -> None:
     for key in payload.keys() & _EDGES.keys():
         opens, category = _EDGES[key]
         job.add_edge(category, opens, _micros(float(payload[key])))

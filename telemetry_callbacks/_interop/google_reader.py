@@ -18,7 +18,7 @@ from .._core.records import JournalRecord, Steps
 from .._core.text import printable
 from . import google_client
 from .google_attempts import split_attempts
-from .google_entries import Collector
+from .google_entries import EntrySorter
 from .google_names import encodable, goodput_log, log_path
 from .google_rows import journal_records
 from .json_objects import json_objects
@@ -41,7 +41,7 @@ class GoogleRun:
 
 def read_entries_file(path: str, progress: Callable[[int], None] | None = None) -> GoogleRun:
     """Read a file of entries or of their payloads. `progress` gets each read's size."""
-    collector, notes = Collector(), []
+    collector, notes = EntrySorter(), []
     try:
         for entry in json_objects(read_blocks(path, progress), path):
             collector.add(entry)
@@ -73,14 +73,14 @@ def fetch_entries(
         f"logName={_quoted(log)} AND jsonPayload.job_name={_quoted(run_name)} "
         f'AND timestamp>="{since:%Y-%m-%dT%H:%M:%SZ}"'
     )
-    collector = Collector()
+    collector = EntrySorter()
     for entry in _fetched(client, project, query):
         collector.add(entry)
     nothing = f"{log} has no goodput entries for the job '{run_name}' from the last {days:g} days"
     return _run(collector, [], printable(nothing))
 
 
-def _run(collector: Collector, notes: list[str], nothing: str) -> GoogleRun:
+def _run(collector: EntrySorter, notes: list[str], nothing: str) -> GoogleRun:
     latest = {name: at for name, job in collector.jobs.items() if (at := job.latest()) >= 0}
     if not latest:
         if collector.unreadable:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 
 from .._core import categories as c
 from .._core import records as r
-from .google_attempts import Attempt, Span
+from .google_attempts import GoogleAttempt, Span
 
 _BLOCK_ROWS = 1000
 _TYPICAL_OF = 200  # the last steps, from which a typical one is taken
 
 
-def journal_records(name: str, attempt: Attempt, typical: int) -> tuple[list[r.JournalRecord], int]:
+def journal_records(name: str, attempt: GoogleAttempt, typical: int) -> tuple[list[r.JournalRecord], int]:
     """The records, and the attempt's typical step. `typical` serves if no step of its own has ended."""
     origin, times, counts = attempt.origin, attempt.times, attempt.counts
     records: list[r.JournalRecord] = [
@@ -29,7 +29,7 @@ def journal_records(name: str, attempt: Attempt, typical: int) -> tuple[list[r.J
 
     if times:
         # Row 0 is what came before the first step, and is then joined to it.
-        rows = _Rows([origin, *times, attempt.last_sign], spans)
+        rows = _RowCutter([origin, *times, attempt.last_sign], spans)
         strides = [*map(operator.sub, itertools.islice(counts, 1, None), counts), 1]
         ended = list(zip(rows.compute[1:-1][-_TYPICAL_OF:], strides[:-1][-_TYPICAL_OF:], strict=True))
         if ended:
@@ -42,13 +42,13 @@ def journal_records(name: str, attempt: Attempt, typical: int) -> tuple[list[r.J
         records += [r.Begin(counts[0]), *rows.blocks(counts, strides)]
         last = r.Steps(at=rows.bounds[-1] - origin, step=counts[-1] + strides[-1], compute=[0], stride=0)
     else:
-        rows = _Rows([origin, attempt.last_sign], spans)
+        rows = _RowCutter([origin, attempt.last_sign], spans)
         last = r.Steps(0, 0, [0], rows.data, rows.compute, phases=rows.phases, stride=0)
     records.append(r.Beat(last) if attempt.ending is None else r.End(attempt.ending, last))
     return records, typical
 
 
-class _Rows:
+class _RowCutter:
     """The time between each pair of `bounds`. What no span covers is compute."""
 
     def __init__(self, bounds: list[int], spans: Sequence[Span]) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from telemetry_callbacks._core import metrics
 
 
-class Column(NamedTuple):
+class MaxTextColumn(NamedTuple):
     key: str  # in a metrics file
     heading: str  # in our table
     ramble_title: str | None  # None: not on Ramble's step lines, nor in our table
@@ -21,19 +21,21 @@ WINDOW_STEPS = "window_steps"
 
 # In Ramble's order.
 COLUMNS = (
-    Column(metrics.STEP_TIME, "seconds", "Avg Seconds", ("seconds",)),
-    Column(metrics.DEVICE_TFLOPS_PER_SECOND, "TFLOP/s", "Avg TFLOP/s/device", ("TFLOP/s/device", "TFLOP/s")),
-    Column(metrics.DEVICE_TOKENS, "tokens", "Avg Tokens/device"),
-    Column(metrics.DEVICE_TOKENS_PER_SECOND, "tokens/s", "Avg Tokens/s/device", ("Tokens/s/device",)),
-    Column(metrics.LOSS, "loss", "Avg Loss", ("loss",), True),
-    Column("learning/moe_lb_loss", "MoE loss", "Avg MoE Load Balancing Loss", ("moe_lb_loss",), True),
-    Column("learning/grad_norm", "grad norm", "Avg Grad Norm", ("grad_norm",), True),
-    Column(metrics.PARAM_NORM, "param norm", "Avg Param Norm", ("param_norm",), True),
-    Column(metrics.GRAD_NORM, "raw grad", "Avg Raw Grad Norm", ("raw_grad_norm",), True),
-    Column(metrics.LEARNING_RATE, "learn rate", "Avg Current Learning Rate", ("lr",), True),
-    Column(metrics.DEVICE_TFLOPS, "TFLOP", None),
-    Column(TOTAL_WEIGHTS, "weights", None, ("total_weights",)),
-    Column(WINDOW_STEPS, "window", None),
+    MaxTextColumn(metrics.STEP_TIME, "seconds", "Avg Seconds", ("seconds",)),
+    MaxTextColumn(
+        metrics.DEVICE_TFLOPS_PER_SECOND, "TFLOP/s", "Avg TFLOP/s/device", ("TFLOP/s/device", "TFLOP/s")
+    ),
+    MaxTextColumn(metrics.DEVICE_TOKENS, "tokens", "Avg Tokens/device"),
+    MaxTextColumn(metrics.DEVICE_TOKENS_PER_SECOND, "tokens/s", "Avg Tokens/s/device", ("Tokens/s/device",)),
+    MaxTextColumn(metrics.LOSS, "loss", "Avg Loss", ("loss",), True),
+    MaxTextColumn("learning/moe_lb_loss", "MoE loss", "Avg MoE Load Balancing Loss", ("moe_lb_loss",), True),
+    MaxTextColumn("learning/grad_norm", "grad norm", "Avg Grad Norm", ("grad_norm",), True),
+    MaxTextColumn(metrics.PARAM_NORM, "param norm", "Avg Param Norm", ("param_norm",), True),
+    MaxTextColumn(metrics.GRAD_NORM, "raw grad", "Avg Raw Grad Norm", ("raw_grad_norm",), True),
+    MaxTextColumn(metrics.LEARNING_RATE, "learn rate", "Avg Current Learning Rate", ("lr",), True),
+    MaxTextColumn(metrics.DEVICE_TFLOPS, "TFLOP", None),
+    MaxTextColumn(TOTAL_WEIGHTS, "weights", None, ("total_weights",)),
+    MaxTextColumn(WINDOW_STEPS, "window", None),
 )
 WIDTH = len(COLUMNS)
 POSITION = {column.key: position for position, column in enumerate(COLUMNS)}

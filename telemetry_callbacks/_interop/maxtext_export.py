@@ -11,14 +11,14 @@ from typing import TextIO
 
 from telemetry_callbacks._core.text import spreadsheet_text
 from telemetry_callbacks._interop.maxtext_columns import COLUMNS
-from telemetry_callbacks._interop.maxtext_steps import Steps
-from telemetry_callbacks._interop.maxtext_summary import Summary
+from telemetry_callbacks._interop.maxtext_steps import AveragedSteps
+from telemetry_callbacks._interop.maxtext_summary import MetricsSummary
 
 _FIELDS = ("step", "hosts", *(column.key for column in COLUMNS))
 _JSON_ROW = "\n    {" + ", ".join(f'"{field}": %r' for field in _FIELDS) + "}"
 
 
-def write_json(steps: Steps, summary: Summary, out: TextIO) -> None:
+def write_json(steps: AveragedSteps, summary: MetricsSummary, out: TextIO) -> None:
     head = {
         "run_name": steps.run_name,
         "hosts": summary.hosts,
@@ -33,13 +33,13 @@ def write_json(steps: Steps, summary: Summary, out: TextIO) -> None:
     out.write("\n  ]\n}\n")
 
 
-def write_csv(steps: Steps, out: TextIO) -> None:
+def write_csv(steps: AveragedSteps, out: TextIO) -> None:
     run_name = spreadsheet_text(steps.run_name or "")
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow([*_FIELDS, "run_name"])
     writer.writerows([*row, run_name] for row in _rows(steps))
 
 
-def _rows(steps: Steps) -> Iterator[list[float | None]]:
+def _rows(steps: AveragedSteps) -> Iterator[list[float | None]]:
     for step, hosts, values in steps:
         yield [step, hosts, *(None if math.isnan(value) else value for value in values)]

@@ -64,7 +64,7 @@ _plain_row = msgspec.json.Decoder(
 ).decode
 
 
-class Rows(NamedTuple):
+class MetricRows(NamedTuple):
     """Many rows at once, since a call for each would cost more than parsing it."""
 
     steps: list[int]
@@ -72,7 +72,7 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class Tally:
+class LeftOut:
     """What the files held besides clean rows."""
 
     skipped: Counter[str] = field(default_factory=Counter)
@@ -85,7 +85,7 @@ def describe(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in skipped.items() if count)
 
 
-def read_rows(path: str, tally: Tally, progress: Progress | None = None) -> Iterator[Rows]:
+def read_rows(path: str, tally: LeftOut, progress: Progress | None = None) -> Iterator[MetricRows]:
     """Yield rows in the file's order. A file with none raises `InputError`."""
     parser = _RowParser(path, tally)
     found = False
@@ -110,23 +110,23 @@ def read_rows(path: str, tally: Tally, progress: Progress | None = None) -> Iter
 
 
 class _RowParser:
-    def __init__(self, path: str, tally: Tally) -> None:
+    def __init__(self, path: str, tally: LeftOut) -> None:
         self.skipped: Counter[str] = Counter()
         self._path = path
         self._tally = tally
         self._losses_in_full = 0
 
-    def parse(self, blocks: Iterator[list[str]]) -> Iterator[Rows]:
+    def parse(self, blocks: Iterator[list[str]]) -> Iterator[MetricRows]:
         first = next(blocks)
         blocks = itertools.chain([first], blocks)
         return self._objects(blocks) if _JSON_DOCUMENT.match("".join(first)) else self._lines(blocks)
 
-    def _objects(self, blocks: Iterable[list[str]]) -> Iterator[Rows]:
+    def _objects(self, blocks: Iterable[list[str]]) -> Iterator[MetricRows]:
         for fields in json_objects(blocks, self._path):
             if row := self._json_row(fields):
-                yield Rows([row[0]], list(row[1]))
+                yield MetricRows([row[0]], list(row[1]))
 
-    def _lines(self, blocks: Iterable[list[str]]) -> Iterator[Rows]:
+    def _lines(self, blocks: Iterable[list[str]]) -> Iterator[MetricRows]:
         count = 0
         for lines in blocks:
             count += len(lines)
@@ -135,8 +135,8 @@ class _RowParser:
                 raise InputError(f"{printable(self._path)}: line {count} is longer than {limit} MB")
             yield self._block(lines)
 
-    def _block(self, lines: list[str]) -> Rows:
-        rows, unread = Rows([], []), iter(lines)
+    def _block(self, lines: list[str]) -> MetricRows:
+        rows, unread = MetricRows([], []), iter(lines)
         done = 0
         while done < len(lines):
             if lines[done].startswith("{"):
@@ -154,7 +154,7 @@ class _RowParser:
             done += 1
         return rows
 
-    def _add_plain(self, plain: list[Any], rows: Rows) -> None:
+    def _add_plain(self, plain: list[Any], rows: MetricRows) -> None:
         fields: list[Any] = functools.reduce(operator.iadd, map(msgspec.structs.astuple, plain), [])
         for name in dict.fromkeys(fields[WIDTH + 1 :: WIDTH + 2]):
             self._saw_run(name)

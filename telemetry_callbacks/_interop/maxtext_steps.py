@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from telemetry_callbacks._core.text import printable
 from telemetry_callbacks._interop.maxtext_columns import POSITION, WIDTH
-from telemetry_callbacks._interop.maxtext_rows import REPLAYED, Rows, Tally, read_rows
+from telemetry_callbacks._interop.maxtext_rows import REPLAYED, LeftOut, MetricRows, read_rows
 from telemetry_callbacks._interop.text_files import Progress
 
 # Hosts that share a file write in lockstep: one may be a step behind, and further back is a restart.
@@ -103,10 +103,10 @@ class StepMeans:
         return by_slot if steps == list(self._slots) else array("d", [by_slot[self._slots[s]] for s in steps])
 
 
-class Steps:
+class AveragedSteps:
     """The result of reading: rows in step order, and what was left out."""
 
-    def __init__(self, means: StepMeans, tally: Tally) -> None:
+    def __init__(self, means: StepMeans, tally: LeftOut) -> None:
         self._means = means
         self.tally = tally
         self.numbers = means.steps()
@@ -123,8 +123,8 @@ class Steps:
         return self._means.column(key, self.numbers)
 
 
-def read_steps(paths: Iterable[str], progress: Progress | None = None) -> Steps:
-    means, tally = StepMeans(), Tally()
+def read_steps(paths: Iterable[str], progress: Progress | None = None) -> AveragedSteps:
+    means, tally = StepMeans(), LeftOut()
     shared_files, noted_restart = 0, False
     for path in paths:
         file = _FileSteps(_oldest_first(read_rows(path, tally, progress)))
@@ -141,10 +141,10 @@ def read_steps(paths: Iterable[str], progress: Progress | None = None) -> Steps:
         tally.notes.append(
             f"in {shared_files} of the files most steps repeat at once: read as several hosts sharing a file"
         )
-    return Steps(means, tally)
+    return AveragedSteps(means, tally)
 
 
-def _oldest_first(blocks: Iterator[Rows]) -> Iterator[Rows]:
+def _oldest_first(blocks: Iterator[MetricRows]) -> Iterator[MetricRows]:
     """Log viewers export the newest line first. Only such a file is held whole, to be turned round."""
     head, steps, falls, rises = [], list[int](), 0, 0
     for rows in blocks:
@@ -163,7 +163,7 @@ def _oldest_first(blocks: Iterator[Rows]) -> Iterator[Rows]:
         numbers, values = held.pop()
         for position in range(WIDTH):
             values[position::WIDTH] = values[position::WIDTH][::-1]
-        yield Rows(numbers[::-1].tolist(), values.tolist())
+        yield MetricRows(numbers[::-1].tolist(), values.tolist())
 
 
 class _FileSteps:
@@ -173,7 +173,7 @@ class _FileSteps:
     so close repeats are averaged on the side.
     """
 
-    def __init__(self, blocks: Iterable[Rows]) -> None:
+    def __init__(self, blocks: Iterable[MetricRows]) -> None:
         self.rows = 0
         self._slots: dict[int, int] = {}
         self._latest = array("d")

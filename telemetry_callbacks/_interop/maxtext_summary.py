@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from telemetry_callbacks._core import metrics
 from telemetry_callbacks._interop.maxtext_columns import COLUMNS, WINDOW_STEPS
 from telemetry_callbacks._interop.maxtext_rows import describe
-from telemetry_callbacks._interop.maxtext_steps import Steps
+from telemetry_callbacks._interop.maxtext_steps import AveragedSteps
 
 # How far from the median a step must be, either way, to be warm-up or an outlier. Both ways, since
 # MaxText times steps on the host, where the step after a slow one can look nearly free.
@@ -23,7 +23,7 @@ _COMPILING_ROWS = 3
 
 
 @dataclass(frozen=True)
-class Totals:
+class MetricTotals:
     steps: int
     first_step: int
     last_step: int
@@ -46,20 +46,20 @@ class SteadyState:
 
 
 @dataclass(frozen=True)
-class Summary:
+class MetricsSummary:
     hosts: int
     keys: list[str]  # those with a value on some step
-    totals: Totals
+    totals: MetricTotals
     steady_state: SteadyState | None
     notes: list[str]
 
 
-def summarize(steps: Steps, warmup_steps: int | None = None) -> Summary:
+def summarize(steps: AveragedSteps, warmup_steps: int | None = None) -> MetricsSummary:
     numbers = steps.numbers
     spans = _spans(steps)
     lacking = {column.key: sum(map(math.isnan, steps.column(column.key))) for column in COLUMNS}
     losses = steps.column(metrics.LOSS)
-    totals = Totals(
+    totals = MetricTotals(
         steps=sum(spans),
         first_step=numbers[0],
         last_step=numbers[-1],
@@ -74,10 +74,10 @@ def summarize(steps: Steps, warmup_steps: int | None = None) -> Summary:
     if steady_state is None:
         notes.append("no steady state: too few steps with a step time after warm-up")
     keys = [key for key, count in lacking.items() if count < len(numbers)]
-    return Summary(max(steps.hosts()), keys, totals, steady_state, notes)
+    return MetricsSummary(max(steps.hosts()), keys, totals, steady_state, notes)
 
 
-def _spans(steps: Steps) -> list[int]:
+def _spans(steps: AveragedSteps) -> list[int]:
     """The steps that each row stands for: 1 for MaxText, more where a row is a window's mean."""
     gaps = [after - before for before, after in itertools.pairwise([-1, *steps.numbers])]
     usual = _usual_window(steps.numbers[0], gaps[1:])
@@ -103,7 +103,7 @@ def _total(values: Iterable[float], weights: Iterable[float]) -> float | None:
     return math.fsum(terms) if terms else None
 
 
-def _steady_state(steps: Steps, spans: list[int], warmup_steps: int | None) -> SteadyState | None:
+def _steady_state(steps: AveragedSteps, spans: list[int], warmup_steps: int | None) -> SteadyState | None:
     seconds = steps.column(metrics.STEP_TIME)
     timed = [row for row, value in enumerate(seconds) if not math.isnan(value)]
     if warmup_steps is not None:
@@ -158,7 +158,7 @@ def _is_near(value: float, typical: float, factor: float) -> bool:
     return typical == 0 or typical / factor <= value <= typical * factor
 
 
-def _notes(steps: Steps, totals: Totals, window: int, lacking: dict[str, int]) -> Iterator[str]:
+def _notes(steps: AveragedSteps, totals: MetricTotals, window: int, lacking: dict[str, int]) -> Iterator[str]:
     tally, rows = steps.tally, len(steps.numbers)
     if skipped := describe(tally.skipped):
         yield f"skipped {skipped}"

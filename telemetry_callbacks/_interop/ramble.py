@@ -8,11 +8,13 @@ from typing import TextIO
 
 from telemetry_callbacks._core import metrics
 from telemetry_callbacks._interop.maxtext_columns import COLUMNS, TOTAL_WEIGHTS
-from telemetry_callbacks._interop.maxtext_steps import Steps
-from telemetry_callbacks._interop.maxtext_summary import Summary
+from telemetry_callbacks._interop.maxtext_steps import AveragedSteps
+from telemetry_callbacks._interop.maxtext_summary import MetricsSummary
 
 
-def write_metrics_out(steps: Steps, summary: Summary, out: TextIO, fill: float | None = None) -> list[str]:
+def write_metrics_out(
+    steps: AveragedSteps, summary: MetricsSummary, out: TextIO, fill: float | None = None
+) -> list[str]:
     """Write the file and return notes. A missing figure is left out, or written as `fill`."""
     header = {
         "Total TFLOPS": _first_nonzero(steps, metrics.DEVICE_TFLOPS),
@@ -53,6 +55,6 @@ def _spell(value: float) -> str:
     return format(Decimal(text), "f") if "e" in text else text
 
 
-def _first_nonzero(steps: Steps, key: str) -> float:
+def _first_nonzero(steps: AveragedSteps, key: str) -> float:
     values = steps.column(key)
     return next((value for value in values if value > 0), 0.0 if 0 in values else math.nan)

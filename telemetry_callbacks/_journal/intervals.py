@@ -88,7 +88,7 @@ def _part(source: Source, breakdown: Breakdown, since: int, until: int) -> Count
     return totals
 
 
-class _Rows(Listener):
+class _RowCollector(Listener):
     def __init__(self) -> None:
         self.blocks: list[Steps] = []
 
@@ -97,7 +97,7 @@ class _Rows(Listener):
 
 
 def _rows_from(source: Source, breakdown: Breakdown, at: int) -> Iterator[Steps]:
-    heard = _Rows()
+    heard = _RowCollector()
     attempt = breakdown.attempt.again_from(at, heard)
     source.attach_peers(attempt)
     for record in source.records_from(at):

@@ -27,7 +27,7 @@ _FIRST_CHUNK_BYTES, _CHUNK_BYTES, _REQUEST_BYTES = 1 << 13, 1 << 16, 1 << 20
 _BUCKET_MOUNTS = re.compile("gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse|rclone")
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     size: int
     is_folder: bool
     modified: int = 0  # in nanoseconds; 0 on an object store
@@ -93,11 +93,11 @@ def check_protocol(url: str) -> None:
         raise ValueError(f"log_dir must be a path or a URL that fsspec knows: {error}") from error
 
 
-def entry(location: str) -> Entry | None:
+def entry(location: str) -> FolderEntry | None:
     try:
         if not is_url(location):
             status = os.stat(location)
-            return Entry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime_ns)
+            return FolderEntry(status.st_size, stat.S_ISDIR(status.st_mode), status.st_mtime_ns)
         with remote(location) as (system, path):
             system.invalidate_cache(path)
             return _remote_entry(system.info(path))
@@ -105,7 +105,7 @@ def entry(location: str) -> Entry | None:
         return None
 
 
-def entries(folder: str) -> dict[str, Entry]:
+def entries(folder: str) -> dict[str, FolderEntry]:
     """What a folder holds, by name; nothing if it does not exist."""
     try:
         if not is_url(folder):
@@ -130,8 +130,8 @@ def sizes(folder: str) -> dict[str, int]:
     return {name: found.size for name, found in entries(folder).items()}
 
 
-def _remote_entry(info: dict[str, Any]) -> Entry:
-    return Entry(info.get("size") or 0, info["type"] == "directory")
+def _remote_entry(info: dict[str, Any]) -> FolderEntry:
+    return FolderEntry(info.get("size") or 0, info["type"] == "directory")
 
 
 def open_file(location: str, mode: str, **options: str) -> IO[Any]:
@@ -270,7 +270,7 @@ def journal_files(
     for number, match in matches:
         if wanted is None or number in wanted:
             name = match[0]
-            part = (entry(join(folder, name)) or Entry(0, False)) if known is None else known[name]
+            part = (entry(join(folder, name)) or FolderEntry(0, False)) if known is None else known[name]
             found.setdefault((number, match[2]), []).append(
                 (int(match[3] or 0), name, part.size, part.modified)
             )

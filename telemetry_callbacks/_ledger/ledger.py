@@ -40,7 +40,7 @@ class Stop(NamedTuple):
     compute_before: int  # of all those steps
 
 
-class _Row(NamedTuple):
+class _HeldRow(NamedTuple):
     step: int
     stride: int
     batches: int
@@ -65,7 +65,7 @@ class Ledger(Struct):
     _gaps: Counter[tuple[str, int]] = field(default_factory=Counter)  # steps between two stops for a phase
     _shape: tuple[int, int] = (1, 1)  # the latest row's stride and batches
     _steps_by_batches: Counter[int] = field(default_factory=Counter)
-    _head: list[_Row] = []
+    _head: list[_HeldRow] = []
     model: StepModel = field(default_factory=StepModel)
     parts: PartModel = field(default_factory=PartModel)
     _starvation: Starvation = field(default_factory=Starvation)
@@ -284,7 +284,7 @@ class Ledger(Struct):
         waits = [row.waits for row in self._head]
         return max(0, waits[0] - max(waits[1:])) if len(waits) > 1 else 0
 
-    def _warm_up(self, rules: StepRules, rows: list[_Row]) -> int:
+    def _warm_up(self, rules: StepRules, rows: list[_HeldRow]) -> int:
         warm = [row for row in rows if row.step < rules.warm_until]
         return sum(rules.split(row.step, row.stride, row.batches, row.compute)[1] for row in warm)
 
@@ -340,13 +340,13 @@ class Ledger(Struct):
         return stalls
 
 
-def _first_rows(block: Steps, times: list[int], count: int) -> list[_Row]:
+def _first_rows(block: Steps, times: list[int], count: int) -> list[_HeldRow]:
     rows = []
     for index, parts in enumerate(row_math.in_parts(block)[:count]):
         step, compute = block.step + index * block.stride, block.compute[index]
         other = block.other[index] if block.other else 0
         waits = times[index] - compute - other
-        rows.append(_Row(step, block.stride, block.batches, compute - parts, waits, other, parts))
+        rows.append(_HeldRow(step, block.stride, block.batches, compute - parts, waits, other, parts))
     return rows
 
 

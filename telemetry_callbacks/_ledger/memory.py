@@ -20,7 +20,7 @@ _NEARLY_FULL = 0.95
 _SAMPLE_SECONDS = 10
 
 
-class Reading(NamedTuple):
+class MemoryReading(NamedTuple):
     at: int
     used: float  # by all processes
     limit: float
@@ -35,11 +35,11 @@ class Leak(NamedTuple):
     seconds_left: float | None  # from the last reading
 
 
-class _Place(Struct, array_like=True):
+class _MemoryTrends(Struct, array_like=True):
     ours: Trend = field(default_factory=Trend)  # the process tree's bytes, or its tensors', by `at`
-    last: Reading | None = None
-    before_last: Reading | None = None
-    first_used: Reading | None = None  # since the first step
+    last: MemoryReading | None = None
+    before_last: MemoryReading | None = None
+    first_used: MemoryReading | None = None  # since the first step
     checked: float = 0.0  # our bytes when a leak was last looked for
 
 
@@ -50,7 +50,7 @@ class _Conclusion(NamedTuple):
 
 
 class Memory(Struct):
-    _places: dict[tuple[str, str], _Place] = {}  # by host, and device or ""
+    _places: dict[tuple[str, str], _MemoryTrends] = {}  # by host, and device or ""
     _has_alerted: bool = False
     _conclusion: _Conclusion | None = None  # in place of the places
 
@@ -61,9 +61,12 @@ class Memory(Struct):
             key = (sample.host, device)
             if key not in self._places and len(self._places) >= _MAX_PLACES:
                 continue
-            place = self._places.get(key) or self._places.setdefault(key, _Place())
+            place = self._places.get(key) or self._places.setdefault(key, _MemoryTrends())
             if used and percent and used > 0 < percent:
-                place.before_last, place.last = place.last, Reading(sample.at, used, used * 100 / percent)
+                place.before_last, place.last = (
+                    place.last,
+                    MemoryReading(sample.at, used, used * 100 / percent),
+                )
             if ours is None or not is_training:
                 continue
             place.first_used = place.first_used or place.last
@@ -84,7 +87,7 @@ class Memory(Struct):
             return self._conclusion.leaks
         return [leak for key, place in self._places.items() if (leak := _leak(key, place))]
 
-    def last_readings(self, host: str) -> dict[str, Reading]:
+    def last_readings(self, host: str) -> dict[str, MemoryReading]:
         """By device, with "" for the host."""
         return self._last_readings().get(host, {})
 
@@ -102,10 +105,10 @@ class Memory(Struct):
         fullest = max(shares, key=shares.__getitem__, default=None)
         return fullest if fullest is not None and shares[fullest] >= _NEARLY_FULL else None
 
-    def _last_readings(self) -> dict[str, dict[str, Reading]]:
-        by_host: dict[str, dict[str, Reading]] = {}
+    def _last_readings(self) -> dict[str, dict[str, MemoryReading]]:
+        by_host: dict[str, dict[str, MemoryReading]] = {}
         if self._conclusion is not None:
-            by_host = msgpack.decode(self._conclusion.last_readings, type=dict[str, dict[str, Reading]])
+            by_host = msgpack.decode(self._conclusion.last_readings, type=dict[str, dict[str, MemoryReading]])
         for (host, device), place in self._places.items():
             if place.last:
                 by_host.setdefault(host, {})[device] = place.last
@@ -133,7 +136,7 @@ def _readings(sample: System) -> Iterator[tuple[str, float | None, float | None,
         yield label, get("allocated_bytes"), get("memory_bytes"), get("memory_percent")
 
 
-def _leak(key: tuple[str, str], place: _Place) -> Leak | None:
+def _leak(key: tuple[str, str], place: _MemoryTrends) -> Leak | None:
     points = place.ours.points()
     if len(points) < _LEAST_SAMPLES:
         return None

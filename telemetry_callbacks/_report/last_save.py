@@ -14,7 +14,7 @@ from .restart_history import saves_are_unseen
 UNSAVED_WORK = "unsaved_work"  # a finding, and a part of a disruption's cost
 
 
-class LastSave(NamedTuple):
+class RestartPoint(NamedTuple):
     """The checkpoint of `step`. The attempt at index `attempt` made it in `stop`, or resumed from it."""
 
     step: int
@@ -34,7 +34,7 @@ class UnsavedWork(NamedTuple):
         return sum(self.times.values()) / 1e6
 
 
-def last_save(account: Account) -> LastSave | None:
+def last_save(account: Account) -> RestartPoint | None:
     """The last whole save that the run's latest steps build on. None if there is none, or it is unknown."""
     if saves_are_unseen(account):
         return None
@@ -42,11 +42,11 @@ def last_save(account: Account) -> LastSave | None:
     while trained:
         breakdown = account.breakdowns[index := trained.pop()]
         if whole := stop_history.whole_saves(breakdown):
-            return LastSave(whole[-1].steps_done, index, whole[-1])
+            return RestartPoint(whole[-1].steps_done, index, whole[-1])
         if stop_history.saves(breakdown) or not breakdown.attempt.start_step:
             return None  # its good saves are too far back for the ledger to know, or it began afresh
         if not (trained and _goes_on_in_memory(account.breakdowns[trained[-1]], breakdown)):
-            return LastSave(breakdown.attempt.start_step, index)
+            return RestartPoint(breakdown.attempt.start_step, index)
     return None
 
 

@@ -34,7 +34,7 @@ _RANKS_PID = 4
 _COLLECTIVES = "collectives"
 
 
-class _Span(NamedTuple):
+class _AttemptSpan(NamedTuple):
     """An attempt's place, in microseconds from the trace's start."""
 
     source: Source | None
@@ -51,12 +51,12 @@ def write_trace(report: Report, file: BinaryIO) -> None:
     sources = {source.start.token: source for source in run.sources}
     limits = [*(start - origin for _, start in placed[1:]), 2**62]
     spans = [
-        _Span(sources.get(breakdown.attempt.start.token), breakdown, start - origin, limit)
+        _AttemptSpan(sources.get(breakdown.attempt.start.token), breakdown, start - origin, limit)
         for (breakdown, start), limit in zip(placed, limits, strict=True)
     ]
     size = max(span.breakdown.attempt.start.world_size for span in spans)
 
-    writer = _Writer(file, {"run_name": printable(run.name), "start_time": origin / 1e6})
+    writer = _TraceWriter(file, {"run_name": printable(run.name), "start_time": origin / 1e6})
     writer.name("process", _ATTEMPTS, f"Run {printable(run.name)}", 0)
     writer.name("thread", _ATTEMPTS, "Attempts", 0)
     _write_attempts(writer, spans, account.first_number)
@@ -70,7 +70,7 @@ def write_trace(report: Report, file: BinaryIO) -> None:
     writer.close()
 
 
-def _write_attempts(writer: _Writer, spans: list[_Span], first_number: int) -> None:
+def _write_attempts(writer: _TraceWriter, spans: list[_AttemptSpan], first_number: int) -> None:
     for number, (_, breakdown, start, _) in enumerate(spans, first_number):
         writer.slice(_ATTEMPTS, categories.DOWNTIME, start - breakdown.downtime_before, start, {})
         attempt = breakdown.attempt
@@ -85,7 +85,7 @@ def _write_attempts(writer: _Writer, spans: list[_Span], first_number: int) -> N
         writer.slice(_ATTEMPTS, name, start, start + breakdown.length, known)
 
 
-def _write_job(writer: _Writer, spans: list[_Span], track: _Track) -> None:
+def _write_job(writer: _TraceWriter, spans: list[_AttemptSpan], track: _Track) -> None:
     grain = _grain(spans, JOB_STEPS)
     loss_pause = _grain(spans, _LOSS_POINTS)
     for span in spans:
@@ -93,7 +93,7 @@ def _write_job(writer: _Writer, spans: list[_Span], track: _Track) -> None:
             _JobRows(writer, track, span, grain, loss_pause).read(span.source)
 
 
-def _write_ranks(writer: _Writer, spans: list[_Span], folder: str | None, size: int) -> None:
+def _write_ranks(writer: _TraceWriter, spans: list[_AttemptSpan], folder: str | None, size: int) -> None:
     grain = _grain(spans, max(_LEAST_STEPS_FOR_A_RANK, RANK_STEPS // size))
     ranks = [0] if folder is None else [rank for rank in runs.ranks_in(folder) if rank < size]
     for rank in ranks:
@@ -128,7 +128,7 @@ def _first_row_length(source: Source) -> int | None:
     return row_math.row_lengths(first)[0] if first is not None and first.at == 0 else None
 
 
-def _grain(spans: list[_Span], budget: int) -> int:
+def _grain(spans: list[_AttemptSpan], budget: int) -> int:
     """The time that merged steps fill, or 0 if every step can stand alone."""
     if sum(span.breakdown.ledger.rows for span in spans) <= budget:
         return 0
@@ -139,17 +139,17 @@ def _rank_track(rank: int) -> _Track:
     return _RANKS_PID, _RANKS_PID + 1 + rank
 
 
-def _rank_name(spans: list[_Span], rank: int) -> str:
+def _rank_name(spans: list[_AttemptSpan], rank: int) -> str:
     attempt = spans[-1].breakdown.attempt
     hosts = attempt.measurements.roster.hosts or [attempt.start.host]
     host = printable(hosts[rank]) if rank < len(hosts) else ""
     return f"Rank {rank} ({host})" if host else f"Rank {rank}"
 
 
-class _Rows(Listener):
+class _TrackRows(Listener):
     """One attempt on one track. Rows shorter than the grain are merged until they fill it."""
 
-    def __init__(self, writer: _Writer, track: _Track, span: _Span, grain: int) -> None:
+    def __init__(self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int) -> None:
         self._writer, self._track, self._span, self._grain = writer, track, span, grain
         self._rules = span.breakdown.rules
         self._position = self._merged_since = span.start
@@ -216,8 +216,10 @@ class _Rows(Listener):
         self._writer.slice(self._track, name, first, last, args)
 
 
-class _JobRows(_Rows):
-    def __init__(self, writer: _Writer, track: _Track, span: _Span, grain: int, loss_pause: int) -> None:
+class _JobRows(_TrackRows):
+    def __init__(
+        self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int, loss_pause: int
+    ) -> None:
         super().__init__(writer, track, span, grain)
         self._loss_pause, self._loss_due = loss_pause, 0
 
@@ -234,11 +236,11 @@ class _JobRows(_Rows):
             self._writer.event("i", _ATTEMPTS, printable(record.name), ts=at, s="p", args=args)
 
 
-class _RankRows(_Rows):
+class _RankRows(_TrackRows):
     """`first_row` is the length of rank zero's."""
 
     def __init__(
-        self, writer: _Writer, track: _Track, span: _Span, grain: int, first_row: int | None
+        self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int, first_row: int | None
     ) -> None:
         super().__init__(writer, track, span, grain)
         self._position = self._merged_since = span.start + span.breakdown.attempt.lead
@@ -259,7 +261,7 @@ class _RankRows(_Rows):
         return _COLLECTIVES if category == categories.STRAGGLER_WAIT else super()._label(category)
 
 
-class _Writer:
+class _TraceWriter:
     def __init__(self, file: BinaryIO, facts: Mapping[str, Any]) -> None:
         self._file, self._encode = file, msgspec.json.Encoder().encode
         self._separator = b"\n"

@@ -28,7 +28,7 @@ _WRITE_ONCE_PAUSE_SECONDS = 10.0  # each write leaves a file
 
 
 @dataclass
-class Place:
+class RunFolder:
     name: str
     run_dir: str
     is_branch: bool = False  # of the run that its checkpoint came from, whose totals are not its own
@@ -42,7 +42,7 @@ class Journal:
     ) -> None:
         """`on_folder` is called on this thread with each run folder that is chosen, before it is read."""
         self._on_folder = on_folder
-        self.place: Place | None = None
+        self.place: RunFolder | None = None
         self.confirmed = False  # the place is final
         self.previous: Outline | None = None  # for rank zero, the folder's last attempt before this one
         self.dropped = 0
@@ -186,7 +186,7 @@ class Journal:
         with self._guard.outside("Reading the log folder"):
             branch = as_branch(identity, self._log_dir)
             name = choose_name(branch or identity, self._log_dir, start)
-        self.place = place = Place(name, storage.join(self._log_dir, name), branch is not None)
+        self.place = place = RunFolder(name, storage.join(self._log_dir, name), branch is not None)
         with self._guard.outside("Moving the stages before the fit into its folder"):
             self._on_folder(place.run_dir)
         with self._guard.outside("Reading the run's earlier attempts"):
@@ -235,7 +235,7 @@ class Journal:
         self._writer = self.place = None
         self._unwritten.clear()
 
-    def _find_rival(self, place: Place, last: Outline | None) -> str:
+    def _find_rival(self, place: RunFolder, last: Outline | None) -> str:
         self._suspect = None
         if last is None or last.ending is not None:
             return ""
@@ -257,7 +257,7 @@ class Journal:
             if any(file.token == before.token and file.size > before.size for file in files):
                 self._warn_of_rival(self.place)
 
-    def _warn_of_rival(self, place: Place) -> None:
+    def _warn_of_rival(self, place: RunFolder) -> None:
         self._guard.warn(
             "rival",
             f"Name clash: another job is running as {place.name!r}. Each keeps its own journal; give "

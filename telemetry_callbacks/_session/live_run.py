@@ -30,7 +30,7 @@ from .._report.stages import stage_totals
 from ..sinks import Record, TensorBoardSink, _details
 from . import summariser
 from .history import History, HistoryReader
-from .journal import Journal, Place
+from .journal import Journal, RunFolder
 from .messages import Close, Launch
 from .options import Options
 from .page import mark_out_of_date, read_page, write_page
@@ -187,7 +187,7 @@ class LiveRun:
     def _open(self) -> None:
         identity, reader = self._launch.identity, self._reader
         name = identity.likely_name
-        place = self._journal.place or Place(
+        place = self._journal.place or RunFolder(
             name, storage.join(storage.absolute(self._options.log_dir), name)
         )
         self._history, number = reader.history, reader.run_number

@@ -20,16 +20,16 @@ from ..sinks._registry import FrameworkLoggers, make_sinks
 
 
 @dataclass
-class Outcome:
+class ReplayOutcome:
     dropped: Counter[str] = field(default_factory=Counter)
     failed: set[str] = field(default_factory=set)
 
 
-def replay(run: Run, sinks: Sequence[Sink | str]) -> Outcome:
+def replay(run: Run, sinks: Sequence[Sink | str]) -> ReplayOutcome:
     """Each attempt opens and closes the sinks, as it did when it ran. This waits for them."""
     report = report_on(run)
     breakdowns = report._account.breakdowns
-    guard, outcome = Guard(), Outcome()
+    guard, outcome = Guard(), ReplayOutcome()
     for index, source in enumerate(run.sources):
         dispatcher = Dispatcher(make_sinks(sinks, FrameworkLoggers(), guard), guard, lossless=True)
         earlier = breakdowns[:index]

@@ -13,7 +13,7 @@ from .._core.records import FIT, StageTotals, Start
 from .._journal import storage
 from .._journal.stage_folders import STAGES_FOLDER, move_attempt, stage_folder
 from . import naming
-from .journal import Place
+from .journal import RunFolder
 from .options import Options
 
 _MOST_TAKEN_IN = 100
@@ -81,7 +81,7 @@ class StageLink:
                 move_attempt(ended.run_dir, target, ended.rank, ended.token)
                 ended.run_dir = target
 
-    def end(self, place: Place | None, start: Start, seconds: float, totals: StageTotals | None) -> None:
+    def end(self, place: RunFolder | None, start: Start, seconds: float, totals: StageTotals | None) -> None:
         """Once the attempt has closed, `seconds` after the framework was called."""
         ended = None
         if place is not None:

@@ -218,7 +218,7 @@ class Telemetry:
         training = self._training
         if training is None or training.progress.closed:
             return _NOTHING
-        return _Phase(training, UserPhase(name, bool(productive)))
+        return _PhaseBlock(training, UserPhase(name, bool(productive)))
 
     @guarded
     def record_completions(self, lengths: Iterable[int]) -> None:
@@ -353,7 +353,7 @@ class _Step:
             self._loop.end_step(kind is None)
 
 
-class _Phase:
+class _PhaseBlock:
     def __init__(self, training: Training, phase: UserPhase) -> None:
         self._training, self._phase = training, phase
 

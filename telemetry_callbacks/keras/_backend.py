@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from .._training import FETCH, BatchCounts, Frame, Instrumentation, Training
-from ._learning import Learning
+from ._learning import KerasLearning
 from ._steps import TrainingSteps
 
 StepFunction = Callable[..., Any]
@@ -28,7 +28,7 @@ class Backend:
     fetches_after_batch_begin = False  # in `predict`, between that hook and the step function
 
     def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
-        self.learning = Learning(tools, model, self)
+        self.learning = KerasLearning(tools, model, self)
         self.steps = TrainingSteps(training, self.learning)
         self._training, self._model, self._guard = training, model, tools.guard
         self._tools = tools

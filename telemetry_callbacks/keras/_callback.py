@@ -11,7 +11,7 @@ from .._core.guard import guarded
 from .._training import FitCall, FitStart
 from .._training.telemetry import Telemetry, open_training
 from . import _internals
-from ._fit import Fit
+from ._fit import KerasFit
 from ._settings import backup_folder, checkpoint_folder
 from ._stage import KerasStage
 
@@ -35,7 +35,7 @@ class TelemetryCallback(Telemetry, _Callback):
 
     params: dict[str, Any] | None
     _starts_itself = False
-    _fit: Fit | None = None
+    _fit: KerasFit | None = None
     _stage: KerasStage | None = None
     # Keras's `self.model` writes all of JAX's state back to the variables whenever it is read.
     _model: Any
@@ -134,4 +134,4 @@ class TelemetryCallback(Telemetry, _Callback):
             find_abandonment=fit_call.find_abandonment,
         )
         if model is not None and (opened := open_training(self, opening, call.callbacks)):
-            self._fit = Fit(*opened, model, call, fit_call)
+            self._fit = KerasFit(*opened, model, call, fit_call)

@@ -14,7 +14,7 @@ from .._training import FitCall, Frame, Instrumentation, Job, Training, around
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend
-from ._preemption import Stops
+from ._preemption import KerasStops
 from ._settings import describe_job, parameter_count, precision_of, weights_key
 from ._tensorflow import TensorFlowBackend
 from ._torch import TorchBackend
@@ -46,7 +46,7 @@ def make_backend(training: Training, tools: Instrumentation, model: Any) -> Back
     return _BACKENDS.get(sys.modules["keras"].config.backend(), Backend)(training, tools, model)
 
 
-class Fit:
+class KerasFit:
     """One call of `fit`. Keras calls no hook after an exception, so what `fit` calls is wrapped."""
 
     def __init__(
@@ -67,14 +67,14 @@ class Fit:
         self._first_batch = self._uncounted = 0  # the latter by the optimizer
         self._evaluation: Frame | None = None
         self._validation_iterator: Any = None
-        self._stops: Stops | None = None
+        self._stops: KerasStops | None = None
         with self._guard("Tapping Keras"):
             wrap = tools.patches.wrap
             self.follows_callbacks = wrap(
                 call.callback_list, "on_train_end", self._ending_after, _LATE_ENDING
             )
             if tools.options.save_on_preemption is not None and call.callback_list is not None:
-                self._stops = Stops(training, tools, model, call, self.begin)
+                self._stops = KerasStops(training, tools, model, call, self.begin)
             for hook in _internals.HOOKS:
                 wrap(call.callback_list, hook, self._ending_on_error, _LATE_ENDING)
             _internals.time_callbacks(tools, call.callbacks)
@@ -170,7 +170,7 @@ class Fit:
         counted = int(counter.numpy()) if may_skip else batches - self._uncounted
         _last_counts[self._model] = _Counts(epoch + 1, batches, counted)
 
-    def _time_fetches(self, iterator: Any, stops: Stops | None = None) -> None:
+    def _time_fetches(self, iterator: Any, stops: KerasStops | None = None) -> None:
         def wrapper(advance: Callable[[], Any]) -> Callable[..., Any]:
             timed = functools.partial(self._tools.fetch, advance) if self._backend.sees_input else advance
             return self._ending_unless_data_ended(stops.fetching(timed) if stops else timed)

@@ -28,7 +28,7 @@ class Variables(Protocol):
         """Keeps this thread's operations out of the accelerator's queue."""
 
 
-class Learning:
+class KerasLearning:
     """Keras logs the loss as a mean over the epoch so far. A window's is the growth of that mean's sums."""
 
     def __init__(self, tools: Instrumentation, model: Any, variables: Variables) -> None:

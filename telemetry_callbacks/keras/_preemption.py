@@ -22,7 +22,7 @@ _OWED_MEMBER = "telemetry_callbacks_owed.json"  # in the archive: the epoch whos
 _UNHEARD = _internals.changed("a notice may wait for a step's end, or save nothing")
 
 
-class Stops:
+class KerasStops:
     """Tells `Training` where the fit is, writes the checkpoint, and does what a resumed epoch still owes.
 
     `begin_fit` takes the fit's first epoch and its parameters, where work precedes that epoch's hooks.

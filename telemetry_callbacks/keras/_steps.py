@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._training import BatchCounts, BatchResult, Frame, Training
-from ._learning import Learning
+from ._learning import KerasLearning
 
 
 class TrainingSteps:
-    def __init__(self, training: Training, learning: Learning) -> None:
+    def __init__(self, training: Training, learning: KerasLearning) -> None:
         self.batches = 0  # over the whole run
         self.passes = 0
         self.has_run = False

@@ -14,7 +14,7 @@ from .._core.guard import guarded
 from .._training import BACKWARD, OPTIMIZER, TRANSFER, FitStart, World
 from .._training.telemetry import Telemetry, open_training
 from . import _internals
-from ._fit import Fit
+from ._fit import LightningFit
 from ._spawning import teach_spawning_parents
 from ._stage import LightningStage
 
@@ -45,7 +45,7 @@ class TelemetryCallback(Telemetry, _Callback):
     """Add to `Trainer(callbacks=[...])`. It takes the options of `Telemetry`."""
 
     _starts_itself = False
-    _fit: Fit | None = None
+    _fit: LightningFit | None = None
     _stage: LightningStage | None = None
     _called_ns: int | None = None
     _tuned_ns = 0  # by the Tuner's calls since the last fit
@@ -93,7 +93,7 @@ class TelemetryCallback(Telemetry, _Callback):
         )
         if opened := open_training(self, opening, trainer.callbacks):
             training, tools = opened
-            self._fit = Fit(training, tools, trainer, pl_module)
+            self._fit = LightningFit(training, tools, trainer, pl_module)
             _internals.on_error_in_child(tools, trainer, training.close)
 
     def _open_stage(self, trainer: Any, stage: str) -> None:

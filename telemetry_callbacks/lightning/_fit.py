@@ -10,27 +10,27 @@ from .._core.categories import EVALUATION
 from .._training import TRANSFER, Frame, FrameworkLoggers, Instrumentation, Job, TorchNorms, Training
 from . import _internals
 from ._batches import Batches
-from ._learning import Learning
-from ._preemption import Stops
+from ._learning import LightningLearning
+from ._preemption import LightningStops
 from ._profiler import Calls, nothing, tap_profiler
 from ._settings import describe_job, precision_of
 from ._tuning import time_searches
 
 
-class Fit:
+class LightningFit:
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any, module: Any) -> None:
         self.training, self.tools = training, tools
         self.started = False
         self.error: BaseException | None = None
         self._trainer, self._module = trainer, module
         self._logged = _internals.LoggedScalars(trainer, tools.guard)
-        self.learning = Learning(training.progress, tools, trainer, module)
+        self.learning = LightningLearning(training.progress, tools, trainer, module)
         self.batches = Batches(training, tools, trainer, module, self._logged)
         self._evaluation: Frame | None = None
-        self._stops: Stops | None = None
+        self._stops: LightningStops | None = None
         with tools.guard("Tapping Lightning"):
             if tools.options.save_on_preemption is not None:
-                self._stops = Stops(training, tools, trainer)
+                self._stops = LightningStops(training, tools, trainer)
             self._tap_profiler()
             _internals.time_checkpoints(tools, trainer)
             _internals.time_loader_set_up(training, tools, trainer)

@@ -13,7 +13,7 @@ from . import _internals
 _HIDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 
 
-class Learning:
+class LightningLearning:
     """With several optimizers, the figures are the first one's."""
 
     def __init__(self, progress: Progress, tools: Instrumentation, trainer: Any, module: Any) -> None:

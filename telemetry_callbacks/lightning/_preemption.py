@@ -17,7 +17,7 @@ from ._resuming import BATCH_PROGRESS, OWED_KEY, VALIDATION_PROGRESS, Resuming
 _UNHEARD = changed("a notice may wait for a step's end, or save nothing")
 
 
-class Stops:
+class LightningStops:
     """Tells `Training` where the fit is, and writes the checkpoint. Make it in the fit's first hook."""
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._core.extras import require
-from .._interop.google_client import Entry
+from .._interop.google_client import LogEntry
 from .._interop.google_names import goodput_log
 from .._interop.google_writer import GoodputWriter
 from ._base import Record, RunInfo
@@ -19,7 +19,7 @@ _KINDS = frozenset({"metrics", "epoch", "goodput", "system", "event", "summary"}
 _GOODPUT_ENTRY_BYTES = 1000  # at most, with long names
 
 
-class _Connection(NamedTuple):
+class _LoggingConnection(NamedTuple):
     run: RunInfo
     log: LogConnection
     goodput: GoodputWriter
@@ -39,7 +39,7 @@ class CloudLoggingSink(GoogleSink):
     _private_kinds_wanted = frozenset({TIMELINE, ENDING})
     _service = "Cloud Logging"
     _role = "roles/logging.logWriter"
-    _connection: _Connection
+    _connection: _LoggingConnection
 
     def __init__(self, *, project: str | None = None, client: Any = None, resource: Any = None) -> None:
         require("google.cloud.logging_v2", "CloudLoggingSink", "gcp")
@@ -50,12 +50,14 @@ class CloudLoggingSink(GoogleSink):
 
     def open(self, run: RunInfo) -> None:
         log = LogConnection(run, self._client, self._project, self._resource)
-        self._connection = _Connection(run, log, GoodputWriter(run.name, run.start_step, run.start_time))
+        self._connection = _LoggingConnection(
+            run, log, GoodputWriter(run.name, run.start_step, run.start_time)
+        )
 
     def _prepare(self, delivery: Delivery) -> None:
         run, log, _ = self._connection
-        goodput: list[tuple[Entry, int, int]] = []
-        own: list[tuple[Entry, int, int]] = []
+        goodput: list[tuple[LogEntry, int, int]] = []
+        own: list[tuple[LogEntry, int, int]] = []
         for index, record in enumerate(delivery.records):
             if record.kind in self._private_kinds_wanted:
                 goodput += [(entry, index, _GOODPUT_ENTRY_BYTES) for entry in self._goodput_entries(record)]
@@ -64,12 +66,12 @@ class CloudLoggingSink(GoogleSink):
         log.queue(delivery, goodput_log(run.name), goodput)
         log.queue(delivery, f"telemetry_{run.name}", own)
 
-    def _goodput_entries(self, record: Record) -> Iterator[Entry]:
+    def _goodput_entries(self, record: Record) -> Iterator[LogEntry]:
         _, log, writer = self._connection
         prefix = log.attempt_key + "-"
         if record.kind == ENDING:
             for key, payload in writer.ending(record.values["detail"], record.time):
-                yield Entry(prefix + key, utc(record.time), "INFO", payload)
+                yield LogEntry(prefix + key, utc(record.time), "INFO", payload)
             return
         for step, stride, pieces in record.values["detail"]:
             # The row's end, not the record's time: how rows fall into records may differ in `sync`.
@@ -77,15 +79,18 @@ class CloudLoggingSink(GoogleSink):
             for key, payload in writer.row(step, stride, pieces):
                 # The start goes out with whichever row arrives first, so it takes its own time.
                 own_stamp = utc(payload["job_start_time"]) if "job_start_time" in payload else stamp
-                yield Entry(prefix + key, own_stamp, "INFO", payload)  # Google reads no other severity
+                yield LogEntry(prefix + key, own_stamp, "INFO", payload)  # Google reads no other severity
 
-    def _own_entries(self, record: Record) -> Iterator[tuple[Entry, int]]:
+    def _own_entries(self, record: Record) -> Iterator[tuple[LogEntry, int]]:
         run, log, _ = self._connection
         head = {"run_name": run.name, "attempt": run.attempt, "kind": record.kind, "step": record.step}
         head = plain({**record.labels, **head})
         record_id, severity = log.record_id(record), "WARNING" if record.kind == "event" else "INFO"
         for part, (values, size) in enumerate(split(plain(record.values))):
-            yield Entry(f"{record_id}-{part}", utc(record.time), severity, {**head, "values": values}), size
+            yield (
+                LogEntry(f"{record_id}-{part}", utc(record.time), severity, {**head, "values": values}),
+                size,
+            )
 
 
 def _resource_fields(resource: Any) -> dict[str, Any]:

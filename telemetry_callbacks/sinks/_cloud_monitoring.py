@@ -26,7 +26,7 @@ _CUMULATIVE = {"window_type": "cumulative"}
 
 
 @dataclass
-class _Connection:
+class _MonitoringConnection:
     client: Any
     project: str
     resource: dict[str, Any]
@@ -52,7 +52,7 @@ class CloudMonitoringSink(GoogleSink):
     _modules_to_preload = ("google.cloud.monitoring_v3", *GoogleSink._modules_to_preload[1:])
     _service = "Cloud Monitoring"
     _role = "roles/monitoring.metricWriter"
-    _connection: _Connection
+    _connection: _MonitoringConnection
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class CloudMonitoringSink(GoogleSink):
         if self._cluster_name:
             labels["cluster_name"] = self._cluster_name
         resource = {"type": "compute.googleapis.com/Workload", "labels": place}
-        self._connection = _Connection(client, project, resource, labels)
+        self._connection = _MonitoringConnection(client, project, resource, labels)
         if run.attempt > 1:
             # The last attempt's final point may lie that far ahead of its end.
             self._connection.last_point = round(run.start_time * 1e6) + _SPACING_MICROS

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._core.errors import InputError
 from .._interop import google_client
-from .._interop.google_client import Entry
+from .._interop.google_client import LogEntry
 from .._interop.google_names import log_path
 from ._base import Record, RunInfo, SetupError
 from ._google_delivery import Delivery, Request
@@ -38,7 +38,7 @@ class LogConnection:
         identity = _digest(record.kind, record.step, sorted(record.labels.items()), content)
         return f"{self.attempt_key}-{round(record.time * 1e6)}-{identity}"
 
-    def queue(self, delivery: Delivery, log: str, entries: Sequence[tuple[Entry, int, int]]) -> None:
+    def queue(self, delivery: Delivery, log: str, entries: Sequence[tuple[LogEntry, int, int]]) -> None:
         """Add requests for (entry, its record's index, its rough size)."""
         path = log_path(self.project, log)
         first = size = 0

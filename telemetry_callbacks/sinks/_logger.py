@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._base import Record, RunInfo, Sink
-from ._scalars import Scalars, stage_prefix
+from ._scalars import ScalarNamer, stage_prefix
 
 
 class LoggerSink(Sink):
@@ -16,10 +16,10 @@ class LoggerSink(Sink):
 
     def __init__(self, logger: Any = None, logged: Callable[[str], bool] | None = None) -> None:
         self._logger, self._logged = logger, logged
-        self._scalars, self._prefix = Scalars(""), ""
+        self._scalars, self._prefix = ScalarNamer(""), ""
 
     def open(self, run: RunInfo) -> None:
-        self._scalars, self._prefix = Scalars(run.host), stage_prefix(run)
+        self._scalars, self._prefix = ScalarNamer(run.host), stage_prefix(run)
 
     def write(self, records: Sequence[Record]) -> None:
         # One call a step, because a call may be a round trip that training waits for.

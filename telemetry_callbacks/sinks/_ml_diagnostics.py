@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from .._core import metrics as m
 from .._core.extras import require
-from .._interop.google_client import Entry
+from .._interop.google_client import LogEntry
 from .._interop.google_names import encodable
 from ._base import Record, RunInfo, SetupError
 from ._google_delivery import Delivery, GoogleSink, check_client, check_text
@@ -54,7 +54,7 @@ class _Target(NamedTuple):
     samples_hardware: bool = False  # the SDK already does
 
 
-class _Connection(NamedTuple):
+class _DiagnosticsConnection(NamedTuple):
     target: _Target
     log: LogConnection
 
@@ -75,7 +75,7 @@ class MLDiagnosticsSink(GoogleSink):
 
     _service = "ML Diagnostics"
     _role = "roles/logging.logWriter"
-    _connection: _Connection
+    _connection: _DiagnosticsConnection
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class MLDiagnosticsSink(GoogleSink):
     def open(self, run: RunInfo) -> None:
         target = self._target or self._find_target()
         log = LogConnection(run, self._client, self._project or target.project)
-        self._connection = _Connection(target, log)
+        self._connection = _DiagnosticsConnection(target, log)
 
     def _find_target(self) -> _Target:
         if name := os.environ.get(RUN_VARIABLE):
@@ -123,7 +123,7 @@ class MLDiagnosticsSink(GoogleSink):
     def _prepare(self, delivery: Delivery) -> None:
         target, log = self._connection
         place = {"project_id": log.project, "location": target.region, "node_id": target.run_id}
-        entries: list[tuple[Entry, int, int]] = []
+        entries: list[tuple[LogEntry, int, int]] = []
         for index, record in enumerate(delivery.records):
             if record.kind in ("metrics", "epoch", "goodput"):
                 points = _training_points(record)
@@ -135,7 +135,7 @@ class MLDiagnosticsSink(GoogleSink):
             for part, (name, payload) in enumerate(points):
                 if all(value is not None and math.isfinite(value) for value in payload["values"]):
                     resource = {"type": "generic_node", "labels": {**place, "namespace": name}}
-                    entry = Entry(f"{record_id}-{part}", stamp, "INFO", payload, resource)
+                    entry = LogEntry(f"{record_id}-{part}", stamp, "INFO", payload, resource)
                     entries.append((entry, index, _ENTRY_BYTES))
                 else:
                     delivery.lose([index], f"ML Diagnostics takes finite numbers only; {name} was not one.")

@@ -15,8 +15,8 @@ from .._core.extras import require
 from .._core.text import printable, well_formed
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._details import PAGE
-from ._mlflow_run import MLflowRun, Refused, run_of_job, sorting_errors, start_run
-from ._scalars import KINDS, Scalars, stage_prefix, summary_figures
+from ._mlflow_run import MLflowRun, RefusedRequest, run_of_job, sorting_errors, start_run
+from ._scalars import KINDS, ScalarNamer, stage_prefix, summary_figures
 
 # The client does much of its work in Python, which holds up training, so requests are few.
 SEND_EVERY_SECONDS = 10.0
@@ -132,7 +132,7 @@ class _Upload:
     ) -> None:
         self.due: float | None = None  # by `time.monotonic`, while something waits
         self._client, self._run_id, self._logged, self._is_ours = client, run_id, logged, ours
-        self._scalars, self._prefix = Scalars(info.host), stage_prefix(info)
+        self._scalars, self._prefix = ScalarNamer(info.host), stage_prefix(info)
         self._metrics: list[tuple[str, float, int, int]] = []
         self._tags: dict[str, str] = {}
         self._files: dict[str, Callable[[], str | None]] = {}
@@ -170,7 +170,7 @@ class _Upload:
                             self._run_id, well_formed(text), f"telemetry/{self._prefix}{name}"
                         )
                     del self._files[name]
-        except Refused as error:
+        except RefusedRequest as error:
             raise PartlyDropped(self.give_up(), f"MLflow refused a request ({error}).") from None
         self._records, self.due = 0, None
 

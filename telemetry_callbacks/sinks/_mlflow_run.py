@@ -25,7 +25,7 @@ class MLflowRun:
     tracking_uri: str | None = None
 
 
-class Refused(Exception):
+class RefusedRequest(Exception):
     """The server has refused one request, and would refuse it again."""
 
 
@@ -74,4 +74,4 @@ def sorting_errors() -> Iterator[None]:
                 f"The mlflow sink is off ({code}). Check MLFLOW_TRACKING_URI, its credentials, and that the "
                 "run exists there."
             ) from None
-        raise Refused(code) from None
+        raise RefusedRequest(code) from None

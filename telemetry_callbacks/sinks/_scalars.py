@@ -54,7 +54,7 @@ def timer_names(values: Mapping[str, float]) -> list[str]:
     return [match[1] for key in values if (match := _TIMER.fullmatch(key))]
 
 
-class Scalars:
+class ScalarNamer:
     """Keeps hosts apart with a number of series that does not grow with the cluster.
 
     Rank zero's host keeps its keys. The first few others go under `system/hosts/<host>/`. Each sample of

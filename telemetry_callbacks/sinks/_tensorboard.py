@@ -14,7 +14,7 @@ from .._core.text import printable
 from .._journal import storage
 from ._base import Record, RunInfo, Sink
 from ._files import GrowingFile, checked_path, path_for_stage, preload_store, retryable
-from ._scalars import Scalars, timer_names
+from ._scalars import ScalarNamer, timer_names
 
 PART_BYTES = 500_000  # on an object store, where each upload sends the whole file
 _MOST_CHARTS = 200
@@ -64,7 +64,7 @@ class _EventFiles:
         from tensorboard.compat.proto import event_pb2
 
         self._event = event_pb2.Event
-        self._scalars = Scalars(run.host)
+        self._scalars = ScalarNamer(run.host)
         self._timers: list[str] = []
         self._start_step = run.start_step
         self._latest_steps: dict[str, int] = {}  # by tag, for samples of hardware and goodput

@@ -16,7 +16,7 @@ from .._core.text import printable
 from ._alerts import AlertFilter, slack_text
 from ._base import PartlyDropped, Record, RunInfo, Sink
 from ._files import checked_path
-from ._scalars import Scalars, numbers, stage_prefix, summary_figures
+from ._scalars import ScalarNamer, numbers, stage_prefix, summary_figures
 from ._wandb_run import is_finished, run_of_logger, share, start_run, writes_trainer_step
 
 AXIS = "telemetry/step"
@@ -98,8 +98,8 @@ class WandbSink(Sink):
         self._trainer = WandbContext()
         self._may_start = True
         self._guard: Guard | None = None
-        self._rows: _Rows | None = None
-        self._scalars, self._prefix = Scalars(""), ""
+        self._rows: _HistoryRows | None = None
+        self._scalars, self._prefix = ScalarNamer(""), ""
         self._waiting: deque[tuple[Record, dict[str, float]]] = deque(maxlen=_MOST_WAITING)
         self._alerts: AlertFilter | None = None
         self._empty_write_due = None
@@ -116,11 +116,13 @@ class WandbSink(Sink):
         self._trainer, self._guard, self._may_start = context, guard, may_start
 
     def open(self, run: RunInfo) -> None:
-        self._rows, self._scalars, self._prefix = None, Scalars(run.host), stage_prefix(run)
+        self._rows, self._scalars, self._prefix = None, ScalarNamer(run.host), stage_prefix(run)
         self._waiting.clear()
         self._alerts = AlertFilter(run) if self._wants_alerts else None
         if self._join() is None and self._may_start and self._trainer.logger is None:
-            self._rows = _Rows(start_run(run, self._options), WandbContext(), None, commit=True, ours=True)
+            self._rows = _HistoryRows(
+                start_run(run, self._options), WandbContext(), None, commit=True, ours=True
+            )
             self._sdk_added_exit_hook = True
 
     def write(self, records: Sequence[Record]) -> None:
@@ -168,7 +170,7 @@ class WandbSink(Sink):
         if rows is not None and rows.ours and not is_finished(rows.run):
             rows.run.finish(exit_code=0 if rows.status in ("completed", "running") else 1)
 
-    def _join(self) -> _Rows | None:
+    def _join(self) -> _HistoryRows | None:
         """Take up the user's run, if it has started. This imports nothing and starts nothing."""
         trainer = self._trainer
         run = run_of_logger(trainer.logger)
@@ -178,14 +180,14 @@ class WandbSink(Sink):
         if run is not None and not is_finished(run):
             if self._rows is not None:
                 self._rows.shared.let_go()
-            self._rows = _Rows(
+            self._rows = _HistoryRows(
                 run, trainer, self._guard, commit=self._commit, ours=False, prefix=self._prefix
             )
             self._sdk_added_exit_hook = True
         return self._rows
 
 
-class _Rows:
+class _HistoryRows:
     """Turns records into rows with an axis of their own, since W&B's counter cannot go back at a restart."""
 
     def __init__(

@@ -9,7 +9,7 @@ from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
-from ._fit import Fit
+from ._fit import TrainerFit
 from ._stage import TrainerStage
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class TelemetryCallback(Telemetry, _Callback):
     """Add to `Trainer(callbacks=[...])`. It takes the options of `Telemetry`."""
 
     _starts_itself = False
-    _fit: Fit | None = None
+    _fit: TrainerFit | None = None
     _stage: TrainerStage | None = None
     _is_attached = False
 
@@ -75,7 +75,7 @@ class TelemetryCallback(Telemetry, _Callback):
         if (fit := self._fit_of(state)) is not None:
             fit.send_logged(logs or {})
 
-    def _fit_of(self, state: Any) -> Fit | None:
+    def _fit_of(self, state: Any) -> TrainerFit | None:
         """Another trainer may share this callback, and evaluate in the midst of the fit."""
         fit = self._fit
         return fit if fit is not None and fit.trainer.state is state else None
@@ -126,7 +126,7 @@ class TelemetryCallback(Telemetry, _Callback):
         return None
 
     @guarded
-    def _open(self, trainer: Any) -> Fit | None:
+    def _open(self, trainer: Any) -> TrainerFit | None:
         """The fit of this trainer's present call of `train`, if this callback is to record it."""
         if self._fit is not None and (error := self._find_abandonment()) is not None:
             self._fit.training.close(error)
@@ -141,7 +141,9 @@ class TelemetryCallback(Telemetry, _Callback):
             "transformers", world, checkpoint_folder=args.output_dir, find_abandonment=self._find_abandonment
         )
         if opened := open_training(self, start, callbacks):
-            self._fit = Fit(*opened, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state)
+            self._fit = TrainerFit(
+                *opened, trainer, FitCall(frame), self._begin, self._end_fit, self._store_state
+            )
         return self._fit
 
     @guarded

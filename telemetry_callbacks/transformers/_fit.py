@@ -19,10 +19,10 @@ from .._training import (
     Training,
     around,
 )
-from ._preemption import Stops
+from ._preemption import TrainerStops
 from ._saves import SaveChores
 from ._settings import describe_job, precision_of, sequence_shards
-from ._steps import Steps
+from ._steps import TrainerSteps
 
 _RESTORES = ("_load_optimizer_and_scheduler", "_load_rng_state")
 # Each of these has a metric of ours already, or sums up the whole fit.
@@ -42,7 +42,7 @@ def callback_kind(callback: object) -> str | None:
     return "logger" if type(callback).__module__.startswith("transformers.integrations") else "callback"
 
 
-class Fit:
+class TrainerFit:
     def __init__(
         self,
         training: Training,
@@ -54,12 +54,12 @@ class Fit:
         store_state: Callable[[Any], None],
     ) -> None:
         self.training, self.tools, self.trainer, self.call = training, tools, trainer, call
-        self._end, self._guard, self._steps = end, tools.guard, Steps(training, tools, trainer)
+        self._end, self._guard, self._steps = end, tools.guard, TrainerSteps(training, tools, trainer)
         self._wrap, handler = self._steps.wrap, trainer.callback_handler
         self._ending: BaseException | None = None
         self._evaluation_fetch: Frame | None = None
         self._epoch = self._first_step = 0
-        self._stops: Stops | None = None
+        self._stops: TrainerStops | None = None
         with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
@@ -70,7 +70,7 @@ class Fit:
             ending = around(after=lambda: chores.after_last_push(lambda: end(self._ending)))
             self._wrap(handler, "on_train_end", ending, "the end is unseen")
             if tools.options.save_on_preemption is not None:
-                self._stops = Stops(training, tools, trainer)
+                self._stops = TrainerStops(training, tools, trainer)
 
     def begin(self) -> None:
         """Describe the job and tap its steps. `auto_find_batch_size` calls it again for a smaller batch."""

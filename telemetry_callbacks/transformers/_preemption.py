@@ -66,7 +66,7 @@ def _users_handler(handler: Any) -> Any:
     return getattr(getattr(handler, "__self__", None), "_original_sigterm_handler", handler)
 
 
-class Stops:
+class TrainerStops:
     """Tells `Training` where the fit is, writes the checkpoint, and does what a resumed step still owes."""
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:

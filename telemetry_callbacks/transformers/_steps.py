@@ -31,7 +31,7 @@ from ._settings import formula_for
 _Call = Callable[..., Any]
 
 
-class Steps:
+class TrainerSteps:
     """A batch lasts from `training_step` until the callbacks are told of its end."""
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:

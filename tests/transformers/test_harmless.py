@@ -208,7 +208,7 @@ def test_the_model_and_the_callback_can_be_copied_mid_fit():
         (InputTimes, "end_evaluation_batch"),
         (_fit, "describe_job"),
         (_steps, "formula_for"),
-        (_steps.Steps, "_measure_parameters"),
+        (_steps.TrainerSteps, "_measure_parameters"),
         (TelemetryCallback, "state_dict"),
     ],
 )

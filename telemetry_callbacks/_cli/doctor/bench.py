@@ -10,16 +10,16 @@ from functools import cached_property
 from typing import Any
 
 from ... import load_report
-from .kernels import Kernels, Span
-from .results import Device
+from .kernels import Kernels, KernelSpan
+from .results import CheckedDevice
 
 BATCH_SIZE, FEATURES = 8, 16
 
 
 @dataclass
 class Bench:
-    train: Callable[[Job], bytes]
-    device: Device
+    train: Callable[[PlantedJob], bytes]
+    device: CheckedDevice
     log_dir: str | None = None  # the user's, to be tried
 
     @property
@@ -32,17 +32,19 @@ class Bench:
         return Kernels(self.device.cuda_index)
 
     @cached_property
-    def pairs(self) -> list[tuple[Job, Job]]:
+    def pairs(self) -> list[tuple[PlantedJob, PlantedJob]]:
         """The same job without the library and with it, twice over."""
-        return [(self.run(Job(self, 80, enabled=False)), self.run(Job(self, 80))) for _ in range(2)]
+        return [
+            (self.run(PlantedJob(self, 80, enabled=False)), self.run(PlantedJob(self, 80))) for _ in range(2)
+        ]
 
-    def run(self, job: Job) -> Job:
+    def run(self, job: PlantedJob) -> PlantedJob:
         job.weights = self.train(job)
         job.ended = time.perf_counter()
         return job
 
 
-class Job:
+class PlantedJob:
     """A framework calls `fetch` for each batch and `compute` in each step. They spend the planted seconds.
 
     Where `save_seconds` is set, it saves one checkpoint after the last step, and calls `save` within that.
@@ -62,10 +64,10 @@ class Job:
         self.fetch_seconds, self.compute_seconds = fetch_seconds, compute_seconds
         self.save_seconds = save_seconds
         self.step_starts: list[float] = []
-        self.fetches: list[Span] = []
-        self.saves: list[Span] = []
+        self.fetches: list[KernelSpan] = []
+        self.saves: list[KernelSpan] = []
         self.weights, self.ended = b"", 0.0
-        self._computes: list[Callable[[], Span]] = []
+        self._computes: list[Callable[[], KernelSpan]] = []
         self._kernels = bench.kernels if bench.device.cuda_index is not None else None
 
     @property
@@ -89,7 +91,7 @@ class Job:
     def save(self) -> None:
         self.saves.append(sleep(self.save_seconds))
 
-    def computes(self) -> list[Span]:
+    def computes(self) -> list[KernelSpan]:
         """When the device did each step's planted work."""
         return [span() for span in self._computes]
 
@@ -113,7 +115,7 @@ def read_report(options: dict[str, Any]) -> dict[str, Any]:
     return load_report(options["run_name"]).to_dict()
 
 
-def sleep(seconds: float) -> Span:
+def sleep(seconds: float) -> KernelSpan:
     began = time.perf_counter()
     time.sleep(seconds)
-    return Span(began, time.perf_counter())
+    return KernelSpan(began, time.perf_counter())

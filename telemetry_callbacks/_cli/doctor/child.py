@@ -16,16 +16,16 @@ import msgspec
 
 from ..._core.guard import Guard, log
 from .bench import Bench
-from .results import Check, Device, Verdict
+from .results import Check, CheckedDevice, Verdict
 from .suites import SUITES, Suite, installed
 
 RESULTS_FILE = "results.jsonl"
 
 
-class Line(msgspec.Struct, omit_defaults=True):
+class ChildMessage(msgspec.Struct, omit_defaults=True):
     """The first line has the device, or why the framework cannot be used. Each later one has a check."""
 
-    device: Device | None = None
+    device: CheckedDevice | None = None
     unusable: str = ""
     check: Check | None = None
 
@@ -36,11 +36,11 @@ def main(suite_name: str, log_dir: str | None = None) -> None:
         for package in suite.packages:
             importlib.import_module(installed(package) or package)
     if shield.error is not None:
-        _write(Line(unusable=f"The framework does not import: {_describe(shield.error)}"))
+        _write(ChildMessage(unusable=f"The framework does not import: {_describe(shield.error)}"))
         return
     framework = importlib.import_module(f"{__package__}.frameworks.{suite.framework}")
     bench = Bench(framework.train, framework.find_device(), log_dir)
-    _write(Line(device=bench.device))
+    _write(ChildMessage(device=bench.device))
     for name, path in suite.checks(bench.device.kind).items():
         module, _, function = path.partition(".")
         check = getattr(importlib.import_module(f"{__package__}.checks.{module}"), function)
@@ -49,7 +49,7 @@ def main(suite_name: str, log_dir: str | None = None) -> None:
             vars(bench).pop("pairs", None)
             verdict = _try(check, bench)
             verdict.reason += " This was the second try."
-        _write(Line(check=Check(name, verdict.status, verdict.reason, verdict.figures)))
+        _write(ChildMessage(check=Check(name, verdict.status, verdict.reason, verdict.figures)))
 
 
 def _deserves_second_try(verdict: Verdict, suite: Suite) -> bool:
@@ -79,7 +79,7 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _write(line: Line) -> None:
+def _write(line: ChildMessage) -> None:
     if os.environ.get("RANK", "0") == "0":
         with open(RESULTS_FILE, "ab") as results:
             results.write(msgspec.json.encode(line) + b"\n")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _CALIBRATION_CYCLES = 100_000_000
 
 
-class Span(NamedTuple):
+class KernelSpan(NamedTuple):
     """On the scale of `time.perf_counter`."""
 
     start: float
@@ -49,7 +49,7 @@ class Kernel:
         with self._cuda.device(self._index):
             return not self._end.query()
 
-    def span(self) -> Span:
+    def span(self) -> KernelSpan:
         """Waits for the device, and counts back from an event that an idle device reaches at once."""
         with self._cuda.device(self._index):
             self._cuda.synchronize()
@@ -57,4 +57,6 @@ class Kernel:
             now = time.perf_counter()
             present.record()
             present.synchronize()
-            return Span(*(now - event.elapsed_time(present) / 1000 for event in (self._start, self._end)))
+            return KernelSpan(
+                *(now - event.elapsed_time(present) / 1000 for event in (self._start, self._end))
+            )

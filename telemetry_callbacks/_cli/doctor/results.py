@@ -38,7 +38,7 @@ class Check(Struct):
     figures: list[Figure] = []
 
 
-class Device(Struct):
+class CheckedDevice(Struct):
     kind: str = "cpu"  # or "gpu", "tpu"
     name: str = ""
     cuda_index: int | None = None  # where torch drives it

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 
 from ..._core.text import printable
-from .child import RESULTS_FILE, Line
-from .results import Check, Device, Status
+from .child import RESULTS_FILE, ChildMessage
+from .results import Check, CheckedDevice, Status
 from .suites import Suite, installed
 
 CHILD = [sys.executable, "-m", f"{__package__}.child"]
@@ -63,17 +63,19 @@ class Examination:
         missing = [package.partition("|")[0] for package in suite.packages if not installed(package)]
         return f"{missing[-1]} is not installed." if missing else None
 
-    def _in_children(self, suite: Suite, settings: dict[str, str]) -> tuple[Device | None, list[Check]]:
+    def _in_children(
+        self, suite: Suite, settings: dict[str, str]
+    ) -> tuple[CheckedDevice | None, list[Check]]:
         with tempfile.TemporaryDirectory(prefix="telemetry-doctor-", ignore_cleanup_errors=True) as folder:
             ending = self._wait_for_children(suite, _environment(suite) | settings, Path(folder))
             results = Path(folder, RESULTS_FILE)
             written = results.read_bytes().split(b"\n")[:-1] if results.exists() else []
-        first, *rest = [msgspec.json.decode(line, type=Line) for line in written] or [Line()]
+        first, *rest = [msgspec.json.decode(line, type=ChildMessage) for line in written] or [ChildMessage()]
         if first.unusable:
             checks = list(_all(suite, ("cpu",), "skipped", first.unusable))
         else:
             checks = [line.check for line in rest if line.check is not None]
-            missing = list(suite.checks((first.device or Device()).kind))[len(checks) :]
+            missing = list(suite.checks((first.device or CheckedDevice()).kind))[len(checks) :]
             checks += [Check(name, "failed", ending) for name in missing[:1]]
             checks += [Check(name, "skipped", "The process had ended before it.") for name in missing[1:]]
         for check in checks:

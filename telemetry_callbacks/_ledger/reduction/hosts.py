@@ -22,14 +22,14 @@ _CUMULATIVE = frozenset({"energy_joules", "peak_allocated_bytes"})
 _DIGITS = 5
 
 
-class Reading(NamedTuple):
+class ReadingSums(NamedTuple):
     least: float
     most: float
     total: float
     samples: int
 
 
-def readings(sample: System) -> dict[str, Reading]:
+def readings(sample: System) -> dict[str, ReadingSums]:
     """The finite readings by metric key. A device's keys go without its index."""
     columns = {key: [value] for key, value in sample.values.items()}
     for device in sample.devices:
@@ -41,7 +41,7 @@ def readings(sample: System) -> dict[str, Reading]:
             column = list(filter(math.isfinite, column))
         if column:
             least, most = sample.ranges.get(key) or (min(column), max(column))
-            found[key] = Reading(least, most, sum(column) * count, len(column) * count)
+            found[key] = ReadingSums(least, most, sum(column) * count, len(column) * count)
     return found
 
 

@@ -41,7 +41,7 @@ class Reducer(Struct):
     def reduce_each(self, own: Share, theirs: Iterable[tuple[int, Share]]) -> list[Reduced | RankSums | Note]:
         """`theirs` comes in order of rank, and is read once, keeping no share."""
         rows = Columns(row_math.join(own.blocks)) if own.blocks else None
-        windows = None if own.window is None else _Windows(own.window)
+        windows = None if own.window is None else _RankWindows(own.window)
         last = None if own.open is None else Columns(own.open)
         present, ends = set(), []
         amounts: dict[str, list[float]] = {name: [] for name in own.amounts}
@@ -143,7 +143,7 @@ def timer_range(by_rank: Mapping[int, int]) -> TimerRange:
     return TimerRange(by_rank[least], by_rank[most], least, most, len(by_rank))
 
 
-class _Windows:
+class _RankWindows:
     """The ranks' figures for one window, in flat lists."""
 
     def __init__(self, own: Window) -> None:

@@ -20,7 +20,7 @@ _WHOLE_STEP = ""
 _BLANK = -1
 
 
-class _Column(Struct, array_like=True):
+class _HeatColumn(Struct, array_like=True):
     start: int
     end: int
     time: int  # of the steps in it
@@ -35,7 +35,7 @@ class HeatMap(Struct):
 
     _ranks: int
     _width: int = 0  # the least time in a column
-    _columns: list[_Column] = []
+    _columns: list[_HeatColumn] = []
     _sums: dict[str, list[int | None]] = {}
     _start: int | None = None
     _end: int = 0
@@ -68,7 +68,7 @@ class HeatMap(Struct):
         while len(self._columns) > columns:
             span = self._columns[-1].end - self._columns[0].start
             self._width = max(self._width * 5 // 4, span // columns) + 1
-            joined: list[_Column] = []
+            joined: list[_HeatColumn] = []
             for column in self._columns:
                 if joined and column.end - joined[-1].start <= self._width:
                     column = self._joined(joined.pop(), column)
@@ -85,7 +85,7 @@ class HeatMap(Struct):
                     for name, row in cells.items()
                 }
             self._columns.append(
-                _Column(column.start + shift, column.end + shift, column.time, cells, column.steps)
+                _HeatColumn(column.start + shift, column.end + shift, column.time, cells, column.steps)
             )
 
     def data(self, timers: Sequence[str]) -> dict[str, Any] | None:
@@ -124,7 +124,7 @@ class HeatMap(Struct):
         if self._start is not None and self._time > 0 and self._end > self._start:
             cells = {name: row for name, times in self._sums.items() if (row := self._cells(name, times))}
             self._columns.append(
-                _Column(self._start, self._end, self._time, _most_uneven(cells), self._steps)
+                _HeatColumn(self._start, self._end, self._time, _most_uneven(cells), self._steps)
             )
             self._start, self._steps = self._end, (self._steps[1], self._steps[1])
         self._sums, self._time = {}, 0
@@ -146,7 +146,7 @@ class HeatMap(Struct):
                 cells[rank // group] = cell
         return cells
 
-    def _joined(self, a: _Column, b: _Column) -> _Column:
+    def _joined(self, a: _HeatColumn, b: _HeatColumn) -> _HeatColumn:
         """Each cell is the mean over both columns' time, and goes to the rank of the worse one."""
         size, weight = self._ranks, a.time / (a.time + b.time)
         both = {
@@ -160,7 +160,7 @@ class HeatMap(Struct):
             if name in b.cells
         }
         steps = min(a.steps[0], b.steps[0]), max(a.steps[1], b.steps[1])
-        return _Column(a.start, b.end, a.time + b.time, _most_uneven(a.cells | b.cells | both), steps)
+        return _HeatColumn(a.start, b.end, a.time + b.time, _most_uneven(a.cells | b.cells | both), steps)
 
 
 def _most_uneven(cells: dict[str, list[int]]) -> dict[str, list[int]]:

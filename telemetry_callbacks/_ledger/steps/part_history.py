@@ -24,12 +24,12 @@ _ERRORS, _LEAST_NOISE = 6.0, 0.02
 _LEAST_COST = 1_000_000
 # Attention and a fuller cache make time grow faster than length does.
 _STEEPEST_SCALING = 1.5
-_TIME, _LENGTH, _LONGEST = 2, 3, 4  # fields of an `Occurrence`
+_TIME, _LENGTH, _LONGEST = 2, 3, 4  # fields of an `PartSample`
 
 _Span = tuple[int, int]  # a slice of the points
 
 
-class Occurrence(NamedTuple):
+class PartSample(NamedTuple):
     """The part in one row, or the sums over several such rows."""
 
     step: int  # steps finished before the first
@@ -61,11 +61,11 @@ class PartHistory(Struct):
     rows: int = 0  # that held the part
     time: int = 0
     stalled: int = 0  # of that time
-    points: list[Occurrence] = []  # when they run out, neighbours are merged
-    recent: list[Occurrence] = []  # single rows, without their stalls
+    points: list[PartSample] = []  # when they run out, neighbours are merged
+    recent: list[PartSample] = []  # single rows, without their stalls
     _per_point: int = 1
 
-    def add(self, row: Occurrence) -> bool:
+    def add(self, row: PartSample) -> bool:
         """Take a row that holds the part. True if it completes a point."""
         self.rows, self.time = self.rows + 1, self.time + row.time
         self.recent = [*self.recent[1 - _RECENT :], row]
@@ -115,11 +115,11 @@ class PartHistory(Struct):
         return _compared(points, span) if (span := _slow_span(points)) else None
 
 
-def _logs(points: Sequence[Occurrence], field: int = _TIME) -> list[float]:
+def _logs(points: Sequence[PartSample], field: int = _TIME) -> list[float]:
     return [math.log(point[field] / point.rows) for point in points]
 
 
-def _at_one_length(points: Sequence[Occurrence]) -> list[Occurrence] | None:
+def _at_one_length(points: Sequence[PartSample]) -> list[PartSample] | None:
     """Give the points as they would be at their usual length, if it is known and varies."""
     if not all(point.length and point.longest for point in points):
         return None
@@ -130,14 +130,14 @@ def _at_one_length(points: Sequence[Occurrence]) -> list[Occurrence] | None:
             exponent = Scaling().learn(times, list(map(sub, sizes[1:], sizes))).exponent
             candidates.append(
                 [
-                    Occurrence(p.step, p.rows, math.ceil(p.time * math.exp(exponent * (usual - size))), 0, 0)
+                    PartSample(p.step, p.rows, math.ceil(p.time * math.exp(exponent * (usual - size))), 0, 0)
                     for p, size in zip(points, sizes, strict=True)
                 ]
             )
     return min(candidates, key=lambda each: noise(_logs(each)), default=None)
 
 
-def _keeps_length(points: Sequence[Occurrence], span: _Span) -> bool:
+def _keeps_length(points: Sequence[PartSample], span: _Span) -> bool:
     """Whether the lengths in that stretch differ from those before it by no more than chance."""
     return all(abs(_errors(_logs(points, field), span)) < _ERRORS / 2 for field in (_LENGTH, _LONGEST))
 
@@ -153,7 +153,7 @@ def _errors(values: Sequence[float], span: _Span) -> float:
     return (level - centre(before)) / error
 
 
-def _slow_span(points: Sequence[Occurrence]) -> _Span | None:
+def _slow_span(points: Sequence[PartSample]) -> _Span | None:
     """Find the points that stand out most clearly from those before them: the last ones, or a run."""
     times = _logs(points)
     # The fit shrugs off two outliers, so it places a change that has only just begun too early.
@@ -170,7 +170,7 @@ def _slow_span(points: Sequence[Occurrence]) -> _Span | None:
     return span if _errors(times, span) >= _ERRORS else None
 
 
-def _compared(points: Sequence[Occurrence], span: _Span) -> PartSlowdown | None:
+def _compared(points: Sequence[PartSample], span: _Span) -> PartSlowdown | None:
     """Give that stretch as a slowdown, if it is slow and costly enough."""
     (first, last), times = span, _logs(points)
     before, inside = points[:first], points[first:last]
@@ -189,16 +189,16 @@ def _compared(points: Sequence[Occurrence], span: _Span) -> PartSlowdown | None:
     return PartSlowdown(start, end, round(usual), round(slow), round(excess), is_gradual, mean, longest)
 
 
-def _summed(first: Occurrence, second: Occurrence) -> Occurrence:
-    return Occurrence(first.step, *map(add, first[1:], second[1:]))
+def _summed(first: PartSample, second: PartSample) -> PartSample:
+    return PartSample(first.step, *map(add, first[1:], second[1:]))
 
 
-def _typical(points: Sequence[Occurrence]) -> list[float]:
+def _typical(points: Sequence[PartSample]) -> list[float]:
     """Give the time, the length and the longest length of an ordinary row among `points`."""
     return [centre([point[field] / point.rows for point in points]) for field in (_TIME, _LENGTH, _LONGEST)]
 
 
-def _stalled(time: int, longest: float, others: Sequence[Occurrence]) -> int:
+def _stalled(time: int, longest: float, others: Sequence[PartSample]) -> int:
     """Give a row's time above that of the `others`, if it is a stall beside each of them."""
     usual_longest = median(row.longest for row in others)
     growth = max(1.0, longest / usual_longest) if usual_longest else 1.0

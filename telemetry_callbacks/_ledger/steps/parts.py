@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..._core import alert_names, metrics, parts, row_math
 from ..._core.records import Event, Steps
 from ..._core.text import fine_duration
-from .part_history import Occurrence, PartHistory, PartSlowdown
+from .part_history import PartHistory, PartSample, PartSlowdown
 
 _MAX_PARTS = 128
 _MAX_STALLS = 1024
@@ -87,7 +87,7 @@ class PartModel(Struct):
                 length = latest[parts.COMPLETION_TOKENS] / latest[parts.COMPLETIONS]
                 longest = latest[parts.LONGEST_TOKENS] / latest[parts.COMPLETIONS]
             for name, time in times.items():
-                if message := self._add_part(name, Occurrence(step, 1, time, length, longest)):
+                if message := self._add_part(name, PartSample(step, 1, time, length, longest)):
                     at = block.at + row_math.length(block)
                     events.append(Event(at, step + block.stride, alert_names.SLOWDOWN, message))
         return events
@@ -138,9 +138,9 @@ class PartModel(Struct):
         self.tallies.update(
             tallies | {_WAIT: round(time * (1 - tokens / longest)) if longest > tokens else 0}
         )
-        self._histories.setdefault(_ROLLOUTS, PartHistory()).add(Occurrence(step, 1, time, 0.0, 0.0))
+        self._histories.setdefault(_ROLLOUTS, PartHistory()).add(PartSample(step, 1, time, 0.0, 0.0))
 
-    def _add_part(self, name: str, row: Occurrence) -> str | None:
+    def _add_part(self, name: str, row: PartSample) -> str | None:
         """Add one occurrence of a part, and give the announcement of its slowdown, once."""
         if name not in self._histories and len(self._histories) >= _MAX_PARTS:
             return None

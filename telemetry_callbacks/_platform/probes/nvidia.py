@@ -24,7 +24,7 @@ _COUNTERS = _TENSOR_CORES | {"fp32_percent": pynvml.NVML_GPM_METRIC_FP32_UTIL}
 
 
 @dataclass
-class _Gpu:
+class _NvmlGpu:
     index: int
     uuid: str
     handle: Any
@@ -35,7 +35,7 @@ class _Gpu:
 
 class NvidiaProbe:
     def __init__(self, guard: Guard) -> None:
-        self._gpus: list[_Gpu] = []
+        self._gpus: list[_NvmlGpu] = []
         self._started = False
         try:
             pynvml.nvmlInit()
@@ -44,7 +44,7 @@ class NvidiaProbe:
                 # A container can be refused some of the host's GPUs.
                 with suppress(pynvml.NVMLError):
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    self._gpus.append(_Gpu(index, pynvml.nvmlDeviceGetUUID(handle), handle))
+                    self._gpus.append(_NvmlGpu(index, pynvml.nvmlDeviceGetUUID(handle), handle))
         except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
             pass
         except pynvml.NVMLError as error:
@@ -98,7 +98,7 @@ class NvidiaProbe:
                 pynvml.nvmlShutdown()
 
 
-def _read(gpu: _Gpu) -> dict[str, float]:
+def _read(gpu: _NvmlGpu) -> dict[str, float]:
     handle = gpu.handle
     queries: dict[str, Callable[[], float | None]] = {
         "utilization_percent": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
@@ -138,7 +138,7 @@ def _renamed(names: tuple[str, str], *args: Any) -> Any:
         return getattr(pynvml, names[1] if hasattr(pynvml, names[1]) else names[0])(*args)
 
 
-def _energy(gpu: _Gpu) -> float:
+def _energy(gpu: _NvmlGpu) -> float:
     millijoules = pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu.handle)
     if gpu.millijoules is not None:
         gpu.joules += max(0, millijoules - gpu.millijoules) / 1000  # a reloaded driver starts again at 0
@@ -146,7 +146,7 @@ def _energy(gpu: _Gpu) -> float:
     return gpu.joules
 
 
-def _counter_means(gpu: _Gpu, counters: dict[str, int]) -> dict[str, float]:
+def _counter_means(gpu: _NvmlGpu, counters: dict[str, int]) -> dict[str, float]:
     """The means of performance counters since the previous sample, on Hopper and later."""
     if not pynvml.nvmlGpmQueryDeviceSupport(gpu.handle).isSupportedDevice:
         return {}

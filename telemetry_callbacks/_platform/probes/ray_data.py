@@ -26,14 +26,14 @@ _STAGES = {
 _COUNTS = {"batches": "iter_batches_total", "rows": "iter_rows_total"}
 
 
-class _Tally(NamedTuple):
+class _StageTally(NamedTuple):
     samples: float = 0.0
     total: float = 0.0
     shortest: float = math.inf
     longest: float = 0.0
 
-    def plus(self, other: _Tally) -> _Tally:
-        return _Tally(
+    def plus(self, other: _StageTally) -> _StageTally:
+        return _StageTally(
             self.samples + other.samples,
             self.total + other.total,
             min(self.shortest, other.shortest),
@@ -48,7 +48,7 @@ class RayDataProbe:
         self._guard = guard
         self._patches = Patches()
         self._passes: deque[Any] = deque()  # Ray's statistics objects; only the last is still in use
-        self._finished: dict[str, _Tally] = {}
+        self._finished: dict[str, _StageTally] = {}
         self._polls: list[Poll] = []
         self._closed = False
         source = getattr(dataset, "_base_dataset", dataset)
@@ -110,7 +110,7 @@ class RayDataProbe:
         remember()
         self._patches.shadow(dataset, "_execute_to_iterator", execute_and_remember)
 
-    def _with(self, stats: Any) -> dict[str, _Tally]:
+    def _with(self, stats: Any) -> dict[str, _StageTally]:
         """The finished passes and this one together."""
         tallies = dict(self._finished)
         for name, attribute in {**_STAGES, **_COUNTS}.items():
@@ -120,14 +120,16 @@ class RayDataProbe:
                 self._guard.note(f"Ray Data's {name} figure is left out: this Ray has no usable {attribute}.")
                 continue
             if tally is not None:
-                tallies[name] = tallies.get(name, _Tally()).plus(tally)
+                tallies[name] = tallies.get(name, _StageTally()).plus(tally)
         return tallies
 
 
-def _tally(timer: Any) -> _Tally | None:
+def _tally(timer: Any) -> _StageTally | None:
     if isinstance(timer, int):
-        return _Tally(1, float(timer)) if timer else None
+        return _StageTally(1, float(timer)) if timer else None
     total, average = timer.get(), timer.avg()
     if not math.isfinite(average):  # nothing timed yet
         return None
-    return _Tally(total / average if average else 1, float(total), float(timer.min()), float(timer.max()))
+    return _StageTally(
+        total / average if average else 1, float(total), float(timer.min()), float(timer.max())
+    )

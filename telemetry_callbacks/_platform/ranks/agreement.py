@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._core.guard import Guard
-from .greeting import Greeter, Listener
+from .greeting import Greeter, GreetingListener
 from .mailbox import poll_seconds
 from .store_thread import StoreThread
 from .stores import Store, StoreGone
@@ -177,7 +177,10 @@ class Agreement:
         """
         leads = self._world.rank == 0
         token = os.urandom(6).hex().encode() if leads else None
-        greeter, listener = Greeter(store, self._topic), None if leads else Listener(store, self._topic)
+        greeter, listener = (
+            Greeter(store, self._topic),
+            None if leads else GreetingListener(store, self._topic),
+        )
         has_posted, deadline = False, math.inf
         while True:
             is_closing = self._closing.is_set()

@@ -15,7 +15,7 @@ from concurrent.futures import Future, TimeoutError
 from itertools import groupby
 
 from ..._core.guard import Guard
-from .meeting import Call, Combine, Meetings, Outcome
+from .meeting import Combine, MeetingCall, Meetings, Outcome
 from .store_thread import StoreThread
 from .stores import Store, StoreGone, StoreSource, find_store
 from .world import detect_world
@@ -26,7 +26,7 @@ _TEND_SECONDS = 0.05
 _MAX_RANGES_NAMED = 16
 _NO_ANSWER = "the store, which rank 0 or its launcher hosts, does not answer"
 
-_Request = tuple[Call, "Future[Outcome]"]
+_Request = tuple[MeetingCall, "Future[Outcome]"]
 
 
 class Barrier:
@@ -53,7 +53,7 @@ class Barrier:
                 return Outcome(trouble=self._trouble)
             if self._latest is not None and not self._latest[1].done():
                 return Outcome(trouble=_NO_ANSWER)
-            call = Call(name, self._numbers[name], time.monotonic() + timeout, payload, combine)
+            call = MeetingCall(name, self._numbers[name], time.monotonic() + timeout, payload, combine)
             answer: Future[Outcome] = Future()
             self._latest = (call, answer)
             with self._handover:
@@ -119,7 +119,7 @@ class Barrier:
                     self._thread = None
                     return
 
-    def _serve(self, call: Call | None) -> Outcome:
+    def _serve(self, call: MeetingCall | None) -> Outcome:
         with Guard()("a barrier") as shield:
             try:
                 if self._meetings is None:

@@ -22,7 +22,7 @@ class Collective(Struct, array_like=True, frozen=True):
     shapes: str
 
 
-class _Entry(Struct):
+class _RecordedCollective(Struct):
     process_group: list[str]
     collective_seq_id: int
     profiling_name: str
@@ -32,7 +32,7 @@ class _Entry(Struct):
 
 
 class _Dump(Struct):
-    entries: list[_Entry] = []
+    entries: list[_RecordedCollective] = []
 
 
 def pending_collective(guard: Guard) -> Collective | None:
@@ -43,7 +43,7 @@ def pending_collective(guard: Guard) -> Collective | None:
     dumps = [getattr(native, name) for name in _DUMPS if hasattr(native, name)]
     if not dumps:
         guard.note("This torch has no flight recorder, so a hang does not name the pending collectives.")
-    pending: list[_Entry] = []
+    pending: list[_RecordedCollective] = []
 
     def read() -> None:
         for dump in dumps:

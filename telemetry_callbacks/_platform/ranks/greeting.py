@@ -29,7 +29,7 @@ class Greeter:
         self._store.delete(f"{self._topic}/tickets")
 
 
-class Listener:
+class GreetingListener:
     """A follower's side."""
 
     def __init__(self, store: Store, topic: str) -> None:

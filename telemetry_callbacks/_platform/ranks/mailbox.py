@@ -16,7 +16,7 @@ from collections.abc import Callable
 import msgspec
 
 from ..._core.guard import Guard
-from .greeting import Greeter, Listener
+from .greeting import Greeter, GreetingListener
 from .store_thread import StoreThread
 from .stores import Store, StoreGone, find_store
 from .world import World
@@ -208,7 +208,7 @@ class Mailbox:
         return backlog
 
     def _forward(self, store: Store) -> None:
-        listener, greeted = Listener(store, self._topic), False
+        listener, greeted = GreetingListener(store, self._topic), False
         batch: list[bytes] = []
         serial, waiting_since = 0, time.monotonic()
         try:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .greeting import Greeter, Listener
+from .greeting import Greeter, GreetingListener
 from .stores import Store
 
 _MIN_POLL_SECONDS = 0.0001
@@ -29,7 +29,7 @@ Combine = Callable[[dict[int, bytes]], bytes]
 
 
 @dataclass
-class Call:
+class MeetingCall:
     name: str
     number: int
     deadline: float
@@ -49,7 +49,7 @@ class Outcome:
     trouble: str | None = None
 
 
-class _Verdict(msgspec.Struct, array_like=True):
+class _MeetingResult(msgspec.Struct, array_like=True):
     number: int = 0
     missing: tuple[int, ...] = ()
     result: bytes | None = None
@@ -59,7 +59,7 @@ class _Verdict(msgspec.Struct, array_like=True):
     readmit_at: int = 0
 
 
-_verdict_decoder = msgspec.msgpack.Decoder(_Verdict)
+_verdict_decoder = msgspec.msgpack.Decoder(_MeetingResult)
 
 
 class Meetings:
@@ -72,10 +72,10 @@ class Meetings:
         self._claim = len(members) + 1
         topic = f"meet/{_digest(repr(members))}"
         self._greeter = Greeter(store, topic) if rank == members[0] else None
-        self._listener = None if self._greeter else Listener(store, topic)
+        self._listener = None if self._greeter else GreetingListener(store, topic)
         self._prefix = f"{topic}/{secrets.token_hex(8)}" if self._greeter else None
         self._all_have_met = False
-        self._left_before_greeting: dict[str, Call] = {}
+        self._left_before_greeting: dict[str, MeetingCall] = {}
         self._silent: set[int] = set()
         self._signalled: dict[str, int] = {}
 
@@ -94,7 +94,7 @@ class Meetings:
             while self._left_before_greeting:
                 self._meet(self._left_before_greeting.popitem()[1])
 
-    def attend(self, call: Call) -> Outcome:
+    def attend(self, call: MeetingCall) -> Outcome:
         began = time.monotonic()
         self.tend()
         while self._prefix is None:
@@ -107,7 +107,7 @@ class Meetings:
             self.tend()
         return self._meet(call)
 
-    def _meet(self, call: Call) -> Outcome:
+    def _meet(self, call: MeetingCall) -> Outcome:
         store, began = self._store, time.monotonic()
         key = f"{self._prefix}/{_digest(call.name)}"
         board, counter = f"{key}/board{call.number}", f"{key}/count{call.number}"
@@ -144,7 +144,9 @@ class Meetings:
                 count = int(store.get(counter) or 0)
         return Outcome(timed_out=True, trouble="the rank that was closing it fell silent")
 
-    def _is_complete(self, call: Call, key: str, last: _Verdict, excused: set[int], count: int) -> bool:
+    def _is_complete(
+        self, call: MeetingCall, key: str, last: _MeetingResult, excused: set[int], count: int
+    ) -> bool:
         if count == len(self._members):
             return True
         if not len(self._members) - len(excused) <= count < self._claim:
@@ -153,11 +155,11 @@ class Meetings:
             excused = excused.difference(self._store.posts(f"{key}/back"))
         return excused.union(self._store.posts(f"{key}/board{call.number}")).issuperset(self._members)
 
-    def _decide(self, call: Call, key: str, last: _Verdict, timed_out: bool) -> _Verdict:
+    def _decide(self, call: MeetingCall, key: str, last: _MeetingResult, timed_out: bool) -> _MeetingResult:
         posts = self._store.posts(f"{key}/board{call.number}")
         missing = tuple(rank for rank in self._members if rank not in posts)
         result = None if call.combine is None else call.combine(posts)
-        verdict = _Verdict(call.number, missing, result, timed_out and bool(missing))
+        verdict = _MeetingResult(call.number, missing, result, timed_out and bool(missing))
         if not any(rank in posts for rank in last.missing):
             verdict.strikes, verdict.readmit_at = last.strikes, last.readmit_at
         if verdict.timed_out:
@@ -169,7 +171,7 @@ class Meetings:
         self._store.set(f"{key}/verdict", msgspec.msgpack.encode(verdict))
         return verdict
 
-    def _let_rank_zero_leave_last(self, call: Call, key: str, verdict: _Verdict) -> None:
+    def _let_rank_zero_leave_last(self, call: MeetingCall, key: str, verdict: _MeetingResult) -> None:
         """It may take the store with it, as in `timers.log(); destroy_process_group()`."""
         if verdict.number != call.number or self._members[0] != 0 or {0, self._rank} & set(verdict.missing):
             return
@@ -183,7 +185,7 @@ class Meetings:
             self._pause(began)
         self._store.delete(gone)
 
-    def _leave(self, call: Call, key: str, verdict: _Verdict) -> Outcome:
+    def _leave(self, call: MeetingCall, key: str, verdict: _MeetingResult) -> Outcome:
         self._all_have_met |= not verdict.missing
         self._silent.intersection_update(verdict.missing)
         if verdict.timed_out:
@@ -195,9 +197,9 @@ class Meetings:
             return Outcome(late=True)
         return Outcome(verdict.missing, verdict.result, verdict.timed_out, self._rank in verdict.missing)
 
-    def _verdict(self, key: str) -> _Verdict:
+    def _verdict(self, key: str) -> _MeetingResult:
         data = self._store.get(f"{key}/verdict")
-        return _Verdict() if data is None else _verdict_decoder.decode(data)
+        return _MeetingResult() if data is None else _verdict_decoder.decode(data)
 
     def _pause(self, waiting_since: float) -> None:
         # Polling, because a blocking wait that times out makes torch print warnings.

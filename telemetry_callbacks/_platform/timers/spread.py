@@ -9,14 +9,14 @@ from ..._core.text import printable
 _NAME_WIDTH = 48
 
 
-class Share(msgspec.Struct, array_like=True):
+class RankTimes(msgspec.Struct, array_like=True):
     """One rank's part of a gather."""
 
     seconds: dict[str, float]
     wants_every_rank: bool
 
 
-class Spread(msgspec.Struct, array_like=True):
+class RankSpread(msgspec.Struct, array_like=True):
     least: float
     most: float
     by_rank: dict[int, float]
@@ -24,27 +24,27 @@ class Spread(msgspec.Struct, array_like=True):
 
 def combine(shares: dict[int, bytes]) -> bytes:
     """Run by one rank for all, so that the others need not each read every share."""
-    decoder = msgspec.msgpack.Decoder(Share)
+    decoder = msgspec.msgpack.Decoder(RankTimes)
     decoded = {rank: decoder.decode(shares[rank]) for rank in sorted(shares)}
     every_rank = any(share.wants_every_rank for share in decoded.values())
-    spreads: dict[str, Spread] = {}
+    spreads: dict[str, RankSpread] = {}
     for rank, share in decoded.items():
         include(spreads, rank, share.seconds, every_rank)
     return msgspec.msgpack.encode(spreads)
 
 
-def decode(combined: bytes | None) -> dict[str, Spread]:
-    return {} if combined is None else msgspec.msgpack.decode(combined, type=dict[str, Spread])
+def decode(combined: bytes | None) -> dict[str, RankSpread]:
+    return {} if combined is None else msgspec.msgpack.decode(combined, type=dict[str, RankSpread])
 
 
-def include(spreads: dict[str, Spread], rank: int, seconds: dict[str, float], every_rank: bool) -> None:
+def include(spreads: dict[str, RankSpread], rank: int, seconds: dict[str, float], every_rank: bool) -> None:
     """Add one rank's times. Doing it twice changes nothing, and a timer that has not run is left out."""
     for name, value in seconds.items():
         if value <= 0:
             continue
         spread = spreads.get(name)
         if spread is None:
-            spread = spreads[name] = Spread(value, value, {})
+            spread = spreads[name] = RankSpread(value, value, {})
         elif value < spread.least:
             spread.least = value
         elif value > spread.most:
@@ -53,7 +53,7 @@ def include(spreads: dict[str, Spread], rank: int, seconds: dict[str, float], ev
             spread.by_rank[rank] = value
 
 
-def render(spreads: dict[str, Spread], option: str, normalizer: float) -> str | None:
+def render(spreads: dict[str, RankSpread], option: str, normalizer: float) -> str | None:
     if not spreads:
         return None
     unit = normalizer / 1000

@@ -13,7 +13,7 @@ _SETTLE_EVERY = 32
 _MAX_PENDING = 8192
 
 
-class Span(NamedTuple):
+class TimerSpan(NamedTuple):
     """Each end is the later of the host's time and the device's, as if the device had been synced."""
 
     start_ns: int
@@ -38,12 +38,12 @@ def _later(host_ns: int, marker: Marker | None) -> int:
     return host_ns if device_ns is None else max(host_ns, device_ns)
 
 
-class Reading:
+class TallyReading:
     """A tally as it stood at one moment. Any thread may work it out later."""
 
     __slots__ = ("_parts",)
 
-    def __init__(self, ns: int = 0, pending: tuple[Span, ...] = ()) -> None:
+    def __init__(self, ns: int = 0, pending: tuple[TimerSpan, ...] = ()) -> None:
         self._parts = (ns, pending)
 
     def ready(self, guard: Guard) -> bool:
@@ -60,7 +60,7 @@ class Reading:
         return ns
 
 
-def _measure(span: Span, guard: Guard, wait: bool) -> int:
+def _measure(span: TimerSpan, guard: Guard, wait: bool) -> int:
     with guard.outside("reading the device's clock"):
         if wait:
             span.wait()
@@ -75,19 +75,19 @@ class Tally:
 
     def __init__(self, ns: int = 0) -> None:
         self.ns = ns
-        self._pending: deque[Span] = deque()
+        self._pending: deque[TimerSpan] = deque()
         self._added = 0
 
-    def add(self, span: Span, guard: Guard) -> None:
+    def add(self, span: TimerSpan, guard: Guard) -> None:
         pending = self._pending
         pending.append(span)
         self._added += 1
         if self._added % _SETTLE_EVERY == 0:
-            while pending and (len(pending) > _MAX_PENDING or Reading(0, (pending[0],)).ready(guard)):
+            while pending and (len(pending) > _MAX_PENDING or TallyReading(0, (pending[0],)).ready(guard)):
                 self.ns += _measure(pending.popleft(), guard, wait=False)
 
-    def reading(self, running: Span | None = None) -> Reading:
-        return Reading(self.ns, (*self._pending,) if running is None else (*self._pending, running))
+    def reading(self, running: TimerSpan | None = None) -> TallyReading:
+        return TallyReading(self.ns, (*self._pending,) if running is None else (*self._pending, running))
 
     def total_ns(self, guard: Guard) -> int:
         """Waits for the device."""

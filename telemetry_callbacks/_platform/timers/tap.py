@@ -9,19 +9,19 @@ from ..._core.clock import DeviceClock
 from ..._core.guard import Guard
 from ..ranks.barrier import rest
 from .context import WaitBook
-from .tally import Reading
+from .tally import TallyReading
 from .timer import BuiltinTimer
 from .timers import Timers
 
 BARRIER_WAIT_SUFFIX = "/barrier_wait"
 _THREAD_JOIN_SECONDS = 0.5
-_ZERO = Reading()
+_ZERO = TallyReading()
 
 
 class TimerCut:
     """The timers' share of one window. Any thread may read it, and nothing here blocks."""
 
-    def __init__(self, readings: dict[str, tuple[Reading, Reading]], guard: Guard) -> None:
+    def __init__(self, readings: dict[str, tuple[TallyReading, TallyReading]], guard: Guard) -> None:
         self._readings, self._guard = readings, guard
 
     def ready(self) -> bool:
@@ -45,7 +45,7 @@ class TimerTap:
         self._guard_before = self._context.guard
         self._context.guard = guard
         self._context.now_ns = clock.current.now_ns
-        self._previous: dict[str, Reading] = {}
+        self._previous: dict[str, TallyReading] = {}
         self._builtins: list[BuiltinTimer] = []
         self._closed = False
         self.use_device(device)
@@ -89,7 +89,7 @@ class TimerTap:
         rest(_THREAD_JOIN_SECONDS)
 
     def _cut(self, everything: bool) -> TimerCut:
-        now: dict[str, Reading] = {}
+        now: dict[str, TallyReading] = {}
         for name, timer in list(self._timers._timers.items()):
             if isinstance(timer, BuiltinTimer):
                 continue
@@ -99,7 +99,7 @@ class TimerTap:
                 now[name] = timer._work.reading(running)
             if timer._waited or (everything and timer._wait_ns):
                 timer._waited = False
-                now[name + BARRIER_WAIT_SUFFIX] = Reading(timer._wait_ns)
+                now[name + BARRIER_WAIT_SUFFIX] = TallyReading(timer._wait_ns)
         readings = {name: (self._previous.get(name, _ZERO), reading) for name, reading in now.items()}
         self._previous.update(now)
         return TimerCut(readings, self._guard)

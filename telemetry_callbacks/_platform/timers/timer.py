@@ -10,7 +10,7 @@ from ..._core.clock import Marker
 from ..ranks.barrier import skip
 from ..ranks.world import torch_distributed
 from .context import Context
-from .tally import Reading, Span, Tally
+from .tally import Tally, TallyReading, TimerSpan
 
 
 class Timer:
@@ -30,7 +30,7 @@ class Timer:
         self._work = Tally()
         self._discarded = Tally()
         self._wait_ns = 0
-        self._work_at_reset = Reading()
+        self._work_at_reset = TallyReading()
         self._offset_ns = 0
         self._ran = self._waited = False
         self._ignored_blocks = 0
@@ -63,7 +63,7 @@ class Timer:
         if self._start_marker is None and not context.device_hint._initialized:
             self._work.ns += stop_ns - start_ns
         else:
-            span = Span(start_ns, self._start_marker, stop_ns, None if barrier else context.mark())
+            span = TimerSpan(start_ns, self._start_marker, stop_ns, None if barrier else context.mark())
             self._start_marker = None
             self._work.add(span, context.guard)
         if barrier:
@@ -156,17 +156,17 @@ class Timer:
             "_start_marker": None,
             "_work": Tally(self._work.total_ns(guard)),
             "_discarded": Tally(self._discarded.total_ns(guard)),
-            "_work_at_reset": Reading(self._work_at_reset.ns(guard)),
+            "_work_at_reset": TallyReading(self._work_at_reset.ns(guard)),
         }
 
     def _meet(self, edge: str) -> None:
         what = f"The barrier at the {edge} of timer {self.name!r}"
         self._context.meet(f"{edge} {self.name}", what, self._members)
 
-    def _running_span(self) -> Span | None:
+    def _running_span(self) -> TimerSpan | None:
         if self._start_ns is None:
             return None
-        return Span(self._start_ns, self._start_marker, self._context.now_ns(), self._context.mark())
+        return TimerSpan(self._start_ns, self._start_marker, self._context.now_ns(), self._context.mark())
 
 
 class IdleTimer(Timer):

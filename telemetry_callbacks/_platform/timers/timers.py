@@ -166,7 +166,7 @@ class Timers:
 
     def _gather(
         self, names: Iterable[str] | None, normalizer: float, reset: bool, barrier: bool, every_rank: bool
-    ) -> dict[str, spread.Spread]:
+    ) -> dict[str, spread.RankSpread]:
         context = self._context
         if not self._enabled:
             return {}
@@ -182,7 +182,7 @@ class Timers:
             else list(dict.fromkeys(self._timers if names is None else names))
         )
         own = {name: self._timers[name].elapsed(reset) for name in wanted if name in self._timers}
-        share = msgspec.msgpack.encode(spread.Share(own, every_rank))
+        share = msgspec.msgpack.encode(spread.RankTimes(own, every_rank))
         spreads = spread.decode(
             context.meet("gather", "Gathering timers", None, share, spread.combine).result
         )

@@ -24,7 +24,7 @@ _LEAST_SECONDS, _LEAST_START_SECONDS = 0.1, 1.0
 _LEAST_NOISE_SECONDS = 0.02
 
 
-class _Training(NamedTuple):
+class _RecurringCosts(NamedTuple):
     """The recurring costs, scaled to the first baseline's amount of training."""
 
     rows: list[CategoryChange]
@@ -79,7 +79,7 @@ def _scales(runs: Sequence[ComparedRun]) -> tuple[str, list[float]]:
     return "step", [runs[0].steps / run.steps for run in runs]
 
 
-def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequence[float]) -> _Training:
+def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequence[float]) -> _RecurringCosts:
     runs = [*baselines, run]
     times: dict[str, list[float]] = {}  # by category, then by run
     stop_noises = {}
@@ -114,7 +114,7 @@ def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequen
         )
         for category, seconds in times.items()
     ]
-    return _Training(_largest_first(rows), own_total / base - 1, noise)
+    return _RecurringCosts(_largest_first(rows), own_total / base - 1, noise)
 
 
 def _starts_and_restarts(baselines: Sequence[ComparedRun], run: ComparedRun) -> list[CategoryChange]:

@@ -10,7 +10,7 @@ import msgspec
 
 from ..._interop.csv_table import write_table
 from .labels import unpacked
-from .row import Row
+from .row import RunRow
 
 _NESTED = ("labels", "seconds", "device_seconds_by_category", "findings", "hosts")
 _GROUP_COLUMNS = (
@@ -25,18 +25,18 @@ _GROUP_COLUMNS = (
 )
 
 
-def as_dicts(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def as_dicts(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
     plain: list[dict[str, Any]] = msgspec.to_builtins(rows, enc_hook=unpacked)
     return plain
 
 
-def write_json(rows: Sequence[Row], summary: dict[str, Any], out: TextIO) -> None:
+def write_json(rows: Sequence[RunRow], summary: dict[str, Any], out: TextIO) -> None:
     # Python's own indenting is many times slower than its encoding.
     compact = json.dumps({**summary, "runs": as_dicts(rows)})
     out.write(msgspec.json.format(compact) + "\n")
 
 
-def write_csv(rows: Sequence[Row], summary: dict[str, Any], out: TextIO) -> None:
+def write_csv(rows: Sequence[RunRow], summary: dict[str, Any], out: TextIO) -> None:
     """A line for each run, or for each group if the runs were grouped."""
     if summary["groups"] is not None:
         column = f"labels/{summary['by']}"
@@ -47,7 +47,7 @@ def write_csv(rows: Sequence[Row], summary: dict[str, Any], out: TextIO) -> None
         ]
         write_table(groups, [column, *_GROUP_COLUMNS], out)
         return
-    plain = [field for field in Row.__struct_fields__ if field not in _NESTED]
+    plain = [field for field in RunRow.__struct_fields__ if field not in _NESTED]
     lines = [
         {field: getattr(row, field) for field in plain}
         | _spread("labels", row.labels)

@@ -18,7 +18,7 @@ from ..build import report_on
 from .export import as_dicts
 from .folders import DEFAULT_LOG_DIR, is_folder, reading, run_folders
 from .labels import PackedLabels
-from .row import DAMAGED, Row, row_of
+from .row import DAMAGED, RunRow, row_of
 from .stored import stored_row
 
 MAX_OTHER_FOLDERS = 200_000
@@ -51,10 +51,10 @@ def list_runs(
 def read_rows(
     log_dirs: Sequence[_Path],
     last_seconds: float | None = None,
-    track: Callable[[Iterable[list[Row]], int], Iterable[list[Row]]] = lambda folders, total: folders,
+    track: Callable[[Iterable[list[RunRow]], int], Iterable[list[RunRow]]] = lambda folders, total: folders,
     *,
     may_fork: bool = False,
-) -> list[Row]:
+) -> list[RunRow]:
     """`track` wraps the reading of the folders, to show its progress."""
     if last_seconds is not None and not last_seconds > 0:
         raise InputError(f"last_seconds must be above 0, not {last_seconds!r}.")
@@ -71,7 +71,7 @@ def read_rows(
     return sorted(rows, key=lambda row: (row.last_seen or 0.0, row.run_dir, row.run or 0))
 
 
-def _compact(row: Row) -> Row:
+def _compact(row: RunRow) -> RunRow:
     """Shrink a row as it comes in: what many runs repeat is kept once."""
     row.labels = PackedLabels(row.labels)
     row.seconds = {sys.intern(name): time for name, time in row.seconds.items()}
@@ -100,11 +100,11 @@ def _folder_names(log_dirs: Sequence[_Path]) -> dict[str, str]:
     return dict(found.values())
 
 
-def _folder_rows(folder: str) -> list[Row]:
-    return _unless_damaged(lambda: _read_folder(folder), Row("", folder, DAMAGED))
+def _folder_rows(folder: str) -> list[RunRow]:
+    return _unless_damaged(lambda: _read_folder(folder), RunRow("", folder, DAMAGED))
 
 
-def _read_folder(folder: str) -> list[Row]:
+def _read_folder(folder: str) -> list[RunRow]:
     files = storage.journal_files(folder)
     if not files:
         raise InputError("Rank zero's journal is missing.")
@@ -119,7 +119,7 @@ def _read_folder(folder: str) -> list[Row]:
             kept.run = run.number
             rows.append(kept)
         else:
-            damaged = Row(run.name, folder, DAMAGED, run=run.number)
+            damaged = RunRow(run.name, folder, DAMAGED, run=run.number)
             rows += _unless_damaged(functools.partial(_read_run, run), damaged)
     if not rows:
         empty = not any(file.size for file in files)
@@ -130,7 +130,7 @@ def _read_folder(folder: str) -> list[Row]:
     return rows
 
 
-def _read_run(run: Run) -> list[Row]:
+def _read_run(run: Run) -> list[RunRow]:
     return [row_of(report_on(run))]
 
 
@@ -141,7 +141,7 @@ class _ListingGuard(Guard):
         log.debug("%s failed", what, exc_info=error)
 
 
-def _unless_damaged(read: Callable[[], list[Row]], damaged: Row) -> list[Row]:
+def _unless_damaged(read: Callable[[], list[RunRow]], damaged: RunRow) -> list[RunRow]:
     with _ListingGuard().outside(f"Reading {damaged.run_dir}") as shield:
         return read()
     error = shield.error

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..html.templates import asset, page_template
 from ..html.words import category
 from . import table, words
-from .row import Row
+from .row import RunRow
 from .run_pages import link_runs
 from .totals import groups, incidents, is_field
 
@@ -22,7 +22,9 @@ _MOST_GROUPS = 300  # a label with more values than this tells runs apart, and d
 _OWNERS = ("team", "project", "account", "user", "owner")  # labels that say whose waste it is
 
 
-def render_page(rows: Sequence[Row], summary: dict[str, Any], now: float, destination: str) -> Iterator[str]:
+def render_page(
+    rows: Sequence[RunRow], summary: dict[str, Any], now: float, destination: str
+) -> Iterator[str]:
     """Give the page in pieces. Reports that it links to are written beside `destination` if need be."""
     attention, links = list(words.attention(rows, now)), link_runs(rows, now, destination)
     urgent = {id(row) for row, _ in attention}
@@ -46,7 +48,7 @@ def render_page(rows: Sequence[Row], summary: dict[str, Any], now: float, destin
     )
 
 
-def _groupings(rows: Sequence[Row], asked: str | None) -> dict[str, list[dict[str, Any]]]:
+def _groupings(rows: Sequence[RunRow], asked: str | None) -> dict[str, list[dict[str, Any]]]:
     """Group by the label that was asked for, and by others that join some runs and part others."""
     runs_with: Counter[str] = Counter()
     values: dict[str, set[int]] = defaultdict(set)

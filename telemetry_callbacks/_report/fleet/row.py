@@ -42,7 +42,7 @@ class HostUse(Struct, gc=False):
     straggler_seconds: float = 0.0
 
 
-class Row(Struct):
+class RunRow(Struct):
     """`docs/runs.md` explains each field. A damaged run has only the first four."""
 
     run_name: str
@@ -85,7 +85,7 @@ class Row(Struct):
     hosts: list[HostUse] = []
 
 
-def row_of(report: Report) -> Row:
+def row_of(report: Report) -> RunRow:
     figures, account = report._figures, report._account
     if figures.device_seconds is None or figures.device_seconds > _MOST_DEVICE_SECONDS:
         raise InputError("Its journal claims more device time than any cluster has.")
@@ -94,7 +94,7 @@ def row_of(report: Report) -> Row:
     cost, progress = figures.cost, figures.progress
     hosts, failures_without_host = _hosts(report)
     device, guessed = figures.settings.get("device"), figures.throughput.guessed
-    return Row(
+    return RunRow(
         figures.run_name,
         figures.run_dir or "",
         figures.status,

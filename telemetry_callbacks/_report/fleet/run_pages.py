@@ -15,14 +15,14 @@ from ..build import report_on
 from ..html.links import link_to
 from ..model import render_html
 from . import words
-from .row import DAMAGED, Row
+from .row import DAMAGED, RunRow
 
 MOST_PAGES = 50  # each is over 100 kB, and a long run's takes seconds to make
 _ENDINGS = ("completed", "failed", "preempted", "interrupted")
 _PAGE_NAME = re.compile(r"run-[0-9a-f]{16}\.html")
 
 
-def link_runs(rows: Sequence[Row], now: float, destination: str) -> dict[int, str]:
+def link_runs(rows: Sequence[RunRow], now: float, destination: str) -> dict[int, str]:
     """Give each run's link by its row's `id`, and write the reports that are missing.
 
     A run that was killed or is still going has no current page, and its folder may be another user's. So such
@@ -48,7 +48,7 @@ def link_runs(rows: Sequence[Row], now: float, destination: str) -> dict[int, st
     return links
 
 
-def _own_page(row: Row, destination: str) -> str | None:
+def _own_page(row: RunRow, destination: str) -> str | None:
     """Link to the page in the run's folder, which is current only if the run has ended."""
     page = storage.join(row.run_dir, "report.html")
     if row.status in _ENDINGS and not storage.is_url(page) and os.path.exists(page):
@@ -56,6 +56,6 @@ def _own_page(row: Row, destination: str) -> str | None:
     return None
 
 
-def _write_page(row: Row, now: float, location: str) -> None:
+def _write_page(row: RunRow, now: float, location: str) -> None:
     report = report_on(open_run(row.run_dir, now, row.run))
     storage.write_whole(location, render_html(report, location).encode(errors="replace"))

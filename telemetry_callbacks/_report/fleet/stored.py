@@ -16,14 +16,14 @@ from ..._journal import storage
 from ..._journal.storage import JournalFile
 from ..._ledger.state import layout_of
 from ..model import Report
-from .row import Row, row_of
+from .row import RunRow, row_of
 
 _TAIL_BYTES, _LEAST_TAIL_BYTES = 1 << 18, 1 << 12  # checked of a run, and of each attempt
 
 
 class _Stored(msgspec.Struct):
     release: str
-    layout: int  # of `Row`, whose new fields would otherwise load as unknown
+    layout: int  # of `RunRow`, whose new fields would otherwise load as unknown
     sizes: list[tuple[str, int, int]]  # the token, size and time of each attempt's journal
     tail_checksum: int | None
     row_checksum: int
@@ -31,7 +31,7 @@ class _Stored(msgspec.Struct):
 
 
 _decode_stored = msgspec.json.Decoder(_Stored).decode
-_decode_row = msgspec.json.Decoder(Row).decode
+_decode_row = msgspec.json.Decoder(RunRow).decode
 
 
 def keep_row(report: Report) -> None:
@@ -47,7 +47,7 @@ def keep_row(report: Report) -> None:
     row = json.dumps(msgspec.to_builtins(msgspec.structs.replace(row_of(report), run_dir=""))).encode()
     stored = _Stored(
         __version__,
-        layout_of(Row),
+        layout_of(RunRow),
         _sizes(files),
         _tail_checksum(run_dir, files),
         zlib.crc32(row),
@@ -56,17 +56,17 @@ def keep_row(report: Report) -> None:
     storage.write_whole(_location(run_dir, files), msgspec.json.encode(stored))
 
 
-def stored_row(run_dir: str, files: Sequence[JournalFile]) -> Row | None:
+def stored_row(run_dir: str, files: Sequence[JournalFile]) -> RunRow | None:
     """The row of the run that consists of exactly these attempts, if one was kept and still holds."""
     try:
         stored = _decode_stored(storage.read(_location(run_dir, files)))
-        if (stored.release, stored.layout, stored.sizes) != (__version__, layout_of(Row), _sizes(files)):
+        if (stored.release, stored.layout, stored.sizes) != (__version__, layout_of(RunRow), _sizes(files)):
             return None
         if stored.row_checksum != zlib.crc32(stored.row):
             return None
         if _tail_checksum(run_dir, files) not in (None, stored.tail_checksum):
             return None
-        row: Row = _decode_row(stored.row)
+        row: RunRow = _decode_row(stored.row)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None
     row.run_dir = run_dir

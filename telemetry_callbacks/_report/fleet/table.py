@@ -15,7 +15,7 @@ from ..._core import categories
 from ..html import words as spelling
 from ..html.words import ABSENT, category, label
 from . import words
-from .row import DAMAGED, Row
+from .row import DAMAGED, RunRow
 from .totals import GROUPING_FIELDS
 
 MOST_PIECES = 6  # in a run's bar
@@ -27,7 +27,7 @@ _Cell = tuple[float | str | None, str, str]
 
 
 def embedded_runs(
-    rows: Sequence[Row], links: Mapping[int, str], urgent: Collection[int], now: float, cost: float | None
+    rows: Sequence[RunRow], links: Mapping[int, str], urgent: Collection[int], now: float, cost: float | None
 ) -> tuple[str, bool]:
     """Give text that is safe inside a script element, and whether it is base64 of gzip and not plain JSON.
 
@@ -61,7 +61,7 @@ def pieces(seconds: Mapping[str, float], most: int = MOST_PIECES) -> list[tuple[
     return [(name, time / total) for name, time in ranked[:most] if time]
 
 
-def _run(row: Row, link: str | None) -> dict[str, Any]:
+def _run(row: RunRow, link: str | None) -> dict[str, Any]:
     which = f" --run {row.run}" if (row.run or 1) > 1 else ""
     command = f"telemetry-callbacks report {shlex.quote(row.run_dir)}{which} --html report.html"
     fields = {field: words.field(row, field) for field in GROUPING_FIELDS}
@@ -84,7 +84,7 @@ def _run(row: Row, link: str | None) -> dict[str, Any]:
     }
 
 
-def _cells(row: Row, now: float, largest: float, cost: float | None) -> dict[str, _Cell]:
+def _cells(row: RunRow, now: float, largest: float, cost: float | None) -> dict[str, _Cell]:
     state, finding = words.state(row), label(row.first_finding or row.reason or "")
     done = "" if row.progress is None else f"{int(row.progress * 100 + 1e-9)}%"
     steps = ABSENT if row.steps is None else spelling.plural(row.steps, "step")

@@ -12,7 +12,7 @@ from ..._core.text import counted, duration
 from ..html.words import label, money, percent
 from ..text.summary import WIDTH, Line, wrapped
 from . import words
-from .row import DAMAGED, Row
+from .row import DAMAGED, RunRow
 from .totals import incidents
 
 _ABSENT = "-"
@@ -24,7 +24,7 @@ _MOST_LISTED = 10  # hosts, and runs that need attention
 _ALARMING = ("killed", words.HANGING, DAMAGED)
 
 
-def fleet_lines(rows: Sequence[Row], summary: dict[str, Any], now: float, width: int | None) -> list[Line]:
+def fleet_lines(rows: Sequence[RunRow], summary: dict[str, Any], now: float, width: int | None) -> list[Line]:
     """The runs come first, so that a terminal leaves the totals in view. A pipe has no `width`."""
     prose_width = min(WIDTH, width or WIDTH)
     sections = [
@@ -98,7 +98,7 @@ def _money(amount: float | None, total: float | None) -> str:
     return _ABSENT if amount is None else money(amount, total)
 
 
-def _runs(rows: Sequence[Row], now: float, width: int | None, total_cost: float | None) -> list[Line]:
+def _runs(rows: Sequence[RunRow], now: float, width: int | None, total_cost: float | None) -> list[Line]:
     headings = [
         "Run",
         "Status",
@@ -128,7 +128,7 @@ def _runs(rows: Sequence[Row], now: float, width: int | None, total_cost: float 
     return _table(headings, table, width, spare=(">Done", ">Last seen", ">Device-h", ">Cost"))
 
 
-def _totals(rows: Sequence[Row], summary: dict[str, Any], width: int) -> Iterator[Line]:
+def _totals(rows: Sequence[RunRow], summary: dict[str, Any], width: int) -> Iterator[Line]:
     states = ", ".join(f"{count:,} {state}" for state, count in words.states(rows).items())
     yield from wrapped(f"{counted(len(rows), 'run')}: {states}", width, style="bold")
     yield from wrapped(words.period(summary["last_seconds"]), width)
@@ -217,7 +217,7 @@ def _hosts(summary: dict[str, Any], width: int | None) -> Iterator[Line]:
         yield Line(unplaced, "dim")
 
 
-def _attention(rows: Sequence[Row], now: float, width: int) -> Iterator[Line]:
+def _attention(rows: Sequence[RunRow], now: float, width: int) -> Iterator[Line]:
     found = list(words.attention(rows, now))
     if found:
         yield Line("Needs attention", "bold red")

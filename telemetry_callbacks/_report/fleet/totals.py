@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..._core import categories
-from .row import Fix, HostUse, Row
+from .row import Fix, HostUse, RunRow
 
 # Fields of a row that runs can be grouped by, unless a label has the same name.
 GROUPING_FIELDS = ("status", "framework", "device")
 
 
-def summary(rows: Sequence[Row], by: str | None = None) -> dict[str, Any]:
+def summary(rows: Sequence[RunRow], by: str | None = None) -> dict[str, Any]:
     """All that `runs --json` prints, apart from the rows."""
     return {
         **totals(rows),
@@ -26,7 +26,7 @@ def summary(rows: Sequence[Row], by: str | None = None) -> dict[str, Any]:
     }
 
 
-def totals(rows: Sequence[Row]) -> dict[str, Any]:
+def totals(rows: Sequence[RunRow]) -> dict[str, Any]:
     """`seconds` are device-seconds, so that a large run weighs more than a small one of the same length."""
     seconds: dict[str, float] = defaultdict(float)
     for row in rows:
@@ -49,25 +49,25 @@ def totals(rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def is_field(rows: Sequence[Row], name: str) -> bool:
+def is_field(rows: Sequence[RunRow], name: str) -> bool:
     return name in GROUPING_FIELDS and not any(name in row.labels for row in rows)
 
 
 def groups(
-    rows: Sequence[Row], by: str, field_of: Callable[[Row, str], str | None] = getattr
+    rows: Sequence[RunRow], by: str, field_of: Callable[[RunRow, str], str | None] = getattr
 ) -> list[dict[str, Any]]:
     """Largest first. The runs that lack the label are the group whose `value` is None."""
     by_field = is_field(rows, by)
-    members: dict[str | None, list[Row]] = defaultdict(list)
+    members: dict[str | None, list[RunRow]] = defaultdict(list)
     for row in rows:
         members[field_of(row, by) if by_field else row.labels.get(by)].append(row)
     found = [{"value": value, **totals(group)} for value, group in members.items()]
     return sorted(found, key=lambda group: -group["device_seconds"])
 
 
-def findings(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def findings(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
     """One for each kind of finding, by the device time to win back, in the words of its worst run."""
-    kinds: dict[str, list[tuple[Row, Fix]]] = defaultdict(list)
+    kinds: dict[str, list[tuple[RunRow, Fix]]] = defaultdict(list)
     for row in rows:
         for fix in row.findings:
             kinds[fix.category].append((row, fix))
@@ -96,7 +96,7 @@ def findings(rows: Sequence[Row]) -> list[dict[str, Any]]:
     return sorted(ranked, key=lambda finding: (-(finding["device_seconds"] or 0), -finding["run_count"]))
 
 
-def hosts(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def hosts(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
     """Every host, first those with the most failures and stragglers beyond their share of the hours."""
     uses: dict[str, list[HostUse]] = defaultdict(list)
     for row in rows:

@@ -10,7 +10,7 @@ from typing import Any
 from ..._core import categories
 from ..._core.text import counted
 from ..html.words import duration, number, percent
-from .row import DAMAGED, Row
+from .row import DAMAGED, RunRow
 
 HANGING = "hanging"
 _REQUEUE_SECONDS = 3600  # for so long, a preempted job may simply be waiting in a queue
@@ -23,43 +23,43 @@ def hours(seconds: float, of_total: float | None = None) -> str:
     return f"{seconds / 3600:,.{decimals}f}"
 
 
-def name(row: Row) -> str:
+def name(row: RunRow) -> str:
     """With its number, where earlier runs had the same folder."""
     return row.run_name if (row.run or 1) == 1 else f"{row.run_name} #{row.run}"
 
 
-def state(row: Row) -> str:
+def state(row: RunRow) -> str:
     """Give the status in the word of the run's own page."""
     return HANGING if row.hanging else row.status
 
 
-def field(row: Row, name: str) -> str | None:
+def field(row: RunRow, name: str) -> str | None:
     """Give a field that runs can be grouped by, as the page shows it."""
     return state(row) if name == "status" else getattr(row, name)
 
 
-def steps(row: Row) -> str:
+def steps(row: RunRow) -> str:
     return f"{row.steps:,}" + (f" of {row.total_steps:,}" if row.total_steps else "")
 
 
-def throughput(row: Row) -> str | None:
+def throughput(row: RunRow) -> str | None:
     """Such as "1,200 tokens/s", or samples where tokens are not counted."""
     if row.tokens_per_second is not None:
         return f"{number(row.tokens_per_second)} tokens/s"
     return None if row.samples_per_second is None else f"{number(row.samples_per_second)} samples/s"
 
 
-def ago(row: Row, now: float) -> str:
+def ago(row: RunRow, now: float) -> str:
     return "now" if row.status == "running" else f"{duration(max(1.0, now - (row.last_seen or now)))} ago"
 
 
-def attention(rows: Sequence[Row], now: float) -> Iterator[tuple[Row, str]]:
+def attention(rows: Sequence[RunRow], now: float) -> Iterator[tuple[RunRow, str]]:
     """Give the runs that someone should look at, most urgent first and then newest, each with the reason."""
     found = [(row, problem) for row in reversed(rows) if (problem := _problem(row, now))]
     return ((row, reason) for row, (_, reason) in sorted(found, key=lambda pair: pair[1][0]))
 
 
-def _problem(row: Row, now: float) -> tuple[int, str] | None:
+def _problem(row: RunRow, now: float) -> tuple[int, str] | None:
     """Give a run's place in the order of urgency, and what is wrong with it."""
     damage = f" {row.reason}" if row.reason else ""
     if row.hanging:
@@ -73,7 +73,7 @@ def _problem(row: Row, now: float) -> tuple[int, str] | None:
     return (2, row.reason + (" It is in no total." if row.status == DAMAGED else "")) if row.reason else None
 
 
-def states(rows: Sequence[Row]) -> dict[str, int]:
+def states(rows: Sequence[RunRow]) -> dict[str, int]:
     return dict(Counter(map(state, rows)).most_common())
 
 

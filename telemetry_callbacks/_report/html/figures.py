@@ -33,7 +33,7 @@ class Tile(NamedTuple):
     detail: str = ""
 
 
-class Pipeline(NamedTuple):
+class InputTable(NamedTuple):
     title: str
     stages: dict[str, dict[str, float]]  # seconds by statistic
     facts: list[tuple[str, str]]
@@ -150,10 +150,10 @@ def attempts(figures: Figures) -> list[dict[str, Any]]:
     ]
 
 
-def pipelines(figures: Figures) -> list[Pipeline]:
+def pipelines(figures: Figures) -> list[InputTable]:
     found = []
     for split, values in figures.input.items():
-        pipeline = Pipeline(
+        pipeline = InputTable(
             "Ray Data" if split == "ray" else words.label(phrases.split_name(split, figures).capitalize()),
             {},
             [],

@@ -21,7 +21,7 @@ def history(run: Run, account: Account, interval: Interval | None) -> list[dict[
     rows = []
     for index, source in enumerate(run.sources):
         attempt = Attempt(source.start)
-        windows = _Windows(attempt, account.breakdowns[:index], account.first_number + index)
+        windows = _HistoryWindows(attempt, account.breakdowns[:index], account.first_number + index)
         read_into(attempt, source)
         windows.finish(windows.account(status=account.breakdowns[index].status), None)
         rows += windows.found
@@ -30,7 +30,7 @@ def history(run: Run, account: Account, interval: Interval | None) -> list[dict[
     return rows
 
 
-class _Windows(Publisher):
+class _HistoryWindows(Publisher):
     """Values that come between windows, such as an evaluation's, join the window that holds their step."""
 
     def __init__(self, attempt: Attempt, earlier: Sequence[Breakdown], number: int) -> None:

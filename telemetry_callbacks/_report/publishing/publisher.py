@@ -24,7 +24,7 @@ from .window_metrics import window_metrics
 _ROWS_BEFORE_A_TIMELINE = 5  # by then warm-up can be told from a typical step
 
 
-class _Report(Protocol):
+class _FinalReport(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
@@ -156,7 +156,7 @@ class Publisher(Listener):
     def alert_of_end(self, account: Account) -> None:
         self._alert(alerts.on_end(account), account, ending=account.breakdowns[-1].status)
 
-    def finish(self, account: Account, report: _Report | None) -> None:
+    def finish(self, account: Account, report: _FinalReport | None) -> None:
         """`account` ends with this attempt. Only the run's last attempt comes with a report."""
         last = account.breakdowns[-1]
         step, time = last.end_step or 0, last.end_time
@@ -253,7 +253,7 @@ class Publisher(Listener):
         self._unplaced = []
 
 
-def summary_record(account: Account, report: _Report) -> Record:
+def summary_record(account: Account, report: _FinalReport) -> Record:
     last = account.breakdowns[-1]
     values = {"report": report.to_dict(), "text": str(report)}
     return Record("summary", last.end_step or 0, last.end_time, values)

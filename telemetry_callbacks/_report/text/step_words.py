@@ -15,7 +15,7 @@ from .phrases import cause_in_words
 _LINES_IN_TEXT = 3
 
 
-class Share(NamedTuple):
+class StepShare(NamedTuple):
     """A part of the productive time. `tone` is its colour on the page."""
 
     label: str
@@ -60,7 +60,7 @@ def step_sentences(report: Figures) -> list[str]:
     return sentences
 
 
-def step_shares(report: Figures) -> list[Share]:
+def step_shares(report: Figures) -> list[StepShare]:
     """The measured parts of the productive time, and then the rest. Empty if none was measured."""
     parts, productive = report.step_breakdown, _productive(report)
     on_device = _is_on_device(report)
@@ -79,13 +79,13 @@ def step_shares(report: Figures) -> list[Share]:
         known.append(("Timed parts, such as rollouts", in_parts, "other"))
     rest = max(0.0, productive - sum(seconds for _, seconds, _ in known))
     known.insert(0, ("Device at work" if on_device else "Operators", rest, "productive"))
-    return [Share(label, seconds, seconds / productive, tone) for label, seconds, tone in known]
+    return [StepShare(label, seconds, seconds / productive, tone) for label, seconds, tone in known]
 
 
-def line_shares(report: Figures) -> list[Share]:
+def line_shares(report: Figures) -> list[StepShare]:
     productive = _productive(report)
     return [
-        Share(cause_in_words(replace(line, seconds=None)), line.seconds, line.seconds / productive)
+        StepShare(cause_in_words(replace(line, seconds=None)), line.seconds, line.seconds / productive)
         for line in report.step_breakdown.lines
         if line.seconds and productive
     ]

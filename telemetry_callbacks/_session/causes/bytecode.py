@@ -58,7 +58,7 @@ def in_loop_over_data(code: CodeType, offset: int, caller: tuple[CodeType, int] 
     return False
 
 
-class _Function:
+class _Instructions:
     """A function's instructions, and its loops as the indices of their first and last."""
 
     def __init__(self, code: CodeType) -> None:
@@ -104,7 +104,7 @@ class _Function:
         return self.instructions[first].opname == "FOR_ITER" or not is_handler
 
 
-_function = functools.lru_cache(maxsize=_CACHED_FUNCTIONS)(_Function)
+_function = functools.lru_cache(maxsize=_CACHED_FUNCTIONS)(_Instructions)
 
 
 def _names(instructions: list[dis.Instruction]) -> list[str]:

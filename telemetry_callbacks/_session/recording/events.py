@@ -17,7 +17,7 @@ from ..._core.records import JournalRecord
 State = int | str  # see `timeline.py`
 
 
-class TimerCut(Protocol):
+class WindowTimers(Protocol):
     """The user's timers over one window."""
 
     def ready(self) -> bool: ...
@@ -139,7 +139,7 @@ class EpochEnd(Valued):
 
 
 class WindowEnd(Valued):
-    timers: TimerCut
+    timers: WindowTimers
 
 
 PartEvent = PartChange | PartTallies | SideTime

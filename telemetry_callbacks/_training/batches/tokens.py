@@ -23,7 +23,7 @@ _UNREADABLE = object()
 Reading = TokenCount | Callable[[], TokenCount | None] | None
 
 
-class _Place(NamedTuple):
+class _TokenHolder(NamedTuple):
     """A mapping or object in the batch that holds tokens."""
 
     path: Path
@@ -36,7 +36,7 @@ class TokenReader:
 
     def __init__(self) -> None:
         self.counter = SequenceCounter()
-        self._places: list[_Place] | None = None
+        self._places: list[_TokenHolder] | None = None
         self._own_source: str | None = None
         self._awaits_device = False
 
@@ -151,15 +151,15 @@ class TokenReader:
         return TokenCount(positions, None)
 
 
-def _find_places(batch: Any) -> list[_Place]:
-    places: dict[Path, _Place] = {}
+def _find_places(batch: Any) -> list[_TokenHolder]:
+    places: dict[Path, _TokenHolder] = {}
     for path, part in parts_of(batch):
         if (fields := fields_of(part)) and (names := _token_names(fields)):
             general = tuple(
                 _EVERY_ITEM if type(key) is int and _holds_records(part_at(batch, path[:depth])) else key
                 for depth, key in enumerate(path)
             )
-            places.setdefault(general, _Place(general, len(fields), names))
+            places.setdefault(general, _TokenHolder(general, len(fields), names))
     return list(places.values())
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._interop import text_files
-from telemetry_callbacks._interop.maxtext_rows import Tally, read_rows
+from telemetry_callbacks._interop.maxtext_rows import LeftOut, read_rows
 from telemetry_callbacks._interop.text_files import CutShortError, read_blocks
 
 TEXT = "".join(f"line {number} é😀\n" for number in range(2000))
@@ -116,5 +116,5 @@ def test_a_cut_gzip_gives_its_lines_and_then_says_so(count):
 def test_a_huge_line_is_refused_before_it_is_all_read():
     sizes = []
     with pytest.raises(InputError, match="line 2 is longer than 16 MB"):
-        list(read_rows(saved(b"a\n" + b"x" * 24 * 2**20), Tally(), sizes.append))
+        list(read_rows(saved(b"a\n" + b"x" * 24 * 2**20), LeftOut(), sizes.append))
     assert sum(sizes) < 17 * 2**20

@@ -66,7 +66,9 @@ def test_the_text_for_many_ranks_is_the_same(megatron, option):
     theirs._get_elapsed_time_all_ranks = lambda *_: torch.tensor(table)
     megatron.torch.distributed.get_world_size = lambda: len(table)
     shares = {
-        rank: spread.msgspec.msgpack.encode(spread.Share(dict(zip(NAMES, row, strict=True)), option == "all"))
+        rank: spread.msgspec.msgpack.encode(
+            spread.RankTimes(dict(zip(NAMES, row, strict=True)), option == "all")
+        )
         for rank, row in enumerate(table)
     }
     spreads = spread.decode(spread.combine(shares))

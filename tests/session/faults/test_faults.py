@@ -50,7 +50,8 @@ def methods_on_the_training_thread(job):
 
 # What takes the calls from outside or guards them, and what runs before any fit.
 OUTERMOST = {
-    "Guard", "Shield", "Options", "Telemetry", "TelemetryCallback", "_Step", "_Phase", "_Action", "_Actions",
+    "Guard", "Shield", "Options", "Telemetry", "TelemetryCallback", "_Step", "_PhaseBlock", "_Action",
+    "_Actions",
     "Tracked", "track", "Timers", "Timer", "TimerContext",
 }  # fmt: skip
 

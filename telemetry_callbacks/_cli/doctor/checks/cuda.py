@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .... import Telemetry
-from ..bench import Bench, Job, quiet_options, read_report
+from ..bench import Bench, PlantedJob, quiet_options, read_report
 from ..kernels import Kernel
 from ..results import Figure, Verdict, exactly, judge
 from .runs import HANG_OPTIONS, HANG_SECONDS
@@ -27,11 +27,11 @@ def no_other_context(bench: Bench) -> Verdict:
 
     if torch.cuda.device_count() < 2:
         return Verdict("skipped", "This needs two GPUs.")
-    bench.run(Job(bench, 3, enabled=False, compute_seconds=0.01, save_seconds=0.01))
+    bench.run(PlantedJob(bench, 3, enabled=False, compute_seconds=0.01, save_seconds=0.01))
     if 0 in (before := started()):
         return Verdict("skipped", "Torch made a context on GPU 0 by itself.")
     options: dict[str, Any] = {"log_every_n_steps": 5, "system_interval_seconds": 0.2}
-    bench.run(Job(bench, 15, fetch_seconds=_BACKGROUND_SECONDS / 15, compute_seconds=0.01, **options))
+    bench.run(PlantedJob(bench, 15, fetch_seconds=_BACKGROUND_SECONDS / 15, compute_seconds=0.01, **options))
     if others := sorted(started() - before):
         return Verdict(
             "failed", f"The library made a CUDA context on GPU {others[0]}, which the job never uses."
@@ -39,7 +39,7 @@ def no_other_context(bench: Bench) -> Verdict:
     return Verdict("passed", "The library made no CUDA context on another GPU.")
 
 
-class _RunningAhead(Job):
+class _RunningAhead(PlantedJob):
     """Queues one long kernel, and looks a window later whether the host has had to wait for it.
 
     The windows before it have loaded every kernel, which waits for the device. The few steps after it
@@ -126,7 +126,7 @@ def nvml(bench: Bench) -> Verdict:
     if torch.version.hip or "MIG" in bench.device.name:
         return Verdict("skipped", "NVML has no readings for an AMD GPU or a MIG slice.")
     held = torch.empty(_PLANTED_BYTES, dtype=torch.uint8, device=bench.torch_device)
-    job = bench.run(Job(bench, 20, compute_seconds=0.1, system_interval_seconds=0.2))
+    job = bench.run(PlantedJob(bench, 20, compute_seconds=0.1, system_interval_seconds=0.2))
     readings = job.report()["hardware"]["readings"]
     del held
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .... import Telemetry
-from ..bench import BATCH_SIZE, FEATURES, Bench, Job
+from ..bench import BATCH_SIZE, FEATURES, Bench, PlantedJob
 from ..results import Figure, Verdict, exactly, judge
 
 _STEPS = 20
@@ -36,7 +36,7 @@ def _join(cuda_index: int | None) -> None:
 def _straggler(bench: Bench, how: str) -> Verdict:
     _join(bench.device.cuda_index)
     rank, device = dist.get_rank(), bench.torch_device
-    job = Job(bench, _STEPS, compute_seconds=_COMPUTE_SECONDS[rank], run_name=how, log_every_n_steps=5)
+    job = PlantedJob(bench, _STEPS, compute_seconds=_COMPUTE_SECONDS[rank], run_name=how, log_every_n_steps=5)
     layer, batch = torch.nn.Linear(FEATURES, 1).to(device), torch.ones(BATCH_SIZE, FEATURES, device=device)
     model = torch.nn.parallel.DistributedDataParallel(layer) if how == "ddp" else layer
 

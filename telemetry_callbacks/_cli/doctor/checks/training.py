@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import median
 
 from ...._core.text import duration
-from ..bench import BATCH_SIZE, Bench, Job
-from ..kernels import Span
+from ..bench import BATCH_SIZE, Bench, PlantedJob
+from ..kernels import KernelSpan
 from ..results import Figure, Verdict, exactly, judge
 
 _TOLERANCE = 0.1
@@ -18,12 +18,12 @@ _MOST_COST_SECONDS = 0.001
 
 def time(bench: Bench) -> Verdict:
     """A fetch outlasts a step, so that a device which works ahead hides a part of it, but not all."""
-    job = bench.run(Job(bench, 20, fetch_seconds=0.05, compute_seconds=0.025, save_seconds=0.2))
+    job = bench.run(PlantedJob(bench, 20, fetch_seconds=0.05, compute_seconds=0.025, save_seconds=0.2))
     report, computes = job.report(), job.computes()
     planted = [*computes, *job.fetches, *job.saves]
     # The framework's own work, which rightly adds to what was planted.
-    own = [_uncovered(Span(a.start, b.start), planted) for a, b in pairwise(computes)]
-    own_at_end = _uncovered(Span(computes[-1].start, job.ended), planted)
+    own = [_uncovered(KernelSpan(a.start, b.start), planted) for a, b in pairwise(computes)]
+    own_at_end = _uncovered(KernelSpan(computes[-1].start, job.ended), planted)
     seconds, step_time = report["seconds"], report["step_time"]
     return judge(
         "The report agrees with a stopwatch.",
@@ -80,11 +80,11 @@ def timing(name: str, truth: float, measured: float | None, unplanted: float = 0
     return Figure(name, "seconds", truth, measured, least, most, unplanted)
 
 
-def _typical_step(job: Job) -> float:
+def _typical_step(job: PlantedJob) -> float:
     return median(b - a for a, b in pairwise(job.step_starts))
 
 
-def _uncovered(span: Span, others: Sequence[Span]) -> float:
+def _uncovered(span: KernelSpan, others: Sequence[KernelSpan]) -> float:
     """The seconds of `span` during which none of `others` was going on."""
     seconds, position = 0.0, span.start
     for other in sorted(others):

@@ -10,21 +10,25 @@ import keras
 import numpy as np
 
 from ....keras import TelemetryCallback
-from ..bench import BATCH_SIZE, FEATURES, Job
-from ..results import Device
+from ..bench import BATCH_SIZE, FEATURES, PlantedJob
+from ..results import CheckedDevice
 
 _BACKEND = keras.config.backend()
 _backend = importlib.import_module(_BACKEND)
 
 
-def find_device() -> Device:
+def find_device() -> CheckedDevice:
     if _BACKEND == "jax":
         device = _backend.local_devices()[0]
-        return Device() if device.platform == "cpu" else Device(device.platform, device.device_kind)
+        return (
+            CheckedDevice()
+            if device.platform == "cpu"
+            else CheckedDevice(device.platform, device.device_kind)
+        )
     if _BACKEND == "tensorflow":
         gpus = _backend.config.list_physical_devices("GPU")
         details = _backend.config.experimental.get_device_details(gpus[0]) if gpus else {}
-        return Device("gpu", details.get("device_name", "")) if gpus else Device()
+        return CheckedDevice("gpu", details.get("device_name", "")) if gpus else CheckedDevice()
     from .torch import find_device as find_torch_device
 
     return find_torch_device()
@@ -47,7 +51,7 @@ def _zero_after(action: Callable[[], None]) -> Any:
 
 
 class _Planted(keras.layers.Layer):  # type: ignore[misc]
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlantedJob) -> None:
         super().__init__()
         self._compute, self._save = job.compute, job.save
 
@@ -62,8 +66,8 @@ class _Planted(keras.layers.Layer):  # type: ignore[misc]
         self._save()
 
 
-class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
-    def __init__(self, job: Job, batch: Any) -> None:
+class _PlantedBatches(keras.utils.PyDataset):  # type: ignore[misc]
+    def __init__(self, job: PlantedJob, batch: Any) -> None:
         super().__init__()
         self._job, self._batch = job, batch
 
@@ -75,11 +79,11 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
         return self._batch
 
 
-def _data(job: Job) -> Any:
+def _data(job: PlantedJob) -> Any:
     rows = np.random.default_rng(0).normal(size=(BATCH_SIZE, FEATURES + 1)).astype("float32")
     x, y = rows[:, 1:], rows[:, :1]
     if _BACKEND == "jax":
-        return _Batches(job, (x, y))
+        return _PlantedBatches(job, (x, y))
     if _BACKEND == "torch":
         from .torch import make_loader
 
@@ -91,7 +95,7 @@ def _data(job: Job) -> Any:
     return batches.map(lambda _: (x + _zero_after(job.fetch), y))
 
 
-def train(job: Job) -> bytes:
+def train(job: PlantedJob) -> bytes:
     keras.utils.set_random_seed(0)
     layers = [_Planted(job), keras.layers.Dense(FEATURES), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((FEATURES,)), *layers])

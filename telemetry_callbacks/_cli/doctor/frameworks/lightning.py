@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ....lightning import TelemetryCallback
-from ..bench import Job
+from ..bench import PlantedJob
 from .torch import find_device, make_batch, make_loader, make_network, weights_of
 
 try:
@@ -19,7 +19,7 @@ __all__ = ["find_device", "train"]
 
 
 class _Module(pl.LightningModule):  # type: ignore[misc]
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlantedJob) -> None:
         super().__init__()
         self.job, self.network = job, make_network()
 
@@ -38,7 +38,7 @@ class _Module(pl.LightningModule):  # type: ignore[misc]
         self.job.save()
 
 
-def train(job: Job) -> bytes:
+def train(job: PlantedJob) -> bytes:
     module, index = _Module(job), job.bench.device.cuda_index
     pl.Trainer(
         accelerator="cpu" if index is None else "cuda",

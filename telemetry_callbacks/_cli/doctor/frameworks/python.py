@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .... import Telemetry
-from ..bench import BATCH_SIZE, Job
-from ..results import Device
+from ..bench import BATCH_SIZE, PlantedJob
+from ..results import CheckedDevice
 
 
-def find_device() -> Device:
-    return Device()
+def find_device() -> CheckedDevice:
+    return CheckedDevice()
 
 
-def train(job: Job) -> bytes:
+def train(job: PlantedJob) -> bytes:
     run_loop(job, [0.0] * BATCH_SIZE, lambda batch: job.compute())
     return b""
 
 
-def run_loop(job: Job, batch: Any, train_step: Callable[[Any], Any]) -> None:
+def run_loop(job: PlantedJob, batch: Any, train_step: Callable[[Any], Any]) -> None:
     """`train_step` gives the loss, or None."""
 
     def batches() -> Iterator[Any]:

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from ..bench import BATCH_SIZE, FEATURES, Job
-from ..results import Device
+from ..bench import BATCH_SIZE, FEATURES, PlantedJob
+from ..results import CheckedDevice
 from .python import run_loop
 
 
-def find_device() -> Device:
+def find_device() -> CheckedDevice:
     """A rank takes its own GPU. A single process takes the last, and never makes it the current one."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count < int(os.environ.get("WORLD_SIZE", 1)):
-        return Device()
+        return CheckedDevice()
     index = int(os.environ.get("LOCAL_RANK", count - 1))
-    return Device("gpu", torch.cuda.get_device_properties(index).name, index)
+    return CheckedDevice("gpu", torch.cuda.get_device_properties(index).name, index)
 
 
-def train(job: Job) -> bytes:
+def train(job: PlantedJob) -> bytes:
     model = make_network().to(job.bench.torch_device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -44,12 +44,12 @@ def make_network() -> Any:
     return nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.Dropout(0.1), nn.Linear(FEATURES, 1))
 
 
-def make_batch(job: Job) -> Any:
+def make_batch(job: PlantedJob) -> Any:
     """It is on the device already, since a copy from the host would wait for the device."""
     return torch.randn(BATCH_SIZE, FEATURES).to(job.bench.torch_device)
 
 
-def make_loader(job: Job, batch: Any) -> Any:
+def make_loader(job: PlantedJob, batch: Any) -> Any:
     def collate(_: Any) -> Any:
         job.fetch()
         return batch

@@ -8,14 +8,14 @@ import torch
 import transformers
 
 from ....transformers import TelemetryCallback
-from ..bench import BATCH_SIZE, Job
+from ..bench import BATCH_SIZE, PlantedJob
 from .torch import find_device, make_batch, make_network, weights_of
 
 __all__ = ["find_device", "train"]
 
 
 class _Model(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: PlantedJob) -> None:
         super().__init__()
         self.job, self.network = job, make_network()
 
@@ -24,7 +24,7 @@ class _Model(torch.nn.Module):  # type: ignore[misc]
         return {"loss": self.network(features).square().mean()}
 
 
-def train(job: Job) -> bytes:
+def train(job: PlantedJob) -> bytes:
     model, batch = _Model(job), make_batch(job)
 
     def collate(_: Any) -> Any:
