@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 
 from ..recording.owners import CodeLocation
 from .collector import CollectorWatch
-from .frames import Action, keep
+from .frames import Action, call, keep, run_at_once
+from .thread_probe import read_start
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
 # loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
 _SWITCH_SECONDS = 5e-5
+_TURN_SECONDS = 0.005
 _SHORTEST_PAUSE = 1e-4  # so that the job gets going again between two looks
 _LATE_NS, _CROWDED = 1_000_000, 0.2
 _KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
@@ -72,6 +74,7 @@ def looks(
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
     collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
+    turn = _Turn()
     lowers = sys.getswitchinterval() > _SWITCH_SECONDS * 1.01
     try:
         if lowers:
@@ -84,7 +87,8 @@ def looks(
             was_rung: list[bool] = []
             times: list[int] = []
             pause = max(_SHORTEST_PAUSE, (due + gap - time.perf_counter_ns()) / 1e9)
-            seen = see(chain(alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns)))
+            sleep = chain(alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns))
+            seen = see(chain(turn.end(), sleep, turn.begin()))
             if was_rung[0]:
                 due, gap = times[0], 0
                 continue
@@ -100,6 +104,7 @@ def looks(
             weight = scale.weigh(due - last, sum([ns for _, ns in parts]), late)
             yield Look(seen, due - last, [*parts, (None, weight)])
     finally:
+        run_at_once(turn.end())
         collector.close()
         scale.close()
         if lowers:
@@ -108,6 +113,23 @@ def looks(
 
 def _gap(interval: float, jitter: random.Random) -> int:
     return round(interval * (0.5 + jitter.random()) * 1e9)
+
+
+class _Turn:
+    """Keeps the GIL from a look until the next sleep, by a long switch interval for that moment.
+
+    Each hand-over of the GIL can cost the job its core, so one for each look must do.
+    """
+
+    def __init__(self) -> None:
+        self._replaced: list[float] = []
+
+    def begin(self) -> Action:
+        return chain(keep(self._replaced, sys.getswitchinterval), call(sys.setswitchinterval, _TURN_SECONDS))
+
+    def end(self) -> Action:
+        restored = [self._replaced.pop() + 1e-9] if self._replaced else []
+        return map(sys.setswitchinterval, restored)
 
 
 class _Scale:
@@ -125,23 +147,28 @@ class _Scale:
             for name in ("stat", "schedstat"):
                 self._files.append(os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY))
         self._cores = os.sched_getaffinity(0) if self._files else set()
-        self._avoided = -1
+        self._avoided, self._has_met_a_crowd = -1, False
 
     def step_aside(self) -> None:
         """Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps."""
         with contextlib.suppress(OSError, ValueError, IndexError):
-            core = int(os.pread(self._files[0], 1024, 0).rpartition(b")")[2].split()[_CORE_FIELD])
-            if core != self._avoided and (others := self._cores - {core}):
+            core = int(read_start(self._files[0]).rpartition(b")")[2].split()[_CORE_FIELD])
+            # To move to a busy core means to wait there, with the GIL.
+            if core != self._avoided and not self._has_met_a_crowd and (others := self._cores - {core}):
                 self._avoided = core
+                began = time.perf_counter_ns()
                 os.sched_setaffinity(0, others)  # of this thread alone
+                if time.perf_counter_ns() - began > _LATE_NS:
+                    self._has_met_a_crowd = True
+                    os.sched_setaffinity(0, self._cores)
 
     def weigh(self, elapsed: int, collecting: int, late: int) -> int:
         self._lateness += ((late > _LATE_NS) - self._lateness) / 32
         before, self._busy_ns, is_running = self._busy_ns, None, True
         if self._lateness > _CROWDED and len(self._files) == 2:
             with contextlib.suppress(OSError, ValueError):
-                is_running = os.pread(self._files[0], 128, 0).rpartition(b")")[2].startswith(b" R")
-                self._busy_ns = sum(map(int, os.pread(self._files[1], 128, 0).split()[:2])) or None
+                is_running = read_start(self._files[0]).rpartition(b")")[2].startswith(b" R")
+                self._busy_ns = sum(map(int, read_start(self._files[1]).split()[:2])) or None
         if before is None or self._busy_ns is None:
             return max(0, elapsed - collecting)
         self._owed[0] += elapsed - (self._busy_ns - before)

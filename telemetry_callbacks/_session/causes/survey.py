@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 from ..._core.categories import DATA_LOADING, OTHER, PRODUCTIVE
 from ..._core.guard import Guard
@@ -33,6 +34,8 @@ FIRST_LOOKS, _MOST_LOOKS = 200, 1000  # the rest are for a step in which the fir
 _SHORT_OPERATOR_NS = 60_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
+_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 8
+_line_and_offset = itemgetter(1, 2)
 
 
 class StepSurvey(Burst):
@@ -48,12 +51,14 @@ class StepSurvey(Burst):
         self._stacks = Stacks(timeline.outer_lines)
         # A jitted function leaves no frame, and may return before its work is done.
         self._only_torch = "torch" in sys.modules and not started_jax_devices()
+        self._sites: dict[tuple[object, ...], Site] = {}
         self._probe: ThreadProbe | None = None
         self._queue: Queue | None = None
         self._read_gpu: Callable[[], dict[str, float]] = dict
         self._gpu_read_at = 0.0
         self._is_looking, self._taken, self._wanted = False, 0, FIRST_LOOKS
         self._is_empty: list[bool | None] = []
+        self._calm_interval, self._crowding = interval, 0.0  # the recent share of looks that met a crowd
         self._chance = random.Random()
         self._is_native: dict[int, bool] = {}  # by thread: whether a native library started it
         # The line of the latest wait for the device, and the lead that the host gave up there.
@@ -91,7 +96,9 @@ class StepSurvey(Burst):
         if None in self._is_empty or not moment.stacks.get(self._timeline.thread):
             self.is_over = True
             return
-        self._sort(look, moment)
+        reading = self._probe.reading() if self._probe else None
+        self._keep_pace(reading)
+        self._sort(look, moment, reading)
         if self._gpu_index is not None:
             self._watch_gpu(moment)
         if len(self.tally.looks) >= self._wanted or self._taken >= 2 * self._wanted:
@@ -100,7 +107,13 @@ class StepSurvey(Burst):
             else:
                 self.is_over = True
 
-    def _sort(self, look: Look, moment: Moment) -> None:
+    def _keep_pace(self, reading: ThreadReading | None) -> None:
+        """On a host with no idle core, a look can cost the job its own for milliseconds. So it looks less."""
+        is_crowded = reading is not None and reading.activity == "starved"
+        self._crowding += (is_crowded - self._crowding) / _CROWDING_LOOKS
+        self.interval = self._calm_interval * (1 + _CROWDED_SLOWER * self._crowding)
+
+    def _sort(self, look: Look, moment: Moment, reading: ThreadReading | None) -> None:
         tally, category = self.tally, category_of(moment.state)
         is_busy = self._is_empty == [False]
         tally.add_queue_reading(look.elapsed_ns, is_busy)
@@ -111,7 +124,7 @@ class StepSurvey(Burst):
             return
         self.saw_anomaly_detection |= is_detecting_anomalies()
         stack = self._step_stack(moment)
-        site, reading = site_of(stack, self._stacks), self._probe.reading() if self._probe else None
+        site = self._site_of(stack)
         tally.framework_looks += site.has_framework or is_busy
         if moment.part is not None:
             ns = sum(ns for _, ns in look.parts)
@@ -156,6 +169,13 @@ class StepSurvey(Burst):
         elif not is_backward and site.line is not None:
             self._lost_lead_ns = ns + (self._lost_lead_ns if site.line == self._sync else 0)
             self._sync = site.line
+
+    def _site_of(self, stack: Stack) -> Site:
+        """The job waits while we work, and most stacks come again. Code objects are slow to hash."""
+        key = (stack[0][0].co_filename, *map(_line_and_offset, stack))
+        if (site := self._sites.get(key)) is None:
+            site = self._sites[key] = site_of(stack, self._stacks)
+        return site
 
     def _step_stack(self, moment: Moment) -> Stack:
         """The training thread's, beneath that of autograd's thread if that is running Python for it."""

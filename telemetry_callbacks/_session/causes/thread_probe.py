@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import sys
@@ -17,12 +18,13 @@ from itertools import chain, cycle, islice, repeat, starmap, takewhile
 from operator import itemgetter, sub
 from typing import Literal, NamedTuple
 
-from .frames import Action, call, keep
+from .frames import Action, keep
 
 LONG_OPERATOR_NS = 150_000
-# Our own sleeps, during which the GIL is kept and our core is free. The later ones are for a crowded host.
-_NAP_MICROSECONDS = (40, 60, 80, 160, 320, 640)
-_CALM_SECONDS = 0.005
+# A look does not sleep while it has the GIL: on a crowded host it would wake milliseconds late.
+_WATCH_NS = 200_000
+# Unless the process has a single core, which the watched thread then needs.
+_NAP_MICROSECONDS = (40, 60, 80, 160)
 _FUTEX_CALLS = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}
 _TIMEOUT_FIELD = 4
 _SET_TIMER_SLACK = 29  # for prctl
@@ -36,6 +38,21 @@ class ThreadReading(NamedTuple):
     worked_ns: int  # how long it went on without the GIL
 
 
+@functools.cache
+def _c_library() -> ctypes.PyDLL:
+    """Unlike `os` and `time`, it keeps the GIL."""
+    library = ctypes.PyDLL(None)
+    library.pread.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
+    return library
+
+
+def read_start(file: int) -> bytes:
+    """The first kilobyte of an open file in /proc, read without giving up the GIL. Empty after an error."""
+    text = ctypes.create_string_buffer(1024)
+    _c_library().pread(file, text, len(text) - 1, 0)
+    return text.value
+
+
 class ThreadProbe:
     """Watches one thread from the thread that opened it."""
 
@@ -43,9 +60,9 @@ class ThreadProbe:
         self._file, self._clock = file, clock
         self._text = ctypes.create_string_buffer(256)
         self._times: list[int] = []
-        library = ctypes.PyDLL(None)  # unlike `os` and `time`, it keeps the GIL
+        self._has_one_core = len(os.sched_getaffinity(os.getpid())) == 1
+        library = _c_library()
         self._nap, self._read = library.usleep, library.pread
-        self._read.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
         library.prctl(_SET_TIMER_SLACK, 1000, 0, 0, 0)  # of this thread alone, whose naps are that short
 
     @classmethod
@@ -69,15 +86,16 @@ class ThreadProbe:
         clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))
         worked = map(sub, clock, cycle(islice(times, 1)))
         reads = starmap(self._read, repeat((self._file, self._text, len(self._text) - 1, 0)))
-        polls = zip(map(self._nap, _NAP_MICROSECONDS), reads, map(itemgetter(0), repeat(self._text)))  # noqa: B905
+        if self._has_one_core:
+            pauses: Action = map(self._nap, _NAP_MICROSECONDS)
+        else:
+            now = starmap(time.perf_counter_ns, repeat(()))
+            pauses = takewhile(_WATCH_NS.__gt__, map(sub, now, cycle(islice(now, 1))))
+        polls = zip(pauses, reads, map(itemgetter(0), repeat(self._text)))  # noqa: B905
         still_running = takewhile(b"r".__eq__, map(itemgetter(2), polls))
         watching = zip(still_running, takewhile(LONG_OPERATOR_NS.__gt__, worked))  # noqa: B905
         start, end = (keep(times, time.clock_gettime_ns, self._clock) for _ in range(2))
-        # A thread that waits for the GIL wakes once in each switch interval, which would pass for work.
-        intervals: list[float] = []
-        calm = chain(keep(intervals, sys.getswitchinterval), call(sys.setswitchinterval, _CALM_SECONDS))
-        restore = map(sys.setswitchinterval, map((1e-9).__add__, intervals))  # it cuts off to microseconds
-        return chain(calm, start), chain(watching, end, restore)
+        return start, chain(watching, end)
 
     def reading(self) -> ThreadReading:
         """What the latest actions saw."""
