@@ -25,6 +25,7 @@ _TAIL_BYTES = 1 << 18
 _SECONDS_TO_HEAR, _STEPS_TO_HEAR = 30.0, 10
 _TIMEOUT_SECONDS = 300.0
 _STANDSTILL_SECONDS, _STANDSTILL_STEPS = 30.0, 10
+_SAME_PACE = 1.05
 _SECONDS_FOR_TIMING = 6.0
 _SECONDS_AFTER_THE_END = 20.0
 
@@ -84,7 +85,7 @@ class _Answers:
         if self.step < last and not self.by_rank:
             return f"Tracing steps {first:,} to {last:,}, now at step {self.step:,}"
         if self.missing:
-            return f"Storing the trace: {len(self.by_rank):,} of {counted(len(self.request.ranks), 'rank')}"
+            return f"Storing the trace, with {counted(len(self.missing), 'rank')} to go"
         return "Timing the steps after the trace"
 
 
@@ -237,6 +238,8 @@ def _pace_in_words(timed: list[TraceNews]) -> str:
     )
     if news.is_slower:
         return f"{times}: the job is now slower. On CUDA, a profiler can slow a process until it restarts."
+    if news.after > _SAME_PACE * news.before:
+        return f"{times}, but the steps vary too much to tell whether the job is slower."
     return f"{times}: no lasting slowdown shows."
 
 

@@ -22,6 +22,7 @@ from ..._journal import storage
 MAX_TRACE_BYTES = 4 * 10**9
 MAX_EVENT_BYTES = 16 * 10**6
 _CHUNK_BYTES = 1 << 20
+_SAMPLE_BYTES = 2 * MAX_EVENT_BYTES
 _EVENTS_KEY = b'{"traceEvents":'
 _NEXT_OBJECT = re.compile(rb"\}\s*,\s*(?=\{)")
 _CUTS_TO_TRY = 4
@@ -78,12 +79,13 @@ def read_pieces(location: str, progress: Callable[[int], None] | None = None) ->
     """Decode a file or URL. `progress` is given the number of stored bytes that each read took."""
     try:
         with storage.open_file(location, "rb") as stored:
-            _check_size(found.size if (found := storage.entry(location)) else 0)
+            stored_size = found.size if (found := storage.entry(location)) else 0
+            _check_size(stored_size)
             is_packed = location.endswith(".gz")
             if not is_packed and stored.seekable():
                 _check_ending(stored)
             with gzip.open(stored) if is_packed else nullcontext(stored) as file:
-                yield from _pieces(_chunks(file, stored, progress))
+                yield from _pieces(_chunks(file, stored, stored_size, progress))
     except InputError as error:
         raise type(error)(printable(f"{location}: {error}")) from error
     except EOFError as error:
@@ -107,15 +109,22 @@ def _check_ending(file: IO[bytes]) -> None:
 
 
 def _chunks(
-    file: gzip.GzipFile | IO[bytes], stored: IO[bytes], progress: Callable[[int], None] | None
+    file: gzip.GzipFile | IO[bytes],
+    stored: IO[bytes],
+    stored_size: int,
+    progress: Callable[[int], None] | None,
 ) -> Iterator[bytes]:
     size = position = 0
     while chunk := file.read(_CHUNK_BYTES):
         size += len(chunk)
         _check_size(size)
-        if progress is not None and stored.seekable():
-            progress(stored.tell() - position)
-            position = stored.tell()
+        if stored.seekable():
+            before, position = position, stored.tell()
+            if progress is not None:
+                progress(position - before)
+            if size >= _SAMPLE_BYTES:
+                # Gzip does not tell the whole size, so go by the part that is read, with a wide margin.
+                _check_size(size * stored_size // (2 * max(1, position)))
         yield chunk
 
 

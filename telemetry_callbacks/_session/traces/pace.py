@@ -67,6 +67,7 @@ class TracedRows:
         self._after: list[int] | None = None
         self._start, self._category = start, category
         self._in_parts: dict[int, int] = {}  # by the step that ends the row
+        self._stride = 1
         self._moved = 0  # out of the open window's time
 
     def correct(self, record: JournalRecord) -> None:
@@ -81,6 +82,7 @@ class TracedRows:
                     if row.total > self._longest_usual:
                         self._move_excess(record, index, row)
         elif isinstance(record, Steps) and self._after is not None:
+            self._stride = record.stride
             self._after += [row.total for row in _rows_of(record)]
 
     @property
@@ -103,7 +105,8 @@ class TracedRows:
             return None
         _, earlier, upper = statistics.quantiles(before, n=4, method="inclusive")
         lower, later, _ = statistics.quantiles(after, n=4, method="inclusive")
-        return round(earlier), round(later), lower > upper and later > _NOTICEABLE * earlier
+        is_slower = lower > upper and later > _NOTICEABLE * earlier
+        return round(earlier / self._stride), round(later / self._stride), is_slower
 
     def _move_excess(self, block: Steps, index: int, row: RowTimes) -> None:
         length, moved = row_math.row_lengths(block)[index], 0

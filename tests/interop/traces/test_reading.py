@@ -112,6 +112,12 @@ def test_a_file_past_the_limit_is_refused_unread(profile):
     assert "limit of 4 GB" in profile("huge.json", refused=True)
 
 
+def test_a_packed_file_far_past_the_limit_is_refused_after_its_first_part(profile):
+    events = gzip.compress(b'{"ph": "i", "args": {"padding": "%b"}},' % (b"x" * 1000) * 10_000)
+    Path("huge.json.gz").write_bytes(gzip.compress(b"[") + events * 20 + b"never reached" + events * 2000)
+    assert "limit of 4 GB" in profile("huge.json.gz", refused=True)
+
+
 def test_a_packed_file_that_never_ends_an_event_is_refused_early(profile):
     Path("bomb.json.gz").write_bytes(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * 10**7) * 1000)
     assert "within 16 MB" in profile("bomb.json.gz", refused=True)

@@ -20,7 +20,8 @@ def test_a_job_with_no_option_gives_the_steps_that_are_asked_for_again_and_again
     first, second = job.profile("--steps", "5"), job.profile("--stacks", "--html", "page.html")
     assert [len(found["traces"][0]["steps"]) for found in (first, second)] == [5, 3]
     assert (calls(first), calls(second)) == (6, 4)  # with the step in which the profiler warms up
-    assert "no lasting slowdown" in first["notes"][-1] and "jobs.py" in Path("page.html").read_text()
+    assert first["notes"][-1].startswith("A step took") and "jobs.py" in Path("page.html").read_text()
+    assert "now slower" not in first["notes"][-1]
     assert "there is no rank 1" in job.profile("--ranks", "1", refused=True)
     inside = job.finish()["step_breakdown"]
     assert (
