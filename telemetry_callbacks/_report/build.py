@@ -44,7 +44,7 @@ from .step_breakdown import step_breakdown
 from .step_parts import step_parts
 from .time_notes import time_notes
 
-_TOLD_BY_FINDINGS = (SLOWDOWN, STARVED_INPUT)
+_TOLD_ELSEWHERE = (categories.TUNING, SLOWDOWN, STARVED_INPUT)
 
 
 class _WallTime(NamedTuple):
@@ -313,7 +313,7 @@ def _attempt_notes(account: Account) -> list[str]:
     for index, breakdown in enumerate(account.breakdowns):
         attempt, number = breakdown.attempt, account.first_number + index
         notes += attempt.measurements.notes
-        notes += [e.message for e in attempt.measurements.events if e.name not in _TOLD_BY_FINDINGS][:5]
+        notes += [e.message for e in attempt.measurements.events if e.name not in _TOLD_ELSEWHERE][:5]
         if attempt.partial_steps:
             ranks = ", ".join(map(str, sorted(attempt.missing_ranks)[:16]))
             notes.append(

@@ -73,6 +73,7 @@ def test_two_ranks_name_the_straggler_and_log_once_without_tensorflow(env, backe
         assert [(found["rank"], found["cause"]) for found in report["stragglers"]] == [(1, cause)]
         assert report["seconds"]["straggler_wait"] > 0.3
         assert any("computes slowly" in note for note in report["notes"]) == (backend == "jax")
+        assert ("Goodput at most" in str(load_report(f"telemetry/{cause}"))) == (backend == "jax")
         scalars = tensorboard_scalars(f"telemetry/{cause}")
         assert scalars["perf/total_samples"] == [(10, 40), (20, 80)]
         for key, steps in (("learning/loss", [10, 20]), ("val_loss", [20])):

@@ -74,7 +74,8 @@ def test_a_finders_search_is_preparation_named_as_tuning(clock, finder):
     assert spent() == exactly(productive=0.1 * job.global_step, training_preparation=0.1 * trials + 3)
     assert (figures["steps"], figures["checkpoints"]["saves"]) == (job.global_step, 0)
     assert figures["step_time"]["max_seconds"] == pytest.approx(0.1)
-    assert any("was tuning, by the" in note for note in figures["notes"])
+    [note] = [note for note in figures["notes"] if "tuning" in note.lower()]
+    assert "was tuning, by the" in note
     assert [each["title"] for each in figures["findings"]] in ([], ["Tuning takes much of the run"])
 
 

@@ -65,6 +65,7 @@ def start_up_findings(case: FindingInputs) -> Iterator[Finding]:
                 and sum(tuning.values()) > sum(case.spent.once[category]) / 2
             ):
                 title, advice = "Tuning takes much of the run", _TUNE_ONCE
+                seconds = min(seconds, sum(tuning.values()))
                 evidence = f"Of {_by_attempt(case, category)} of preparation, {tuning_in_words(tuning)}."
             yield Finding(category, seconds, title, evidence, advice)
     if case.matters(restoring := sum(case.spent.once[c.CHECKPOINT_RESTORE]), leniency=2):

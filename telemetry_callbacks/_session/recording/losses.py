@@ -13,7 +13,8 @@ from ..._core.records import Event
 
 _HISTORY, _LEAST_HISTORY, _CHUNK = 100, 20, 20
 _RANGES, _LEAST_FACTOR = 5, 1.5  # a spike lies this many recent ranges above the recent highest
-_MAX_SPIKES, _MAX_SERIES = 30, 16
+_MAX_SPIKES = 30
+MAX_SERIES = 16  # of logged losses
 _NOT_TRAINING = {"val", "valid", "validation", "eval", "test", "scale", "scaler", "weight", "best"}
 
 Losses = Sequence[tuple[int, float]]  # each with the steps finished before it
@@ -36,8 +37,6 @@ class LossWatch:
         self._spikes, self._last_spike = 0, -1
 
     def check(self, name: str, losses: Losses, at: int) -> list[Event]:
-        if name not in self._recent and len(self._recent) >= _MAX_SERIES:
-            return []
         recent, changes, spikes = self._recent.setdefault(name, deque(maxlen=_HISTORY)), [], []
         for first in range(0, len(losses), _CHUNK):
             chunk = losses[first : first + _CHUNK]

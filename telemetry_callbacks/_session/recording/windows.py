@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from ..._core import metrics
@@ -13,7 +14,7 @@ from ..._core.records import Event, Spread, Window
 from ..._core.spreads import merge_spreads
 from ..._core.text import well_formed
 from .events import BatchEnd
-from .losses import LossWatch, is_loss
+from .losses import MAX_SERIES, LossWatch, is_loss
 
 _MOST_WEIGHT = 50  # of a running mean, so that a reset of the metrics makes no spike
 _MAX_HELD_BATCHES = 50_000  # of a step that never ends
@@ -55,14 +56,20 @@ class WindowBuilder:
         self._loss_count = 0
         self._watch = LossWatch()
         self._logged_losses: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+        self._loss_names: list[str] = []  # those that are watched
         self._has_own_loss = False  # the batches bring one, which outranks any that is logged
         self._mean, self._batches_in_mean = 0.0, 0
 
     def add_logged_losses(self, step: int, values: Mapping[str, float | None]) -> None:
-        if not self._has_own_loss:
-            for name in filter(is_loss, values):
-                if (value := values[name]) is not None:
-                    self._logged_losses[name].append((step, value))
+        if self._has_own_loss:
+            return
+        names = self._loss_names
+        if len(names) < MAX_SERIES:
+            new = (name for name in filter(is_loss, values) if name not in names)
+            names += list(islice(new, MAX_SERIES - len(names)))
+        for name in names:
+            if (value := values.get(name)) is not None:
+                self._logged_losses[name].append((step, value))
 
     def expect_policy_loss(self) -> None:
         """Report no spikes: a policy's loss hovers about zero, and leaps whenever the rewards differ."""
