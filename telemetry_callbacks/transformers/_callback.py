@@ -10,6 +10,7 @@ from .._core.guard import guarded
 from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
 from ._fit import TrainerFit
+from ._preemption import pass_over_unfinished
 from ._stage import TrainerStage
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._attach("__init__", state)
+        trainer = self._attach("__init__", state)
+        if trainer is not None and (folder := self._options.save_on_preemption) is not None:
+            pass_over_unfinished(trainer, folder)
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -30,14 +30,21 @@ _OWED_KEY = "telemetry_callbacks_owed"  # in the Trainer's state: what the saved
 _UNHEARD = "Transformers has changed, so a notice may save late, or a resume skip an evaluation."
 
 
-def passing_over_unfinished(trainer: Any, train: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `Trainer.train`, so that it resumes from no checkpoint that a kill has left unfinished."""
+def pass_over_unfinished(trainer: Any, folder: str | os.PathLike[str]) -> None:
+    """If a kill has left a checkpoint in `folder` unfinished, keep `trainer.train` from resuming from it.
+
+    The patch holds the trainer, since nothing else does in `Trainer(...).train()`. That leaves its memory
+    to the garbage collector, so no trainer gets the patch without need.
+    """
+    if not any(map(is_unfinished, _checkpoints(os.path.expanduser(folder)))):
+        return
+    train = trainer.train
 
     def train_from_a_whole_one(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = with_whole_checkpoint(trainer, args, kwargs)
         return train(*args, **kwargs)
 
-    return train_from_a_whole_one
+    Patches().shadow(trainer, "train", train_from_a_whole_one)
 
 
 def with_whole_checkpoint(trainer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -181,6 +181,8 @@ def soak(run, notices, dice, tally):
     if run.trainer == "transformers":
         importlib.import_module("transformers.trainer")
         importlib.import_module("transformers.models.gpt2.modeling_gpt2")
+    if run.trainer.startswith("keras"):
+        importlib.import_module("tensorflow")  # which Keras imports in a fit, to look at the data
     if run.launcher.startswith("accelerate"):
         importlib.import_module("accelerate.commands.launch")
     receivers = ["group", "launcher", "rank"]
