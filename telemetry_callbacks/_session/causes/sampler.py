@@ -167,7 +167,8 @@ class _Scale:
         before, self._busy_ns, is_running = self._busy_ns, None, True
         if self._lateness > _CROWDED and len(self._files) == 2:
             with contextlib.suppress(OSError, ValueError):
-                is_running = read_start(self._files[0]).rpartition(b")")[2].startswith(b" R")
+                # This gives up the GIL, so that a thread which waits only for that shows as running.
+                is_running = os.pread(self._files[0], 128, 0).rpartition(b")")[2].startswith(b" R")
                 self._busy_ns = sum(map(int, read_start(self._files[1]).split()[:2])) or None
         if before is None or self._busy_ns is None:
             return max(0, elapsed - collecting)

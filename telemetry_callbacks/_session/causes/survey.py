@@ -34,7 +34,7 @@ FIRST_LOOKS, _MOST_LOOKS = 200, 1000  # the rest are for a step in which the fir
 _SHORT_OPERATOR_NS = 60_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
-_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 8
+_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 4
 _line_and_offset = itemgetter(1, 2)
 
 
@@ -138,8 +138,8 @@ class StepSurvey(Burst):
             elif is_busy:
                 self._note_busy_device(site, reading, ns, is_backward=waits_for_backward(stack))
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line))
-            elif is_starved and not (site.is_foreign or site.is_python):
-                tally.unclear[moment.hook or site.line] += ns
+            elif is_starved and not _tells_by_itself(site):
+                tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line, is_unclear=True))
             else:
                 tally.looks.append(self._without_queued_work(moment, site, reading, ns))
 
@@ -206,6 +206,11 @@ class StepSurvey(Burst):
             nvml.activity(uuid)  # its counters give means since the last reading
             self._read_gpu = lambda: nvml.activity(uuid)
             self._gpu_read_at = time.monotonic() + _NVML_SECONDS
+
+
+def _tells_by_itself(site: Site) -> bool:
+    """Whether the stack shows what a thread is doing, even one that has no core to go on with."""
+    return site.is_foreign or site.is_plain or site.is_compiled or site.setting == ANOMALY_DETECTION
 
 
 def _is_in_operator(site: Site, reading: ThreadReading | None) -> bool:

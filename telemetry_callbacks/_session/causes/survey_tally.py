@@ -44,6 +44,7 @@ class StepLook(NamedTuple):
     is_host: bool = False
     blame: Blame = Blame.NONE
     setting: str = ""
+    is_unclear: bool = False  # the thread had no core, so nothing told whether it was in an operator
     in_part: bool = False  # such as a rollout, whose time is uneven by design
 
 
@@ -52,8 +53,6 @@ class SurveyTally:
         self.looks: list[StepLook] = []
         # If no framework is seen at work, nothing says what the step's own work is.
         self.framework_looks = self.operator_looks = 0
-        # By line: time in which the thread had no core, so that nothing told what it was about to do.
-        self.unclear: Counter[CodeLocation | None] = Counter()
         self.collecting: Counter[CodeLocation | None] = Counter()  # by the line that set the collector off
         self._method = method
         self._watched_ns = self._busy_ns = 0
@@ -71,13 +70,13 @@ class SurveyTally:
         """Whether a finding is likely, whose seconds should then be close to the truth."""
         total = sum(look.ns for look in self.looks)
         suspect = [look for look in self.looks if look.setting]
-        for own in _by_line(self.looks).values():
+        for own in _by_line(_cleared_up(self.looks)).values():
             suspect += _blamed(own, total * _BENEFIT_OF_DOUBT)
         return sum(look.ns for look in suspect) > _LARGE_SHARE * total
 
     def result(self) -> Survey | None:
         """Its times are those that the looks stand for. None if they were too few to tell anything."""
-        looks = _without_stalls(self._with_unclear_time())
+        looks = _cleared_up(_without_stalls(self.looks))
         total = sum(look.ns for look in looks)
         if len(looks) < FEWEST_LOOKS or not total:
             return None
@@ -98,16 +97,6 @@ class SurveyTally:
             gpu={name: statistics.fmean(values) for name, values in self._gpu.items()},
         )
 
-    def _with_unclear_time(self) -> list[StepLook]:
-        """A line's clear looks stand for its unclear ones too."""
-        clear = Counter[CodeLocation | None]()
-        for look in self.looks:
-            clear[look.line] += look.ns
-        return [
-            look._replace(ns=look.ns + look.ns * self.unclear[look.line] // max(1, clear[look.line]))
-            for look in self.looks
-        ]
-
     def _confirmed_share(self) -> float:
         """The queue can be empty while other streams work, or a look be early. NVML sees all kernels."""
         readings = self._gpu.get("utilization_percent", [])
@@ -116,6 +105,20 @@ class SurveyTally:
             return 1.0
         by_nvml = 1 - statistics.fmean(readings) / 100
         return by_nvml / idle if idle > by_nvml + _NVML_MARGIN else 1.0
+
+
+def _cleared_up(looks: list[StepLook]) -> list[StepLook]:
+    """A line's clear looks take the time of its unclear ones. If it has none, they count as an operator's."""
+    clear, unclear = Counter[CodeLocation | None](), Counter[CodeLocation | None]()
+    for look in looks:
+        (unclear if look.is_unclear else clear)[look.line] += look.ns
+
+    def weight(look: StepLook) -> int:
+        if not clear[look.line]:
+            return look.ns
+        return 0 if look.is_unclear else look.ns + look.ns * unclear[look.line] // clear[look.line]
+
+    return [look._replace(ns=weight(look)) for look in looks] if unclear else looks
 
 
 def _without_stalls(looks: list[StepLook]) -> list[StepLook]:
