@@ -88,8 +88,8 @@ class AmountCounter:
     def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
         """`batch` is None where it cannot be seen. `known` has what the trainer says of it."""
         if known is None and not self._has_rules and self._combined is None and batch is not None:
-            samples, tokens, positions, _ = self._readers[0].read(batch)
-            return BatchCounts(samples, tokens, None, positions)
+            read = self._readers[0].read(batch)
+            return BatchCounts(read.samples, read.tokens, None, read.positions)
         samples_rule, tokens_rule, flops_rule = self._rules
         samples, tokens, flops, positions = astuple(known or _UNKNOWN)
         if samples_rule is not None:
@@ -163,7 +163,7 @@ class AmountCounter:
             return Counted(None, None, None, None)
         pairs = zip(self._readers, parts, strict=False)
         counts = [reader.read(part) for reader, part in pairs if part is not None] or [Counted(0, 0, 0, 0)]
-        return Counted._make(_total(column) for column in zip(*counts, strict=True))
+        return Counted(*(_total(column) for column in zip(*map(astuple, counts), strict=True)))
 
     def _shape(self, batch: Any, samples: Any) -> BatchShape | None:
         if self._flops is None:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ..._core import count_sources as sources
 from .loaders import Drawn, PadToken, SamplerWatch, find_pad_token
 from .samples import SampleCount, SampleReader
@@ -21,7 +23,7 @@ class BatchLayout(NamedTuple):
     sequence_shards: int = 1  # the ranks between which each sequence was cut before the step saw it
 
 
-class Counted(NamedTuple):
+class Counted(Struct, frozen=True, gc=False):
     """Each is a number, a tensor or function that is read later, or None. `rows` is known at once."""
 
     samples: Any

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from .parts import PLAIN, WRONG_PATH, Path, are_alike, part_at, parts_of, shape_
 
 _MOST_FIELDS = 4  # a longer list of alike arrays is taken for samples, unless the loader says otherwise
 _MOST_RIVALS = 4
+_LASTING_DISPUTE = 8  # after so many batches in a row, the next that looks the same is not searched
 
 
 class SampleCount(Struct, frozen=True, gc=False):
@@ -22,7 +23,7 @@ class SampleCount(Struct, frozen=True, gc=False):
     doubt: str = ""  # the reason, if the source is a guess or is disputed
 
 
-class _Axis(NamedTuple):
+class _Axis(Struct, frozen=True):
     """Something in a batch that has a length, and may be its samples."""
 
     path: Path
@@ -39,19 +40,26 @@ class _Axis(NamedTuple):
             return None
 
 
+class _Dispute(Struct):
+    """The loader's size was preferred to `axis`, as with a collate function that joins or repeats samples."""
+
+    axis: _Axis
+    usual: int | None
+    count: SampleCount
+    batches: int  # in a row
+
+
 class SampleReader:
     """Remembers where one loader's batches show their size, and looks again when that place fails."""
 
     def __init__(self) -> None:
         self.first_axis_is_samples = False  # by the framework's own rule, as in Keras
+        self.is_time_major = False
         self._axis: _Axis | None = None
+        self._dispute: _Dispute | None = None
         self._rivals: list[_Axis] = []  # as long as the chosen one, when a full batch confirmed it
         self._largest_confirmed = 0
         self._judged = SampleCount(None, sources.GUESS)  # the axis, where there is no loader to ask
-
-    @property
-    def is_time_major(self) -> bool:
-        return self._axis is not None and self._axis.length is _second_dimension
 
     def count(self, batch: Any, drawn: Drawn | None) -> SampleCount:
         size = None if self._axis is None else self._axis.size_in(batch)
@@ -65,15 +73,26 @@ class SampleReader:
             if not drawn.is_exact and size <= drawn.size:
                 return self._unless_rivals_differ(batch, size, drawn.size)
             if size == drawn.size:
-                self._largest_confirmed = max(self._largest_confirmed, size)
+                if size > self._largest_confirmed:
+                    self._largest_confirmed = size
                 return SampleCount(size, sources.LOADER)
+        dispute = self._dispute
+        if (
+            dispute is not None
+            and dispute.batches >= _LASTING_DISPUTE
+            and (drawn.size, size) == (dispute.count.size, dispute.usual)
+            and drawn.is_exact
+            and dispute.axis.size_in(batch) == dispute.axis.size
+        ):
+            return dispute.count
         return self._hold_against(batch, drawn, size)
 
     def _hold_against(self, batch: Any, drawn: Drawn, usual: int | None) -> SampleCount:
         """Look for an axis as long as the loader says. `usual` is the length of the last one that was."""
-        axes = _axes_of(batch)
+        axes, dispute, self._dispute = _axes_of(batch), self._dispute, None
         if matching := _matching(axes, drawn.size):
             self._axis, self._rivals = matching[0], matching[1 : 1 + _MOST_RIVALS]
+            self.is_time_major = matching[0].length is _second_dimension
             self._largest_confirmed = 0 if matching[0].is_fields else max(self._largest_confirmed, drawn.size)
             self._judged = SampleCount(None, sources.LOADER)
             if not drawn.is_exact and _may_fit_by_chance(matching[0], axes):
@@ -93,7 +112,11 @@ class SampleReader:
             return SampleCount(drawn.size, sources.GUESS, "A batch shows no size, and may not be full")
         is_short = found.size < drawn.size and (2 * found.size > drawn.size or not drawn.is_exact)
         doubt = f"The loader gave a batch {drawn.size} samples, but its likeliest axis is {found.size} long"
-        return SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
+        count = SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
+        if not is_short:
+            earlier = dispute.batches if dispute is not None and dispute.count == count else 0
+            self._dispute = _Dispute(found, usual, count, earlier + 1)
+        return count
 
     def _is_plausible(self, size: int, drawn: Drawn, first_axes: set[int]) -> bool:
         """Whether an axis that the loader has confirmed before can be believed against it now."""
@@ -113,7 +136,7 @@ class SampleReader:
 
     def _judge_alone(self, batch: Any) -> SampleCount:
         """With no loader to ask, an axis is certain only if it is the one that all arrays share."""
-        axes = _axes_of(batch)
+        axes, self.is_time_major = _axes_of(batch), False
         shapes = [axis.shape for axis in axes if axis.shape]
         agree = len({shape[0] for shape in shapes}) == 1
         if self.first_axis_is_samples and agree:

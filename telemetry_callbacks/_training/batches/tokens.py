@@ -37,6 +37,7 @@ class TokenReader:
     def __init__(self) -> None:
         self.counter = SequenceCounter()
         self._places: list[_TokenHolder] | None = None
+        self._plain_holder: _TokenHolder | None = None  # the only one, if nothing in it marks sequences
         self._own_source: str | None = None
         self._awaits_device = False
 
@@ -49,7 +50,7 @@ class TokenReader:
 
     def look_again(self) -> None:
         """The coming batches may have another form, and hold tokens where the last had none."""
-        self._places = None
+        self._places = self._plain_holder = None
 
     def read(self, batch: Any, is_time_major: bool) -> list[Reading]:
         """One reading for each run of tokens, such as a query and its passage."""
@@ -60,25 +61,28 @@ class TokenReader:
         found = self._arrays_in(batch) if self._places else None
         if found is None:
             self._places = _find_places(batch)
+            runs = [names for holder in self._places for names in holder.names]
+            self._plain_holder = self._places[0] if len(runs) == 1 and not any(runs[0][3:]) else None
             found = self._arrays_in(batch) or []
         return [self._read(arrays, is_time_major) for arrays in found]
 
     def _by_plain_mask(self, batch: Any) -> TokenCount | None:
         """The quick way for the usual batch, which has one torch mask and nothing that marks sequences."""
-        if not self._places or len(self._places) > 1 or len((place := self._places[0]).names) > 1:
+        if (holder := self._plain_holder) is None:
             return None
-        ids_name, mask_name, _, *marks = place.names[0]
+        names = holder.names[0]
         try:
-            fields = part_at(batch, place.path)
-            mask = fields[mask_name]
-            if any(marks) or len(fields) != place.fields or mask.shape != fields[ids_name].shape:
+            fields = part_at(batch, holder.path) if holder.path else batch
+            mask = fields[names.mask]
+            if len(fields) != holder.fields or mask.shape != fields[names.ids].shape:
                 return None
             if mask.is_cuda:
                 return None if cuda.is_capturing() else TokenCount(mask.count_nonzero(), mask.numel())
             array = mask.numpy()
         except WRONG_PATH:
             return None
-        is_plain = array.size and array.dtype.kind != "f" and array.max() <= 1
+        # On a small array, `max` takes several times as long.
+        is_plain = array.size and array.dtype.kind != "f" and array.item(array.argmax()) <= 1
         return TokenCount(int(sys.modules["numpy"].count_nonzero(array)), array.size) if is_plain else None
 
     def _arrays_in(self, batch: Any) -> list[TokenArrays] | None:
