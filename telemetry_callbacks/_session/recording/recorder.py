@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from operator import add
+from itertools import compress, count, repeat
+from operator import add, attrgetter, is_not, sub
 
 from ..._core import categories, row_math
 from ..._core.guard import Guard
@@ -46,6 +47,7 @@ BUILTIN_TIMERS = {
     "train/optimizer": (2, (tl.OPTIMIZER,)),
 }
 _MAX_PHASES_IN_A_ROW = 64
+_BATCH_INPUTS = ("train/blocked", "train/transfer", "train/compute")
 
 # Time so far in compute, data and collectives, and when that was: all in nanoseconds.
 _Reading = tuple[int, int, int, int]
@@ -84,7 +86,7 @@ class Recorder:
         self._phases: list[Phase] = []
         self._row_start: _Reading = (0, 0, 0, origin_ns)
         self._batch_end = self._row_start
-        self._batch_inputs = (0, 0, 0)
+        self._batch_inputs = [(0, 0, 0)]  # the totals of `_BATCH_INPUTS` as each batch ended
         self._batches_in_row = 0
         self._row_size: float = 0
         self._evaluated_until = 0
@@ -121,7 +123,7 @@ class Recorder:
             self.moved = bool(events)
             self.spans.gather()
             self._consume(events)
-            self._out += self.windows.digest(self.at(self.progress_ns), self.step)
+            self._digest()
         self._close_block()
         out, self._out = self._out, []
         return out
@@ -147,30 +149,21 @@ class Recorder:
     def _take(self, *, reached: bool) -> list[TimelineEvent]:
         """The events that the device has `reached`, with their values read; or else all, without tensors."""
         waiting = self._events
-        events: list[TimelineEvent] = []
-        batches: list[BatchEnd] = []
-        valued: list[Valued] = []
-        for _ in range(len(waiting)):
-            event = waiting[0]
-            if type(event) is Switch and event.marker is None:
-                events.append(waiting.popleft())
-                continue
-            if event.marker is not None and reached and event.marker.reached_ns() is None:
-                break
-            if type(event) is BatchEnd:
-                batches.append(event)
-            elif type(event) is not Switch and isinstance(event, Valued):
-                if type(event) is WindowEnd and reached and not event.timers.ready():
-                    break
-                valued.append(event)
-            events.append(waiting.popleft())
+        events = list(map(deque.popleft, repeat(waiting, len(waiting))))
+        # Most events are switches with no marker, so those are passed over in C.
+        others = list(compress(count(), map(is_not, map(type, events), repeat(Switch))))
+        if reached and (ready := _count_ready(events, others)) < len(events):
+            waiting.extendleft(reversed(events[ready:]))
+            events, others = events[:ready], [index for index in others if index < ready]
+        batches = [event for index in others if type(event := events[index]) is BatchEnd]
+        valued = [event for index in others if isinstance(event := events[index], Valued)]
         self._reader.read_in_place(batches, valued, exist=reached)
         return events
 
     def _consume(self, events: list[TimelineEvent]) -> None:
         spent, host_spent = self._spent, self._host_spent
         state, last, last_host = self._state, self.progress_ns, self._host_ns
-        spans = self.spans.waiting
+        spans, phase = self.spans.waiting, tl.PHASE
         try:
             for event in events:
                 if type(event) is not Switch:
@@ -190,12 +183,12 @@ class Recorder:
                 if host > last_host:
                     host_spent[state] += host - last_host
                     last_host = host
-                if state == tl.PHASE:
+                if state == phase:
                     self._end_phase(last)
-                if isinstance(event.state, int):
-                    state = event.state
+                if isinstance(entered := event.state, int):
+                    state = entered
                 else:
-                    state, self._category, self._phase_start = tl.PHASE, event.state, last
+                    state, self._category, self._phase_start = phase, entered, last
         finally:
             self._state, self.progress_ns, self._host_ns = state, last, last_host
 
@@ -248,17 +241,20 @@ class Recorder:
         self._batch_end = reading = _read(self._spent, self.progress_ns)
         if self._parts.is_used:
             self._parts.end_batch(_work(reading))
-        inputs, host = self.windows.inputs, self._host_spent
-        blocked, transfer, compute = self._batch_inputs
-        self._batch_inputs = now = (host[tl.DATA], host[tl.TRANSFER], reading[0])
-        inputs["train/blocked"].append(now[0] - blocked)
-        inputs["train/transfer"].append(now[1] - transfer)
-        inputs["train/compute"].append(now[2] - compute)
+        host = self._host_spent
+        self._batch_inputs.append((host[tl.DATA], host[tl.TRANSFER], reading[0]))
         self.windows.batches.append((self.step, batch))
         self._batches_in_row += 1
         self._row_size += batch.positions or batch.tokens or batch.flops or batch.samples or 0
         if batch.step is not None:
             self._end_row(batch.step)
+
+    def _digest(self) -> None:
+        """Hand all the batches since the last call to the window."""
+        for name, totals in zip(_BATCH_INPUTS, zip(*self._batch_inputs, strict=True), strict=True):
+            self.windows.inputs[name] += map(sub, totals[1:], totals)
+        del self._batch_inputs[:-1]
+        self._out += self.windows.digest(self.at(self.progress_ns), self.step)
 
     def _end_evaluation_batch(self, batch: EvaluationBatch) -> None:
         """A device that is behind starts on a batch only when it has finished the last."""
@@ -335,7 +331,7 @@ class Recorder:
     def _end_window(self, values: dict[str, float | None], user_timers: dict[str, int]) -> None:
         self._close_block()
         at, spent, before = self.at(self.progress_ns), self._spent, self._window_spent
-        self._out += self.windows.digest(at, self.step)
+        self._digest()
         builtin = {
             name: sum([spent[state] - before[state] for state in states]) // 1000
             for name, states in self._timers.items()
@@ -350,7 +346,7 @@ class Recorder:
     def _end_epoch(self) -> dict[str, float]:
         now = self.progress_ns
         self._close_block()
-        self._out += self.windows.digest(self.at(now), self.step)
+        self._digest()
         self.windows.end_epoch()
         start, step, samples = self._epoch_start
         total = self.windows.total_samples
@@ -364,6 +360,20 @@ class Recorder:
         self._close_block()
         if values:
             self._out.append(Scalars(self.at(self.progress_ns), self.step, values, epoch))
+
+
+def _count_ready(events: list[TimelineEvent], others: list[int]) -> int:
+    """Count the leading events that wait for no device. `others` are the places of all but the switches."""
+    unreached = (
+        index
+        for index in compress(count(), map(attrgetter("marker"), events))
+        if (marker := events[index].marker) is not None and marker.reached_ns() is None
+    )
+    ready = next(unreached, len(events))
+    for index in others:
+        if index < ready and type(event := events[index]) is WindowEnd and not event.timers.ready():
+            return index
+    return ready
 
 
 def _read(spent: list[int], ns: int) -> _Reading:
