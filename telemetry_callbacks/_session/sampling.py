@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import math
 import threading
 import time
@@ -14,6 +16,7 @@ from .._core.records import JournalRecord, Pipeline, System
 from .._platform.ranks.world import World
 from .options import Options
 
+_PROBE_MODULES = ("hardware", "host", "nvidia")
 _PIPELINE_SECONDS = 5.0
 _SHORTEST_SAMPLE_SECONDS = 1.0
 # While this process's memory climbs it is sampled more often, so that a leak shows in a short run too.
@@ -45,6 +48,11 @@ class Sampler:
         self._delay = min(_SHORTEST_SAMPLE_SECONDS, self._interval or 0) if is_repeat else 0.0
         if world.local_rank:
             self._interval = None
+        if self._interval is not None:
+            # On the sampler's thread, an import would hold the GIL in the midst of the first step.
+            for module in _PROBE_MODULES:
+                with contextlib.suppress(ImportError):  # the probe warns of it
+                    importlib.import_module(f".._platform.probes.{module}", __package__)
         if self._interval is not None or self._ray is not None:
             self._thread.start()
 
