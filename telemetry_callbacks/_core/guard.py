@@ -116,7 +116,11 @@ class Shield:
 
 
 def guarded(method: _Method) -> _Method:
-    """Shield a hot method of an object with a `_guard`. After a fault it returns None."""
+    """Shield a hot method of an object with a `_guard`. After a fault it returns None.
+
+    Packing arguments takes longer than most of these methods do. So one that runs in every step should
+    take at most two, by position only (`/`), which are passed on as they are.
+    """
 
     def fail(self: Any, error: Exception) -> None:
         if self._guard.strict:
@@ -129,12 +133,27 @@ def guarded(method: _Method) -> _Method:
         except Exception as error:
             return fail(self, error)
 
-    def shielded_without_arguments(self: Any) -> Any:
-        """Packing arguments takes longer than most of these methods do."""
+    def shielded_with_none(self: Any) -> Any:
         try:
             return method(self)
         except Exception as error:
             return fail(self, error)
 
-    takes_none = len(inspect.signature(method).parameters) == 1
-    return cast(_Method, functools.wraps(method)(shielded_without_arguments if takes_none else shielded))
+    def shielded_with_one(self: Any, first: Any) -> Any:
+        try:
+            return method(self, first)
+        except Exception as error:
+            return fail(self, error)
+
+    def shielded_with_two(self: Any, first: Any, second: Any) -> Any:
+        try:
+            return method(self, first, second)
+        except Exception as error:
+            return fail(self, error)
+
+    _, *arguments = inspect.signature(method).parameters.values()
+    shield: Callable[..., Any] = shielded
+    if len(arguments) <= 2 and all(each.kind is each.POSITIONAL_ONLY for each in arguments):
+        shield = (shielded_with_none, shielded_with_one, shielded_with_two)[len(arguments)]
+        shield.__defaults__ = tuple(each.default for each in arguments if each.default is not each.empty)
+    return cast(_Method, functools.wraps(method)(shield))

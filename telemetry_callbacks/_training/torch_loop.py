@@ -249,7 +249,7 @@ class TorchLoop:
         """Leave a batch that has seen no backward pass. If it `was_idle`, its time was no step's."""
         batch, self._batch = self._batch, None
         if was_idle:
-            self._training.enter(OTHER, since_ns=self._since_ns)
+            self._training.enter(OTHER, self._since_ns)
         self._training.leave(batch)
         self._since_ns = self._now_ns()
 
@@ -260,7 +260,7 @@ class TorchLoop:
             self._may_have_skipped = self._passes.see_training(self._last_was_fed or not self._has_begun)
         if self._batch is None:
             if self._has_begun and not was_evaluating:
-                self._training.enter(COMPUTE, since_ns=self._since_ns)
+                self._training.enter(COMPUTE, self._since_ns)
             self._start_batch()
         if not self._has_begun:
             self._begin()

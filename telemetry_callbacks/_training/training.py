@@ -82,6 +82,7 @@ class Training:
         """`last_fit` is how the callback's previous fit ended, if it has seen one."""
         self._session, self._timeline, self._guard = session, session.timeline, session.guard
         self._options, self._last_fit = session.options, last_fit
+        self._times_parts = self._options.timer_log_level >= 2  # no other timer tells a batch's parts apart
         self._amounts = AmountCounter(self._options, self._guard)
         self._devices = Devices(session)
         self._inputs = InputTimes(self._timeline)
@@ -167,7 +168,7 @@ class Training:
         self._chores.write_to_loggers()
 
     @guarded
-    def enter(self, activity: State | UserPhase, since_ns: int | None = None) -> Frame | None:
+    def enter(self, activity: State | UserPhase, since_ns: int | None = None, /) -> Frame | None:
         """When anything but a batch starts: `FETCH`, `PEERS`, a category or a `UserPhase`.
 
         It gives a token for `leave`. Other threads keep nobody waiting, so their calls book nothing.
@@ -202,7 +203,7 @@ class Training:
         return self._enter_state(state)
 
     @guarded
-    def leave(self, token: Frame | None) -> None:
+    def leave(self, token: Frame | None, /) -> None:
         """When what `enter` or `start_batch` began is over, also by an error. Tokens may come in any order.
 
         A batch that is left with no `end_batch` to follow counts for nothing.
@@ -219,7 +220,7 @@ class Training:
             self._leave_state(token)
 
     @guarded
-    def start_batch(self, part: int = tl.COMPUTE) -> Frame | None:
+    def start_batch(self, part: int = tl.COMPUTE, /) -> Frame | None:
         """When work on a batch starts. Pass `FORWARD` if `mark` will tell its parts apart.
 
         It gives a token for `leave`. Inside an evaluation, batches only give its input statistics.
@@ -244,16 +245,15 @@ class Training:
         return batch
 
     @guarded
-    def mark(self, part: int, loss: Any = None) -> None:
+    def mark(self, part: int, loss: Any = None, /) -> None:
         """Inside a batch, when it goes on with `FORWARD`, `OPTIMIZER`, or `BACKWARD` from `loss`."""
         if (batch := self._batch) is not None and batch[0] != part:
-            # Only the timers of level 2 tell a batch's parts apart.
-            self._timeline.change(batch, part, marked=self._options.timer_log_level >= 2)
+            self._timeline.change(batch, part, self._times_parts)
             if loss is not None and self._collectives is not None:
                 self._collectives.before_backward(loss)
 
     @guarded
-    def end_batch(self, result: BatchResult | StepCorrection = _NO_RESULT) -> None:
+    def end_batch(self, result: BatchResult | StepCorrection = _NO_RESULT, /) -> None:
         """When a batch's result is known. It leaves the batch, unless `leave` has done so already."""
         if isinstance(result, StepCorrection):
             kind = events.StepEnd if result.by_last_batch else events.Renumber

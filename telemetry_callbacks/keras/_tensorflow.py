@@ -283,7 +283,7 @@ class _Retraces:
         if not (self._is_new_shape(batch) or self._traces > before):
             self._usual_ns = took
         elif self._usual_ns is not None and took > self._usual_ns:
-            self._training.enter(COMPILATION, since_ns=self._began_ns + self._usual_ns)
+            self._training.enter(COMPILATION, self._began_ns + self._usual_ns)
 
     def _is_new_shape(self, batch: Any) -> bool:
         if not self._compiles_each_shape or len(self._shapes) >= _MAX_SHAPES:

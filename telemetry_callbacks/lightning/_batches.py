@@ -111,7 +111,7 @@ class Batches:
     # Hooks
 
     @guarded
-    def announce(self, batch: Any) -> None:
+    def announce(self, batch: Any, /) -> None:
         if self._fetch is not None:
             self.stop_waiting()
         if self._active and self._fetched_inside is None:
@@ -120,7 +120,7 @@ class Batches:
             self.start_work()
 
     @guarded
-    def end(self, outputs: Any, batch: Any) -> None:
+    def end(self, outputs: Any, batch: Any, /) -> None:
         # For a batch of None, Lightning runs no step, and of the hooks only this one.
         if not self._active or (batch is None and not self._ran and self._fetched_inside is None):
             return

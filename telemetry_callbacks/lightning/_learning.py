@@ -34,7 +34,7 @@ class LightningLearning:
             tools.guard.note("On XLA the norms would recompile the step: set log_norms=True for them.")
 
     @guarded
-    def before_step(self, optimizer: Any) -> None:
+    def before_step(self, optimizer: Any, /) -> None:
         trainer = self._trainer
         optimizers = trainer.strategy.optimizers
         if (len(optimizers) > 1 and optimizer is not optimizers[0]) or not optimizer.param_groups:
@@ -43,13 +43,17 @@ class LightningLearning:
         rate = optimizer.param_groups[0].get("lr")
         self._rate = rate if type(rate) is float else snapshot(rate)
         if self._norms.wanted:
-            reaches = self._progress.step + len(optimizers)
-            self.is_last_step = reaches == self._last_step or (
+            progress = self._progress
+            reaches = progress.step + len(optimizers)
+            is_last = reaches == self._last_step or (
                 trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
             )
-            is_due = reaches >= self._progress.window_end or self.is_last_step
-            self.is_last_step = self.is_last_step and self._progress.begun
-            if is_due and self._progress.begun and not self._norms.has_gradients:
+            self.is_last_step = is_last and progress.begun
+            if (
+                (is_last or reaches >= progress.window_end)
+                and progress.begun
+                and not self._norms.has_gradients
+            ):
                 self._norms.measure_gradients(optimizer, _internals.gradient_scale(trainer, optimizer))
 
     def take(self, *, with_parameters: bool) -> dict[str, Any]:

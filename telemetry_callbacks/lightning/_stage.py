@@ -73,14 +73,14 @@ class LightningStage:
         self._start_pass()
 
     @guarded
-    def announce(self, batch: Any, loader_index: int) -> None:
+    def announce(self, batch: Any, loader_index: int, /) -> None:
         if loader_index != self._loader_index:
             self._loader_index = loader_index
             self._start_pass()
         self._counts = None if self._step_fetches else self.tools.count(batch)
 
     @guarded
-    def end_batch(self, batch: Any) -> None:
+    def end_batch(self, batch: Any, /) -> None:
         counts = self.tools.count(batch) if self._step_fetches else self._counts
         self.training.end_batch(BatchResult([counts], self.training.progress.step + 1))
 

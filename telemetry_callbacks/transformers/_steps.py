@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +87,7 @@ class TrainerSteps:
         return self._norms.take() | values
 
     def _fetching(self, get_batch_samples: _Call) -> _Call:
-        return lambda *args, **kwargs: self._tools.fetch(lambda: get_batch_samples(*args, **kwargs))
+        return functools.partial(self._tools.fetch, get_batch_samples)
 
     def _stepping(self, training_step: _Call) -> _Call:
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -114,7 +115,7 @@ class TrainerSteps:
         return clip_and_keep
 
     @guarded
-    def _start_batch(self, batch: Any) -> None:
+    def _start_batch(self, batch: Any, /) -> None:
         if self._has_own_loop:
             self._has_own_loop = False
             self.abandon_batch()
@@ -124,7 +125,7 @@ class TrainerSteps:
             self._measured = replace(measured, flops=self._flops(batch))
 
     @guarded
-    def _end_passes(self, loss: Any) -> None:
+    def _end_passes(self, loss: Any, /) -> None:
         trainer = self._trainer
         self._loss, self._measured = loss, self._recipe.recount(self._measured)
         if trainer.accelerator.sync_gradients:
@@ -134,7 +135,7 @@ class TrainerSteps:
             self._rate = rate if type(rate) is float else snapshot(rate)
 
     @guarded
-    def _end_batch(self, step: int | None = None) -> None:
+    def _end_batch(self, step: int | None = None, /) -> None:
         trainer, loss, self._loss = self._trainer, self._loss, None
         # The losses of a step's batches add up to the step's.
         batches = getattr(trainer, "current_gradient_accumulation_steps", None)

@@ -111,7 +111,7 @@ class Timeline:
         self.part = next((str(other[1]) for other in reversed(self.stack) if len(other) > 1), None)
         self.append(PartChange(self.part))
 
-    def change(self, frame: Frame, state: State, *, marked: bool = True) -> None:
+    def change(self, frame: Frame, state: State, marked: bool = True) -> None:
         frame[0] = state
         if self.stack[-1] is frame:
             device = self.device if marked else None

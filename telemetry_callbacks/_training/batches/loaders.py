@@ -85,7 +85,7 @@ class SamplerWatch:
         return next_index_noted
 
     @guarded
-    def _note(self, iterator: Any, indices: Any) -> None:
+    def _note(self, iterator: Any, indices: Any, /) -> None:
         if not isinstance(indices, (list, tuple, range)) and getattr(indices, "ndim", 0) != 1:
             return
         if type(indices) is list and indices and indices[0] is None:
