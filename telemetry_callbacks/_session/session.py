@@ -29,6 +29,7 @@ from ..sinks import Record, WandbSink
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import FrameworkLoggers, make_sinks
 from . import containers, exits, naming
+from .causes.collector import collect_what_is_nearly_due
 from .exit_watch import ExitWatch
 from .journal import Journal
 from .labels import automatic_labels
@@ -220,6 +221,7 @@ class Session:
             with self.guard("Preparing the sinks"):
                 if sinks := make_sinks(self.options.sinks, surroundings, self.guard, self._catch_up_wandb):
                     self.dispatcher = Dispatcher(sinks, self.guard, on_exit=self._at_exit)
+        collect_what_is_nearly_due()
         self._launch(step, peers)
         exchange = {} if isinstance(peers, Alone) else {"exchange": True}
         self.timeline.append(Entry(Begin(step, {**settings, **exchange})))

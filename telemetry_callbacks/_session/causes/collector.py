@@ -1,4 +1,4 @@
-"""Times Python's garbage collector."""
+"""Times Python's garbage collector, and keeps a pause that our start-up has brought on out of the steps."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ..recording.owners import CodeLocation, Span
 AUTOMATIC = CodeLocation(GARBAGE_COLLECTION, "automatic collections")
 EXPLICIT = CodeLocation(GARBAGE_COLLECTION, "calls of gc.collect()")
 _LEAST_NS = 1_000_000  # shorter pauses are added up until they reach it
+_USUAL_YOUNG_LIMIT = 700  # up to Python 3.12; with a higher one, our start-up seldom meets a collection
+_COLLECTIONS_AHEAD = 4  # of the youngest objects: more than our threads bring on as they start
 
 
 class CollectorWatch:
@@ -58,6 +60,20 @@ class CollectorWatch:
     def close(self) -> None:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._callback)
+
+
+def collect_what_is_nearly_due() -> None:
+    """Call it just before the first step, so that our threads set off no full collection as they start.
+
+    With a framework loaded, one takes over 0.1 s. The sinks' imports bring it much nearer, and it can
+    only become due in a collection of the middle generation. Python still decides whether it is.
+    """
+    young_limit, middle_limit, _ = gc.get_threshold()
+    if gc.isenabled() and 0 < young_limit <= _USUAL_YOUNG_LIMIT:
+        if gc.get_count()[1] > middle_limit - _COLLECTIONS_AHEAD:
+            gc.collect(1)
+        # It decides once there are so many new objects.
+        _ = [set[None]() for _ in range(young_limit + 1)]
 
 
 def _calls(function: Callable[[], Any]) -> Iterator[Any]:
