@@ -1,6 +1,7 @@
 """What a callback adds to a near-empty Lightning step: the 25th percentile of 50-step blocks.
 
-Short fits take turns, as the machine's speed drifts. Threads work in bursts, so a long fit gives their time.
+Short fits take turns, as the machine's speed drifts. Threads work by fits and starts, so a long fit gives
+their time. Bursts of sampling do not grow with the steps, and are told apart.
 """
 
 import argparse
@@ -34,8 +35,8 @@ class OnlyTheSaving(pl.Callback):
         trainer.profiler.profile = lambda action_name: nothing
 
 
-def ours():
-    return [TelemetryCallback(sinks=[])]
+def ours(**options):
+    return [TelemetryCallback(sinks=[], **options)]
 
 
 def contestants():
@@ -75,11 +76,15 @@ def compare(rounds, steps, long_steps):
             for draw in draws
         )
         callbacks, options = make()
-        threads = fit(callbacks, long_steps, **options)[1] * 1e6
+        steady = ours(find_causes=False) if name.startswith("ours") else callbacks
+        threads = fit(steady, long_steps, **options)[1] * 1e6
         print(
             f"{name}: {added:+.1f} us on the step (error {error:.1f}), "
             f"{threads:+.1f} in threads, {added + threads:+.1f} in all"
         )
+        if name == "ours":
+            bursts = (fit(callbacks, long_steps)[1] * 1e6 - threads) * long_steps / 1e3
+            print(f"  and {bursts:.0f} ms in bursts of sampling, in a fit of {long_steps:,} steps")
 
 
 def under_traceml(rounds, steps):

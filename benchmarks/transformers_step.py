@@ -72,14 +72,14 @@ def quartile(blocks):
 
 
 def compare(rounds, steps, long_steps):
-    """Short fits take turns. Threads work in bursts, so their time is taken from one long fit."""
+    """Short fits take turns. A long fit gives the threads' time, and another that of bursts of sampling."""
     from pytscope.integrations.huggingface import PytscopeCallback
 
     makers = {
         "no callback": list,
         "an empty callback": lambda: [transformers.TrainerCallback()],
         "pytscope": lambda: [PytscopeCallback("pytscope")],
-        "ours": lambda: [TelemetryCallback(sinks=[], html_report=False)],
+        "ours": lambda **options: [TelemetryCallback(sinks=[], html_report=False, **options)],
     }
     blocks = defaultdict(list)
     for _ in range(rounds):
@@ -88,10 +88,14 @@ def compare(rounds, steps, long_steps):
     base = quartile(blocks.pop("no callback"))
     print(f"no callback: {base:.0f} us a step")
     for name, times in blocks.items():
-        added, threads = quartile(times) - base, fit(makers[name](), long_steps)[1] * 1e6
+        steady = makers[name](find_causes=False) if name == "ours" else makers[name]()
+        added, threads = quartile(times) - base, fit(steady, long_steps)[1] * 1e6
         print(
             f"{name}: {added:+.1f} us on the step, {threads:+.1f} in threads, {added + threads:+.1f} in all"
         )
+        if name == "ours":
+            bursts = (fit(makers[name](), long_steps)[1] * 1e6 - threads) * long_steps / 1e3
+            print(f"  and {bursts:.0f} ms in bursts of sampling, in a fit of {long_steps:,} steps")
 
 
 def time_alone(rounds, steps):

@@ -230,6 +230,15 @@ def test_samples_that_the_collate_function_drops_are_not_counted():
     assert (figures["samples"], figures["guessed"]) == (36, [])
 
 
+def test_a_change_after_a_long_dispute_with_the_loader_is_seen():
+    def collate(rows):
+        """Two views of each sample at first, then one view of all but one."""
+        return torch.ones(2 * len(rows) if rows[0] < 160 else len(rows) - 1, 3)
+
+    figures = counted(DataLoader(range(200), 8, collate_fn=collate))
+    assert (figures["samples"], figures["guessed"]) == (160 + 5 * 7, ["samples"])
+
+
 def test_rows_that_the_dataset_packed_count_as_their_sequences():
     row = {"input_ids": torch.arange(1, 11), "position_ids": torch.tensor([0, 1, 2, 0, 1, 0, 1, 2, 3, 4])}
     figures = counted(DataLoader([row] * 10, 4))
