@@ -18,6 +18,7 @@ _LARGE_SHARE = 0.05  # of the step
 _BENEFIT_OF_DOUBT = 0.7  # the first looks may show a line at only so much of its share
 _FEWEST_STEPS = 3  # a line that was slow in fewer did something once, such as an import
 _ONE_OFF_NS = 100_000_000
+_HOST_LOOKS_PER_OPERATOR = 6
 _MAX_LINES = 16
 _NVML_READINGS, _NVML_MARGIN = 2, 0.05
 
@@ -108,17 +109,24 @@ class SurveyTally:
 
 
 def _cleared_up(looks: list[StepLook]) -> list[StepLook]:
-    """A line's clear looks take the time of its unclear ones. If it has none, they count as an operator's."""
-    clear, unclear = Counter[CodeLocation | None](), Counter[CodeLocation | None]()
+    """Unclear looks count as an operator's, unless their line was all but never seen in one.
+
+    A long operator is the likelier place to lose a core in, so clear looks are no fair sample of the rest.
+    """
+    on_host: defaultdict[CodeLocation | None, list[StepLook]] = defaultdict(list)
+    in_operators = Counter[CodeLocation | None]()
     for look in looks:
-        (unclear if look.is_unclear else clear)[look.line] += look.ns
-
-    def weight(look: StepLook) -> int:
-        if not clear[look.line]:
-            return look.ns
-        return 0 if look.is_unclear else look.ns + look.ns * unclear[look.line] // clear[look.line]
-
-    return [look._replace(ns=weight(look)) for look in looks] if unclear else looks
+        if look.is_host:
+            on_host[look.line].append(look)
+        elif not look.is_unclear:
+            in_operators[look.line] += 1
+    cleared = []
+    for index, look in enumerate(looks):
+        alike = on_host[look.line]
+        if look.is_unclear and len(alike) >= _HOST_LOOKS_PER_OPERATOR * (in_operators[look.line] + 0.5):
+            look = alike[index % len(alike)]._replace(step=look.step, ns=look.ns)
+        cleared.append(look)
+    return cleared
 
 
 def _without_stalls(looks: list[StepLook]) -> list[StepLook]:
