@@ -19,7 +19,7 @@ from telemetry_callbacks._report.comparison.gate import Gate
 from telemetry_callbacks.lightning import TelemetryCallback
 
 LIMIT_PERCENT, PLANTED = 5, 0.1
-STEPS, COMPUTE_SECONDS, WAIT_SECONDS = 300, 0.002, 0.004
+STEPS, COMPUTE_SECONDS, WAIT_SECONDS = 300, 0.002, 0.008
 
 
 class Waiting(Model):
@@ -79,6 +79,6 @@ if __name__ == "__main__":
     logging.getLogger("telemetry_callbacks").setLevel(logging.ERROR)
     for job, model in {"computes": Model(operations_for(COMPUTE_SECONDS)), "waits": Waiting()}.items():
         with scratch_folder():
-            train(model, 6 if quick else 27)
+            train(model, 6 if quick else 24)
             print(f"A step that {job}: ", end="")
             judge()

@@ -170,6 +170,8 @@ def test_a_wait_for_the_processor_is_noise(clock, gate):
     gate("a", "b", expect=FAILED)
     edit_end("b", cpu_wait=0.2)
     assert "a host with a free processor" in gate("a", "b", expect=INCONCLUSIVE)
+    edit_end("a", cpu_wait=0.3)  # the same seconds in both
+    gate("a", "b", expect=FAILED)
 
 
 def test_a_pace_that_drifts_within_runs_may_differ_between_them(clock, gate):

@@ -59,9 +59,9 @@ def step_noise(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
 
 
 def cpu_wait(totals: Sequence[float], runs: Sequence[ComparedRun]) -> float:
-    """The seconds that a busy host may have added to the baselines or to B, which comes last."""
+    """The seconds that a busy host may have put between the baselines and B, which comes last."""
     *before, own = (run.cpu_wait() * total for run, total in zip(runs, totals, strict=True))
-    return _CROWDING * max(statistics.fmean(before), own)
+    return _CROWDING * abs(own - statistics.fmean(before))
 
 
 def drift(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
