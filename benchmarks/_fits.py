@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 
 BLOCK = 50
+step_clock = time.perf_counter
 BATCH = (torch.ones(2, 4), torch.ones(2, 1))
 
 
@@ -57,7 +58,7 @@ class StampingLoader:
     def __iter__(self):
         for step in range(self.steps + 1):
             if step % self.block == 0:
-                self.stamps.append((time.perf_counter(), time.process_time() - time.thread_time()))
+                self.stamps.append((step_clock(), time.process_time() - time.thread_time()))
             yield BATCH
 
 

@@ -52,6 +52,14 @@ def test_plain_loop():
     assert "forward" in figures["timers"]
 
 
+def test_the_accelerate_loop_joins_its_run_through_the_checkpoint():
+    run_python(EXAMPLES / "accelerate_loop.py", "--steps", 130)
+    run_python(EXAMPLES / "accelerate_loop.py", "--steps", 150)
+    figures = only_report()
+    assert [(a["start_step"], a["end_step"]) for a in figures["attempts"]] == [(0, 130), (100, 150)]
+    assert figures["seconds"]["lost_progress"] > 0 and figures["throughput"]["samples"] == 150 * 64
+
+
 def test_grpo():
     output = run_python(EXAMPLES / "grpo_fit.py", "--steps", 8).stdout
     figures = only_report()

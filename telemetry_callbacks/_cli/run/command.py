@@ -29,7 +29,7 @@ examples:
 
 # What a shell exits with.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
-_POLL_SECONDS = 0.02
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.01, 0.5
 
 
 def add_parser(subparsers: Any) -> None:
@@ -81,13 +81,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _option_variables(args: argparse.Namespace) -> dict[str, str]:
-    """Check the options as a callback would, those in the environment too, and give their variables."""
-    import inspect
-
-    from telemetry_callbacks._journal import storage
-    from telemetry_callbacks._training.telemetry import Telemetry
-
-    from .options import texts_in_environment, unknown_option, value_of, variable_for
+    """Give the variables for the options, those in the environment too."""
+    from .options import texts_in_environment, value_of, variable_for
 
     given = {}
     for setting in args.settings:
@@ -97,7 +92,27 @@ def _option_variables(args: argparse.Namespace) -> dict[str, str]:
         given[name.strip().replace("-", "_")] = text
     flags = {"run_name": args.run_name, "log_dir": args.log_dir}
     given |= {name: text for name, text in flags.items() if text is not None}
-    texts, known = texts_in_environment() | given, inspect.signature(Telemetry).parameters
+    if not (texts := texts_in_environment() | given):
+        return {}
+    _check(texts, given)
+    from telemetry_callbacks._journal import storage
+
+    # The command may change its folder.
+    for name in ("log_dir", "save_on_preemption"):
+        if name in texts and value_of(name, texts[name]) is not None:
+            texts[name] = storage.absolute(texts[name])
+    return {variable_for(name): text for name, text in texts.items()}
+
+
+def _check(texts: dict[str, str], given: dict[str, str]) -> None:
+    """Refuse what a callback would. An option that was not `given` comes from a variable."""
+    import inspect
+
+    from telemetry_callbacks._training.telemetry import Telemetry
+
+    from .options import unknown_option, value_of, variable_for
+
+    known = inspect.signature(Telemetry).parameters
     for name, text in texts.items():
         source = "" if name in given else f"{variable_for(name)}: "
         if name not in known:
@@ -106,11 +121,6 @@ def _option_variables(args: argparse.Namespace) -> dict[str, str]:
             Telemetry(**{name: value_of(name, text)})
         except (TypeError, ValueError, ImportError) as error:
             raise InputError(f"{source}{error}") from error
-    # The command may change its folder.
-    for name in ("log_dir", "save_on_preemption"):
-        if name in texts and value_of(name, texts[name]) is not None:
-            texts[name] = storage.absolute(texts[name])
-    return {variable_for(name): text for name, text in texts.items()}
 
 
 def _leave_token() -> None:
@@ -146,7 +156,8 @@ def _outlive(command: int, token: str) -> None:
     os.closerange(0, 2)
     os.closerange(3, 1024)
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(command)
+        process, pause = psutil.Process(command), _FIRST_POLL_SECONDS
         while os.path.exists(token) and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(pause)
+            pause = min(pause * 1.002, _LONGEST_POLL_SECONDS)  # a job on other hosts may take days
     autostart.say_if_nothing_trained()
