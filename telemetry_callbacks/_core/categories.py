@@ -31,7 +31,10 @@ _WORTH_FIXING = ((0.5, 0.05), (600.0, 0.02))
 
 
 def is_worth_fixing(seconds: float, training_seconds: float, leniency: float = 1) -> bool:
-    """`leniency` is for time that a healthy job spends too."""
+    """Whether `seconds` is a large enough loss, in itself and as a share of training, to report.
+
+    `leniency` is for time that a healthy job spends too.
+    """
     return any(
         seconds >= least and seconds >= leniency * share * training_seconds for least, share in _WORTH_FIXING
     )

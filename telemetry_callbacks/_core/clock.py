@@ -9,7 +9,7 @@ from typing import Protocol
 
 
 class Clock:
-    """Durations come from `now_ns`. `wall` only places an attempt in the calendar."""
+    """Reads the time. Durations come from `now_ns`. `wall` only places an attempt in the calendar."""
 
     now_ns: Callable[[], int] = staticmethod(time.perf_counter_ns)
 
@@ -29,7 +29,7 @@ class Clock:
             return max(0.0, time.time() - psutil.Process().create_time())
 
     def cpu_wait_ns(self, native_id: int) -> int:
-        """How long a thread of this process has waited for a free processor. Only Linux says."""
+        """Give how long a thread of this process has waited for a free processor, or 0 outside Linux."""
         try:
             with open(f"/proc/self/task/{native_id}/schedstat", "rb") as statistics:
                 return int(statistics.read().split()[1])

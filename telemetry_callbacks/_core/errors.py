@@ -2,7 +2,7 @@
 
 
 class InputError(ValueError):
-    """A file or folder cannot be read as asked. The message is one line and names the cause."""
+    """Raised when a file or folder cannot be read as asked. The message is one line and names the cause."""
 
 
 def is_device_error(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""The one place where a fault is kept from training: warn once, count, go on."""
+"""Keeps our faults from reaching training: warns once, counts them, and goes on."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Guard:
-    """Safe to use from any thread. `on_note` receives each note once, for the report."""
+    """Catches our faults, and logs each warning once.
+
+    It is safe to use from any thread. `on_note` receives each note once, for the report.
+    """
 
     def __init__(self, on_note: Callable[[str], None] | None = None) -> None:
         self.strict = os.environ.get(STRICT_VARIABLE) == "1"
@@ -80,7 +83,10 @@ class Guard:
             self._on_note(well_formed(message))
 
     def note_repeated_faults(self) -> None:
-        """At the end, as a fault is told of only when it first happens."""
+        """Note how often each repeated fault happened.
+
+        Call it at the end, as a fault is told of only when it first happens.
+        """
         for what, count in self.faults.copy().items():
             if count > 1:
                 self.note(f"{what} failed {count:,} times in all.")

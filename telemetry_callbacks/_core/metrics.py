@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Metric(NamedTuple):
+    """One entry of the metric vocabulary: a key, its unit and its meaning."""
+
     key: str  # `<name>` stands for any text
     unit: str
     meaning: str

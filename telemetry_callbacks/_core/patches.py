@@ -1,4 +1,4 @@
-"""The one way in which a framework's objects are changed, and changed back."""
+"""Patches a framework's objects, and undoes the patches. Nothing else in the package does so."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ABSENT = object()
 
 
 class Patches:
-    """A set of changes, undone by `undo` or at the end of a `with` block.
+    """A set of patches, undone by `undo` or at the end of a `with` block.
 
     Several sets may change the same attribute, from any threads, and may be undone in any order.
     """

@@ -1,4 +1,6 @@
-"""What a journal holds. `docs/journal.md` describes the format; stored journals must stay readable.
+"""The records that a journal holds.
+
+`docs/journal.md` describes the format; stored journals must stay readable.
 
 Times are whole microseconds. `at` counts from the attempt's origin on that rank's monotonic clock.
 Step numbers count finished optimizer steps.
@@ -40,7 +42,7 @@ class StageTotals(Struct, frozen=True, gc=False):
 
 
 class Start(_Tagged, tag="start"):
-    """The first line of every file."""
+    """Identifies the attempt and the rank. It is the first line of every journal file."""
 
     version: int
     run_name: str
@@ -66,14 +68,14 @@ class Start(_Tagged, tag="start"):
 
 
 class Begin(_Tagged, tag="begin"):
-    """Training is about to run from `step`."""
+    """Records that training is about to run from `step`."""
 
     step: int
     settings: dict[str, Setting] = {}
 
 
 class Settings(_Tagged, tag="settings"):
-    """Facts learnt after `Begin`."""
+    """Records settings that were learnt after `Begin`."""
 
     settings: dict[str, Setting]
 
@@ -95,7 +97,9 @@ class Column(Struct, array_like=True, gc=False):
 
 
 class Steps(_Tagged, tag="steps"):
-    """Consecutive rows. A row holds all time from the end of one step to the end of the next.
+    """The times of consecutive steps, as rows.
+
+    A row holds all time from the end of one step to the end of the next.
 
     `compute`, `data`, `other`, `wait` and the phases add up to the row. An empty column is all zeros.
     """
@@ -123,6 +127,8 @@ class Beat(_Tagged, tag="beat"):
 
 
 class End(_Tagged, tag="end"):
+    """Records how an attempt ended, with the time after its last step."""
+
     status: Ending
     open: Steps
     error: str = ""  # the exception's type, never its text
@@ -142,7 +148,7 @@ class Exit(_Tagged, tag="exit"):
 
 
 class Spread(NamedTuple):
-    """Several durations in brief."""
+    """The count, total and extremes of a repeated duration."""
 
     samples: int
     total: int
@@ -176,6 +182,8 @@ class Scalars(_Tagged, tag="scalars"):
 
 
 class TimerRange(NamedTuple):
+    """A timer's least and greatest total over the ranks, and which ranks had them."""
+
     shortest: int
     longest: int
     shortest_rank: int
@@ -217,13 +225,15 @@ class RankSums(_Tagged, tag="ranks"):
 
 
 class Roster(_Tagged, tag="roster"):
-    """By rank; empty where unknown."""
+    """Each rank's host and device UUID. Lists go by rank, and an entry is empty where unknown."""
 
     hosts: list[str]
     device_uuids: list[str] = []
 
 
 class Device(Struct, omit_defaults=True, gc=False):
+    """One accelerator's readings in a hardware sample."""
+
     kind: str  # "gpu" or "tpu"
     index: int
     values: dict[str, float]  # by the last part of the metric key
@@ -253,7 +263,7 @@ class Pipeline(_Tagged, tag="pipeline"):
 
 
 class Event(_Tagged, tag="event"):
-    """Such as "hang", "non_finite_loss" or "clash"."""
+    """Something notable that happened at a step, such as "hang", "non_finite_loss" or "clash"."""
 
     at: int
     step: int
@@ -277,7 +287,7 @@ class CauseTime(NamedTuple):
 
 
 class Causes(_Tagged, tag="causes"):
-    """What one rank has found since its last such record."""
+    """The causes of lost time that one rank has found since its last such record."""
 
     at: int
     step: int
@@ -359,6 +369,8 @@ class Survey(_Tagged, tag="survey"):
 
 
 class Note(_Tagged, tag="note"):
+    """A sentence for the report's reader on why a figure is absent or estimated."""
+
     text: str
 
 

@@ -28,7 +28,7 @@ def length(block: Steps) -> int:
 
 
 def step_times(block: Steps) -> list[int]:
-    """What a stopwatch shows for each row, less its phases: the step, its waits, and `other`."""
+    """Give each row's step time: the step, its waits and `other`, without its phases."""
     times = block.compute
     for column in (block.data, block.other, block.wait):
         if column:
@@ -45,12 +45,12 @@ def in_parts(block: Steps) -> list[int]:
 
 
 def sizes(block: Steps) -> list[int]:
-    """One for each row; 0 where it is unknown."""
+    """Give each row's size, or 0 where it is unknown."""
     return block.sizes * len(block.compute) if len(block.sizes) == 1 else filled(block, block.sizes)
 
 
 def packed(sizes: list[int]) -> list[int]:
-    """Rows' sizes as a block holds them."""
+    """Give rows' sizes in the short form that a block holds: one value if all are equal."""
     if len(set(sizes)) > 1:
         return sizes
     return sizes[:1] if any(sizes) else []
@@ -96,7 +96,7 @@ def _join_named(blocks: Sequence[Steps], kind: str) -> list[Column]:
 
 
 def join(blocks: Sequence[Steps]) -> Steps:
-    """Consecutive blocks as one. Its stride and batches are the first one's."""
+    """Join consecutive blocks into one, with the stride and batches of the first."""
     if len(blocks) == 1:
         return blocks[0]
     columns = {

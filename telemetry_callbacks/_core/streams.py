@@ -49,7 +49,7 @@ def _has_no_reader(stream: TextIO) -> bool:
 
 
 def _empty(stream: TextIO) -> None:
-    """A buffer cannot be cleared, only flushed."""
+    """Throw away a stream's buffer by flushing it to the null device, as a buffer cannot be cleared."""
     with contextlib.suppress(*_UNWRITABLE), open(os.devnull, "wb") as nowhere:
         descriptor = stream.fileno()
         kept = os.dup(descriptor)

@@ -1,4 +1,4 @@
-"""Users' text made safe to show, and figures in words."""
+"""Makes users' text safe to show, and puts figures into words."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _JOINERS = "\u200c\u200d"  # part of the spelling in Persian, in Indic scripts a
 
 
 def is_plain(text: str) -> bool:
-    """Whether it holds no control character. Unlike `str.isprintable`, it accepts every kind of space."""
+    """Whether `text` holds no control character. Unlike `str.isprintable`, it accepts every kind of space."""
     return text.isprintable() or all(
         c.isprintable() or c in _JOINERS or unicodedata.category(c) == "Zs" for c in text
     )
@@ -28,12 +28,15 @@ def well_formed(text: str) -> str:
 
 
 def without_password(location: str) -> str:
-    """For showing a URL such as `sftp://user:password@host/logs`."""
+    """Remove the password from a URL such as `sftp://user:password@host/logs`, so that it can be shown."""
     return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", location)
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Make text safe for a spreadsheet's cell.
+
+    A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+    """
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
@@ -49,7 +52,7 @@ def duration(seconds: float) -> str:
 
 
 def fine_duration(microseconds: float) -> str:
-    """For two step times that differ by a few percent."""
+    """Format a duration finely enough to tell apart two step times that differ by a few percent."""
     seconds = microseconds / 1e6
     return f"{seconds:.2f} s" if 1 <= seconds < 10 else duration(seconds)
 
@@ -59,7 +62,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def money(amount: float) -> str:
-    """The price comes with no currency."""
+    """Format an amount of money. It has no currency sign, as the user's price comes with none."""
     return f"{amount:.4f}" if 0 < amount < 0.1 else f"{amount:,.2f}"
 
 
