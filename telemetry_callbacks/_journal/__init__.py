@@ -1,1 +1,1 @@
-"""The run's record on disk."""
+"""Writes and reads a run's record on disk."""

@@ -1,4 +1,4 @@
-"""Records to lines and back.
+"""Encodes records as lines, and decodes them.
 
 A journal spells a recurring set of names once, on a `names` line with an `id`. Any dict of any record with
 just those keys is then written as a list: the `id`, and the values in order.
@@ -36,7 +36,10 @@ class _NamesLine(msgspec.Struct, tag_field="type", tag="names"):
 
 
 class Encoder:
-    """Writes one journal. An id never changes its meaning."""
+    """Encodes the records of one journal, and spells each recurring set of names once.
+
+    An id never changes its meaning.
+    """
 
     def __init__(self) -> None:
         self.names = b""  # every `names` line so far, for a journal that has to begin again
@@ -77,12 +80,15 @@ class Encoder:
 
 
 def encode(records: Iterable[JournalRecord]) -> bytes:
-    """Lines that spell out every name, so that each can be read by itself."""
+    """Encode records as lines that spell out every name, so that each can be read by itself."""
     return b"".join([_line(record) for record in records])
 
 
 def decode(line: bytes, names: Names | None = None) -> JournalRecord | None:
-    """None for a line that is torn, damaged or no record. `names` are those of the lines before it."""
+    """Decode a line, or give None if it is torn, damaged or no record.
+
+    `names` are those of the lines before it.
+    """
     try:
         try:
             record: JournalRecord = _decode(line)
@@ -94,7 +100,7 @@ def decode(line: bytes, names: Names | None = None) -> JournalRecord | None:
 
 
 def learn_names(line: bytes, names: Names) -> bool:
-    """Whether it is a `names` line, which is then added to `names`."""
+    """Add a `names` line to `names`, and give whether it was one."""
     try:
         found = msgspec.json.decode(line, type=_NamesLine)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -156,7 +162,7 @@ def _line(record: Any) -> bytes:
 
 
 def _spelt_out(value: Any) -> Any:
-    """JSON has no NaN or infinity, and UTF-8 no lone surrogate."""
+    """Replace what a line cannot hold: JSON has no NaN or infinity, and UTF-8 no lone surrogate."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, str):

@@ -21,13 +21,13 @@ _ROUNDING = 0.002  # the ledger rounds the lengths of all but the longest stalls
 
 
 class _StretchesAlone(Struct):
-    """Decodes from an `Overview`, and skips the rest of it."""
+    """The stretches of a stored `Overview`. Decoding into it skips the rest."""
 
     stretches: Stretches
 
 
 def totals_between(run: Run, account: Account, since: int, until: int) -> Counter[str]:
-    """`since` and `until` are Unix microseconds."""
+    """Give a run's time by category between two moments. `since` and `until` are Unix microseconds."""
     totals: Counter[str] = Counter()
     for source, (breakdown, start) in zip(run.sources, starts(account), strict=False):
         totals[categories.DOWNTIME] += _overlap(start - breakdown.downtime_before, start, since, until)
@@ -41,7 +41,7 @@ def totals_between(run: Run, account: Account, since: int, until: int) -> Counte
 def recent_history(
     run: Run, account: Account, now: float, pause: Callable[[], None] = lambda: None
 ) -> Rolling:
-    """As much of the run as the longest rolling window holds at the Unix time `now`."""
+    """Collect as much of the run as the longest rolling window holds at the Unix time `now`."""
     rolling, since = Rolling(), round((now - ROLLING_SECONDS[-1]) * 1e6)
     for source, (breakdown, start) in zip(run.sources, starts(account), strict=False):
         if breakdown.downtime_before and start > since:
@@ -64,7 +64,10 @@ def _stretches(source: Source, breakdown: Breakdown) -> list[Stretch]:
 
 
 def _part(source: Source, breakdown: Breakdown, since: int, until: int) -> Counter[str]:
-    """`since` and `until` count from the attempt's start."""
+    """Give one attempt's time by category between two moments.
+
+    `since` and `until` count from the attempt's start.
+    """
     rules, open_row = breakdown.rules, breakdown.open_row
     rows_end = breakdown.length - (0 if open_row is None else row_math.length(open_row))
     totals = Counter() if open_row is None else _clipped(open_row, rows_end, rules, since, until)
