@@ -1,1 +1,1 @@
-"""The fold from journal records to an account of every second."""
+"""Folds journal records into an account of every second."""

@@ -53,7 +53,10 @@ class Breakdown:
 
 @dataclass
 class Disruption:
-    """What the end of `attempt` (an index into the breakdowns, or -1 for a carried one) cost, by part."""
+    """What the end of one attempt cost, by part.
+
+    `attempt` is an index into the breakdowns, or -1 for a carried attempt.
+    """
 
     attempt: int
     status: str
@@ -62,6 +65,8 @@ class Disruption:
 
 @dataclass
 class Account:
+    """A run's time by category, over all its attempts and the gaps between them."""
+
     breakdowns: list[Breakdown]
     carried: Carried | None = None  # stands for earlier attempts whose journals are gone
     totals: Counter[str] = field(default_factory=Counter)
@@ -82,12 +87,15 @@ class Account:
 
     @property
     def first_number(self) -> int:
-        """Of the first attempt that has a journal, counting from 1."""
+        """The number of the first attempt that has a journal, counting from 1."""
         return self.attempts - len(self.breakdowns) + 1
 
     @property
     def latest(self) -> Measurements:
-        """Those of the latest attempt that began to train. One that ended before that has no settings."""
+        """The measurements of the latest attempt that began to train.
+
+        One that ended before that has no settings.
+        """
         begun = (each for each in reversed(self.breakdowns) if each.attempt.start_step is not None)
         return next(begun, self.breakdowns[-1]).attempt.measurements
 
@@ -101,7 +109,10 @@ class Account:
 def judge(
     attempt: Attempt, status: str, others: Sequence[Attempt] = (), *, final_only: bool = False
 ) -> Breakdown:
-    """With `final_only`, only final rows count. `others` may lend a typical step to a short attempt."""
+    """Split one attempt's time into categories.
+
+    With `final_only`, only final rows count. `others` may lend a typical step to a short attempt.
+    """
     ledger = attempt.ledger if final_only else attempt.provisional_ledger()
     open_row = None if final_only else attempt.open_row
     typical, batches = ledger.typical()
@@ -124,7 +135,10 @@ def judge(
 def judge_all(
     attempts: Sequence[Attempt], last_is_running: bool, known: Sequence[Breakdown] = ()
 ) -> list[Breakdown]:
-    """`known` are those of the first attempts."""
+    """Split each attempt's time into categories.
+
+    `known` are the breakdowns of the first attempts, which are reused.
+    """
     breakdowns = list(known)
     for index, attempt in enumerate(attempts[len(known) :], len(known)):
         dead = attempt.status == "running" and not (last_is_running and index == len(attempts) - 1)
@@ -141,7 +155,10 @@ def judge_all(
 
 
 def build_account(breakdowns: list[Breakdown]) -> Account:
-    """A live job asks again and again, with only its last attempt changed."""
+    """Add up all attempts, reusing the cached totals of earlier ones.
+
+    A live job asks again and again, with only its last attempt changed.
+    """
     carried, earlier = _carried_from_lost_journals(breakdowns), breakdowns[:-1]
     known = next((each.so_far for each in earlier[:-3:-1] if each.so_far is not None), None)
     if known is None or known.carried != carried or known.breakdowns != earlier[: len(known.breakdowns)]:
@@ -181,7 +198,7 @@ def _extended(known: Account, breakdowns: Sequence[Breakdown]) -> Account:
 
 
 def _last_attempt(account: Account) -> tuple[int, str, float, int] | None:
-    """Its index, status, end and lost progress."""
+    """Give the index, status, end time and lost progress of the account's last attempt."""
     if account.breakdowns:
         last = account.breakdowns[-1]
         return len(account.breakdowns) - 1, last.status, last.last_seen, last.totals[categories.LOST_PROGRESS]
@@ -230,7 +247,10 @@ def _carried_from_lost_journals(breakdowns: list[Breakdown]) -> Carried | None:
 
 
 def carry(account: Account, now: float) -> Carried:
-    """The run so far, for a checkpoint. Whoever needs it will have found this attempt dead."""
+    """Sum up the run so far, for a checkpoint.
+
+    The running attempt is stored as killed, since whoever needs the sum will have found it dead.
+    """
     attempts = list(account.carried.attempts) if account.carried else []
     for breakdown in account.breakdowns:
         status = "killed" if breakdown.status == "running" else breakdown.status

@@ -44,21 +44,30 @@ class Listener:
     __slots__ = ()
 
     def slowest(self, by_step: dict[int, int]) -> None:
-        """Precedes reduced rows: the longest compute of any rank, where that is far above the mean."""
+        """Hear the longest compute of any rank, where that is far above the mean.
+
+        It precedes reduced rows.
+        """
 
     def rows(self, block: Steps) -> None:
-        """Consecutive from the attempt's start. A block's `at` is rank zero's, not the job's."""
+        """Hear the next rows, which are consecutive from the attempt's start.
+
+        A block's `at` is rank zero's, not the job's.
+        """
 
     def window(self, window: Window, timers: Mapping[str, TimerRange], ranks: int) -> None:
-        """Follows its rows."""
+        """Hear a window, after its rows."""
 
     def record(self, record: JournalRecord) -> None:
-        """Anything else."""
+        """Hear any record that is neither rows nor a window."""
 
 
 @dataclass(init=False, eq=False)
 class Attempt:
-    """Its fields are its whole state, which `dump_state` stores. What `__post_init__` sets is not stored."""
+    """Folds one attempt's records into its ledger and measurements.
+
+    Its fields are its whole state, which `dump_state` stores. What `__post_init__` sets is not stored.
+    """
 
     start: Start
     ledger: Ledger
@@ -92,7 +101,7 @@ class Attempt:
         self.listener: Listener | None = listener
 
     def __post_init__(self) -> None:
-        """Also when it is loaded."""
+        """Set the fields that are not stored. It also runs when an attempt is loaded."""
         self.listener = None
         self.peers: Peers | None = None
         self.overview = b""  # an encoded `Overview`, if one was made along the way
@@ -100,7 +109,7 @@ class Attempt:
         self.judged: object = None  # for `judge_all` to remember such a one by
 
     def again_from(self, at: int, listener: Listener) -> Attempt:
-        """A blank one that gives the same final rows from `at` on, where a window must begin."""
+        """Make a blank attempt that gives the same final rows from `at` on, where a window must begin."""
         twin = Attempt(self.start, listener=listener)
         twin._frontier, twin.reduced_live = at, self.reduced_live
         twin.measurements.settings = self.measurements.settings
@@ -135,13 +144,13 @@ class Attempt:
             self._fold_other(record)
 
     def add_all(self, records: Iterable[JournalRecord]) -> None:
-        """The last records."""
+        """Add the attempt's last records, and finish it."""
         for record in records:
             self.add(record)
         self.finish()
 
     def finish(self) -> None:
-        """No more records will come: stop waiting for reductions."""
+        """Stop waiting for reductions, as no more records will come."""
         if self._shares is not None:
             last = self._waiting.pop() if self._waiting and self._waiting[-1].key == LAST else None
             self._wait(self._shares.unfinished())
@@ -154,12 +163,18 @@ class Attempt:
         self.ledger.finish()
 
     def conclude(self) -> None:
-        """After `finish`: keep the answers in place of bulky state, so that a summary of it loads quickly."""
+        """Keep the answers in place of bulky state, so that a summary loads quickly.
+
+        Call it after `finish`.
+        """
         self.ledger.conclude()
         self.measurements.conclude()
 
     def _follow_first_cause(self) -> None:
-        """Rank zero's own ending is often only the answer to another rank's."""
+        """Take the attempt's status from the rank that ended first.
+
+        Rank zero's own ending is often only the answer to another rank's.
+        """
         exits, start = self.measurements.exits, self.start
         has_raised = any(exit.kind in ("exception", "out_of_memory") for exit in exits)
         if not has_raised and (find_exits := getattr(self.peers, "exits", None)) is not None:
@@ -207,7 +222,10 @@ class Attempt:
             self._shares.add(block)
 
     def _after_gap(self, block: Steps) -> Steps:
-        """Time whose rows were lost, as on a full disk, is `other`. As a phase, it is not step time."""
+        """Put any time whose rows were lost, as on a full disk, before a block as `other`.
+
+        It goes in as a phase, so that it is not step time.
+        """
         if block.at == self._frontier:
             return block
         gap = Phase(0, categories.OTHER, 0, block.at - self._frontier)

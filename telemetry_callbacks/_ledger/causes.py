@@ -14,6 +14,8 @@ Key = tuple[int, str, str, str, str, int]  # a rank, and all of a suspect but it
 
 
 class CauseTotals(Struct):
+    """The time of each cause on each rank, summed over an attempt."""
+
     times: dict[Key, int] = {}
     profiles: list[Profile] = []
     bursts: int = 0

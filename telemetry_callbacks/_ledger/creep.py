@@ -10,7 +10,10 @@ _RISING_PAIRS = 0.85
 
 
 def creeps(values: Sequence[float], ratio: float) -> bool:
-    """A steady rise, which neither a spike nor one jump to a new level is."""
+    """Whether `values` rise steadily, by more than `ratio`.
+
+    Neither a spike nor one jump to a new level counts.
+    """
     third = len(values) // 3
     early, middle, late = median(values[:third]), median(values[third:-third]), median(values[-third:])
     rising = [a < b for a, b in combinations(values, 2)]

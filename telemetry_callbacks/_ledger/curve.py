@@ -26,7 +26,7 @@ def starts(account: Account) -> Iterator[tuple[Breakdown, int]]:
 
 
 class Rolling:
-    """The last week in buckets of a minute or more."""
+    """Keeps the last week's time by category, in buckets of a minute or more."""
 
     def __init__(self) -> None:
         self._buckets: deque[tuple[int, int, Counter[str]]] = deque()
@@ -54,7 +54,10 @@ class Rolling:
             self._buckets.popleft()
 
     def seconds(self, open_totals: Mapping[str, int]) -> dict[int, dict[str, float]]:
-        """By window length. The bucket on a window's edge counts in proportion."""
+        """Give the seconds by category in each rolling window, by its length.
+
+        The bucket on a window's edge counts in proportion.
+        """
         end = self._buckets[-1][1] if self._buckets else 0
         now = end + sum(open_totals.values())
         newest_first = [(end, now, open_totals), *reversed(self._buckets)]

@@ -27,7 +27,10 @@ class FirstCause(Struct, frozen=True):
 
 
 def exit_from_ending(rank: int, host: str, status: str, error: str, time: float) -> Exit | None:
-    """For a journal that has no record of its exit. `status` is "killed" if it has no end either."""
+    """Make an `Exit` for a journal that has no record of one.
+
+    `status` is "killed" if it has no end either.
+    """
     if status == "killed":
         return Exit(rank, host, "killed", time=time)
     kind = next((kind for ending, kind in _KINDS.items() if ending == status), None)
@@ -35,7 +38,9 @@ def exit_from_ending(rank: int, host: str, status: str, error: str, time: float)
 
 
 def first_cause(exits: Sequence[Exit], ranks: int, hang: Exit | None = None) -> FirstCause | None:
-    """Hosts' clocks may disagree, so kinds outrank times: a launcher answers a failure with SIGTERM.
+    """Find the rank that ended an attempt first, and how.
+
+    Hosts' clocks may disagree, so kinds outrank times: a launcher answers a failure with SIGTERM.
 
     `hang` is one that the job never came out of. An exit with no time is a rank that was found gone.
     """

@@ -1,4 +1,4 @@
-"""Durations in bounded memory."""
+"""Counts durations in bounded memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _FINAL_ROOM, _FINAL_EXACT_LONGEST = 512, 16
 
 
 class Histogram(Struct):
-    """Exact up to 2,048 distinct values. Beyond that, all but the longest are rounded by at most 0.1%."""
+    """Counts how often each duration occurred.
+
+    It is exact up to 2,048 distinct values. Beyond that, all but the longest are rounded by at most 0.1%.
+    """
 
     counts: Counter[int] = field(default_factory=Counter)
     _limit: int = _ROOM
@@ -27,7 +30,9 @@ class Histogram(Struct):
             self._coarsen(_EXACT_LONGEST)
 
     def thin(self) -> None:
-        """When it is complete: round it beyond 512 distinct values already, since a run may have hundreds."""
+        """Round a complete histogram that has over 512 distinct values, since a run may have hundreds of
+        them.
+        """
         if len(self.counts) > _FINAL_ROOM or self._limit > _ROOM:
             self._coarsen(_FINAL_EXACT_LONGEST)
 
@@ -44,7 +49,10 @@ class Histogram(Struct):
 
 
 def quantiles(counts: Mapping[int, int], *shares: float) -> list[int]:
-    """Each a value that occurred: the lower one where it falls between two. `counts` is not empty."""
+    """Give the quantiles at `shares` of values with these `counts`, which are not empty.
+
+    Each is a value that occurred: the lower one where it falls between two.
+    """
     values = sorted(counts)
     ranks = list(accumulate(map(counts.__getitem__, values)))
     return [values[bisect_right(ranks, int(share * (ranks[-1] - 1)))] for share in shares]

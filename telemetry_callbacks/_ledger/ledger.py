@@ -51,7 +51,10 @@ class _HeldRow(NamedTuple):
 
 
 class Ledger(Struct):
-    """`kept_until` is the lowest step that a later attempt resumed from."""
+    """Adds up one attempt's rows by category, and feeds them to the step model.
+
+    `kept_until` is the lowest step that a later attempt resumed from.
+    """
 
     kept_until: int | None = None
     rows: int = 0
@@ -126,12 +129,12 @@ class Ledger(Struct):
         return events
 
     def finish(self) -> None:
-        """No more rows will come."""
+        """Thin the histograms, as no more rows will come."""
         for histogram in self._step_times.values():
             histogram.thin()
 
     def conclude(self) -> None:
-        """Keep only the answers, which stay as they are."""
+        """Drop the bulky state and keep only the answers, which stay as they are."""
         self._typical, self._compute = self.typical(), {}
         self.model.conclude()
 
@@ -236,7 +239,9 @@ class Ledger(Struct):
         return counts
 
     def even_step_time_counts(self, rules: StepRules) -> Counter[int]:
-        """Give the same, as if rollouts and other productive parts were spread evenly over the steps."""
+        """Give `step_time_counts` as if rollouts and other productive parts were spread evenly over the
+        steps.
+        """
         if not self.parts.time:
             return self.step_time_counts(rules)
         rest = _scaled([(stride, 1, histogram) for (stride, _), histogram in self._compute.items()])
@@ -351,7 +356,10 @@ def _first_rows(block: Steps, times: list[int], count: int) -> list[_HeldRow]:
 
 
 def _scaled(histograms: list[tuple[int, float, Histogram]]) -> Counter[int]:
-    """Rows' times as steps' times. Each histogram has its stride and the relative size of its steps."""
+    """Turn histograms of rows' times into counts of steps' times.
+
+    Each histogram has its stride and the relative size of its steps.
+    """
     counts: Counter[int] = Counter()
     for stride, size, histogram in histograms:
         if stride == size == 1:

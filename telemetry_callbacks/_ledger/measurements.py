@@ -26,6 +26,8 @@ AMOUNTS = ("samples", "tokens", "flops")
 
 
 class Gauge(Struct, array_like=True, gc=False):
+    """The count, total and extremes of one hardware reading."""
+
     count: int = 0
     total: float = 0.0
     least: float = math.inf
@@ -39,6 +41,8 @@ class Gauge(Struct, array_like=True, gc=False):
 
 
 class Measurements(Struct):
+    """Adds up an attempt's amounts, timers, input figures, hardware samples and events."""
+
     _world_size: int
     settings: dict[str, Setting] = {}
     # One rank's amounts, and the steps that they were known for.
@@ -73,7 +77,7 @@ class Measurements(Struct):
     _first_step: int | None = None
 
     def number(self, setting: str) -> float | None:
-        """A setting that should be a positive number."""
+        """Give a setting if it is a positive number, or else None."""
         value = self.settings.get(setting)
         return value if isinstance(value, int | float) and 0 < value < 1e300 else None
 
@@ -104,7 +108,7 @@ class Measurements(Struct):
             self.inputs[name] = merge_spreads(self.inputs.get(name), spread)
 
     def add(self, record: JournalRecord) -> Event | None:
-        """Gives the alert that the record calls for, if any."""
+        """Add a record, and give the alert that it calls for, if any."""
         if isinstance(record, RankSums):
             self._add_rank_sums(record)
         elif isinstance(record, System):
@@ -137,7 +141,7 @@ class Measurements(Struct):
         return None
 
     def conclude(self) -> None:
-        """No more records will come, so keep only what a report reads."""
+        """Keep only what a report reads, as no more records will come."""
         self.memory.conclude()
         self.lags.conclude()
         self.values = {key: value for key, value in self.values.items() if key == metrics.LOSS}
@@ -178,7 +182,10 @@ class Measurements(Struct):
 
 
 def combine_pipelines(by_rank: dict[int, dict[str, float]]) -> dict[str, float]:
-    """The least minimum, the greatest maximum, and otherwise the mean over the ranks that have the key."""
+    """Combine the ranks' pipeline statistics.
+
+    It takes the least minimum, the greatest maximum, and otherwise the mean over the ranks that have the key.
+    """
     columns: dict[str, list[float]] = {}
     for values in by_rank.values():
         for key, value in values.items():

@@ -21,12 +21,16 @@ _SAMPLE_SECONDS = 10
 
 
 class MemoryReading(NamedTuple):
+    """The memory in use on a host or device at one moment, and its limit."""
+
     at: int
     used: float  # by all processes
     limit: float
 
 
 class Leak(NamedTuple):
+    """A steady growth of memory on a host or device, and the seconds left until it runs out."""
+
     growth: float
     seconds: float
     host: str
@@ -50,12 +54,17 @@ class _Conclusion(NamedTuple):
 
 
 class Memory(Struct):
+    """Follows each host's and device's memory over an attempt, to find leaks."""
+
     _places: dict[tuple[str, str], _MemoryTrends] = {}  # by host, and device or ""
     _has_alerted: bool = False
     _conclusion: _Conclusion | None = None  # in place of the places
 
     def add(self, sample: System, is_training: bool) -> Event | None:
-        """Gives one alert in an attempt. Memory that fills before the first step is no leak."""
+        """Take a hardware sample, and give an alert if memory is running out, once in an attempt.
+
+        Memory that fills before the first step is no leak.
+        """
         alert = None
         for device, ours, used, percent in _readings(sample):
             key = (sample.host, device)
@@ -77,7 +86,7 @@ class Memory(Struct):
         return alert
 
     def conclude(self) -> None:
-        """No more samples will come, so keep only the answers."""
+        """Keep only the answers, as no more samples will come."""
         if self._conclusion is None:
             readings = msgpack.encode(self._last_readings())
             self._conclusion, self._places = _Conclusion(self.leaks(), self.fullest_host(), readings), {}
@@ -88,11 +97,11 @@ class Memory(Struct):
         return [leak for key, place in self._places.items() if (leak := _leak(key, place))]
 
     def last_readings(self, host: str) -> dict[str, MemoryReading]:
-        """By device, with "" for the host."""
+        """Give a host's last memory readings by device, with "" for the host itself."""
         return self._last_readings().get(host, {})
 
     def fullest_host(self) -> str | None:
-        """One whose memory was all but full at its last reading, or about to be by the next."""
+        """Give a host whose memory was all but full at its last reading, or about to be by the next."""
         if self._conclusion is not None:
             return self._conclusion.fullest_host
         shares = {}

@@ -12,7 +12,7 @@ _MOST_PACKED = 2**48  # nine years in microseconds, which leaves room in a lane 
 
 
 class RankTotals(Struct, array_like=True):
-    """Microseconds by rank. A rank that never ran the timer has no total."""
+    """One timer's microseconds by rank. A rank that never ran the timer has no total."""
 
     _by_rank: dict[int, int] = {}
     _packed: bytes = b""  # once concluded, in its place: a lane for each of the ranks from 0 on
@@ -27,7 +27,7 @@ class RankTotals(Struct, array_like=True):
                 totals[rank] = totals.get(rank, 0) + time
 
     def conclude(self) -> None:
-        """No more times will come. Pack them, unless a rank is missing or a time cannot be true."""
+        """Pack the totals once no more times will come, unless a rank is missing or a time cannot be true."""
         times = [self._by_rank.get(rank, -1) for rank in range(len(self._by_rank))]
         if times and all(0 <= time < _MOST_PACKED for time in times):
             self._packed = b"".join(time.to_bytes(_LANE_BYTES, "little") for time in times)
