@@ -16,7 +16,7 @@ Stretch = tuple[str, int, int]  # category, start, end
 
 @dataclass(frozen=True)
 class StepRules:
-    """What is known about one attempt, by which each of its steps is judged."""
+    """Judges each of an attempt's steps as ordinary, warm-up, stalled or lost, by what is known of it."""
 
     typical: int | None  # compute in one step
     warm_until: int  # rows that start below this step are warm-up
@@ -31,7 +31,7 @@ class StepRules:
     part_stalls: Mapping[int, int] = field(default_factory=dict)  # by step: the excess of a productive part
 
     def usual(self, step: int, stride: int, batches: int) -> int:
-        """The compute of that row, had it been ordinary. There must be a typical step."""
+        """Give the compute that a row would have had if it were ordinary. There must be a typical step."""
         assert self.typical is not None
         if step in self.expected:
             return self.expected[step] * stride
@@ -40,7 +40,9 @@ class StepRules:
         return near if near and not usual / OTHER_PACE < near < usual * OTHER_PACE else usual
 
     def split(self, step: int, stride: int, batches: int, compute: int) -> tuple[str, int, str]:
-        """The category of a row's ordinary compute, the excess, and the category of that."""
+        """Split a row's compute: give the category of its ordinary part, the excess, and the excess's
+        category.
+        """
         if stride:
             kept = self.kept_until is None or step + stride <= self.kept_until
             longest = self.long[step].slowest if step in self.long else 0
@@ -104,7 +106,7 @@ class StepRules:
 
 
 def fixed_totals(block: Steps) -> Counter[str]:
-    """The categories that need no judgement."""
+    """Add up a block's time in the categories that need no judgement."""
     totals: Counter[str] = Counter()
     add_fixed_totals(totals, block)
     return totals

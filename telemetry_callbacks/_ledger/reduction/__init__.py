@@ -1,1 +1,1 @@
-"""From every rank's records to the job's: means, waits and stragglers."""
+"""Reduces every rank's records to the job's: means, waits and stragglers."""

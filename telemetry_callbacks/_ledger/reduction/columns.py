@@ -16,7 +16,10 @@ Row = tuple[list[int], list[int], list[int], list[int]]  # compute, data, other 
 
 
 class Columns:
-    """`own` is rank zero's block, which must also be the first added."""
+    """Holds many ranks' rows of the same steps in flat arrays.
+
+    `own` is rank zero's block, which must also be the first added.
+    """
 
     def __init__(self, own: Steps) -> None:
         self.own = own
@@ -82,7 +85,10 @@ class Columns:
         ]
 
     def mean_phases(self, extra: dict[tuple[int, str], int]) -> list[Phase]:
-        """Each is placed where rank zero had it. `extra` adds to the totals over ranks."""
+        """Give the phases' mean durations over the ranks, each placed where rank zero had it.
+
+        `extra` adds to the totals over ranks.
+        """
         totals = dict(extra)
         for key, total in self._phase_totals.items():
             totals[key] = totals.get(key, 0) + total

@@ -23,6 +23,8 @@ _DIGITS = 5
 
 
 class ReadingSums(NamedTuple):
+    """The extremes, total and count of one hardware reading in a sample."""
+
     least: float
     most: float
     total: float
@@ -54,7 +56,7 @@ class _Host:
 
 
 class HostSamples:
-    """Gives about one record for two rounds of samples, however many hosts there are.
+    """Merges hosts' hardware samples to about one record for two rounds, however many hosts there are.
 
     A sample stays whole if it may be a host's last: when its memory is nearly full and rising, when it falls
     silent, and when the attempt ends.
@@ -84,7 +86,7 @@ class HostSamples:
         return kept
 
     def add(self, sample: System) -> list[System]:
-        """Another host's sample. Gives what is now due for the journal."""
+        """Take another host's sample, and give what is now due for the journal."""
         host = self._hosts.setdefault(sample.host, _Host())
         host.seen, host.heard_in = host.seen + 1, self._round
         host.waiting.append(sample)
@@ -102,7 +104,9 @@ class HostSamples:
         return [_merged(samples)]
 
     def next_round(self) -> list[System]:
-        """Rank zero's own host has been sampled."""
+        """Begin a round, as rank zero's host has been sampled, and give the samples of hosts that fell
+        silent.
+        """
         self._round += 1
         silent = [host for host in self._hosts.values() if self._round - host.heard_in > _SILENT_ROUNDS]
         return [sample for host in silent for sample in _release(host)]

@@ -21,12 +21,18 @@ BY_RANK = ("rows", "lag", "spikes", "data_lag", "late", "late_lag", "severe", "s
 
 
 def lower_median(values: Sequence[int]) -> int:
-    """Which half of the ranks may exceed, so one of two, or two of four, can be slow."""
+    """Give the median, or the lower of the two middle values.
+
+    Half of the ranks may exceed it, so one of two, or two of four, can be slow.
+    """
     return sorted(values)[(len(values) - 1) // 2]
 
 
 class Lags:
-    """Adds one window to `sums`. Each row's lists go by place in `ranks`, rank zero first."""
+    """Adds one window's lags behind the middle rank to `sums`.
+
+    Each row's lists go by place in `ranks`, rank zero first.
+    """
 
     def __init__(self, sums: RankSums, ranks: Sequence[int], world_size: int) -> None:
         if not sums.rows:
@@ -42,7 +48,10 @@ class Lags:
     def add_row(
         self, own: list[int], data: Sequence[int], other: Sequence[int], length: int, *, measured: bool
     ) -> None:
-        """`own` is each rank's time without its waits. `measured` is whether collectives were timed."""
+        """Count which ranks were late in one row.
+
+        `own` is each rank's time without its waits. `measured` is whether collectives were timed.
+        """
         sums = self._sums
         if 0 < (chores := other[0] - _about_middle(other[1:])) <= _HOUSEKEEPING:
             own[0] -= chores
@@ -80,5 +89,8 @@ class Lags:
 
 
 def _about_middle(values: Sequence[int]) -> int:
-    """Among many ranks a sample will do. An odd stride meets every place within a host."""
+    """Estimate the median.
+
+    Among many ranks a sample will do, and an odd stride meets every place within a host.
+    """
     return lower_median(values[:: len(values) // 256 | 1])

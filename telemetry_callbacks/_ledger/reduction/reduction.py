@@ -26,7 +26,7 @@ NO_SIGNAL = (
 
 
 class Reducer(Struct):
-    """One attempt's reductions, in order."""
+    """Reduces the ranks' shares of one attempt, window by window and in order."""
 
     _world_size: int
     _padding: dict[int, int] = {}
@@ -35,11 +35,14 @@ class Reducer(Struct):
     _has_compared: bool = False
 
     def reduce(self, shares: Mapping[int, Share]) -> list[Reduced | RankSums | Note]:
-        """`shares` goes by rank and includes rank zero's."""
+        """Reduce one window's shares to the job's records. `shares` goes by rank and includes rank zero's."""
         return self.reduce_each(shares[0], sorted((r, share) for r, share in shares.items() if r))
 
     def reduce_each(self, own: Share, theirs: Iterable[tuple[int, Share]]) -> list[Reduced | RankSums | Note]:
-        """`theirs` comes in order of rank, and is read once, keeping no share."""
+        """Reduce rank zero's share and the other ranks' to the job's records.
+
+        `theirs` comes in order of rank, and is read once, keeping no share.
+        """
         rows = Columns(row_math.join(own.blocks)) if own.blocks else None
         windows = None if own.window is None else _RankWindows(own.window)
         last = None if own.open is None else Columns(own.open)
@@ -106,7 +109,10 @@ class Reducer(Struct):
         return [Note(NO_SIGNAL)] if first_time and sum(rows.own.sync) <= at_barriers else []
 
     def _align(self, rows: Columns, reduced: Reduced) -> list[int] | None:
-        """The ranks end their first step together, whatever their clocks say; a late starter is padded."""
+        """Give each rank's padding before its first row, or None for later rows.
+
+        The ranks end their first step together, whatever their clocks say; a late starter is padded.
+        """
         if not rows.first_lengths:
             return None
         longest = max(rows.first_lengths)
@@ -133,7 +139,10 @@ class Reducer(Struct):
 
 
 def sums_pause(at: int, world_size: int) -> int:
-    """Per-rank sums are as long as the world is large, so they are written ever more rarely."""
+    """Give the microseconds between two records of per-rank sums.
+
+    Per-rank sums are as long as the world is large, so they are written ever more rarely.
+    """
     longest = min(max(60, world_size), 600) * 1_000_000
     return max(min(at // 100, longest), (world_size - 16) * 50_000)
 

@@ -40,12 +40,12 @@ class ShareBuilder(Struct):
         return None
 
     def unfinished(self) -> Share | None:
-        """The rows of a window that has not ended."""
+        """Give a share with the rows of a window that has not ended."""
         return Share(self.blocks[0].step, _fewest(self.blocks)) if self.blocks else None
 
 
 def _fewest(blocks: list[Steps]) -> list[Steps]:
-    """One block for each run of rows of one shape, with no jump in their numbers."""
+    """Join blocks into one for each run of rows of one shape, with no jump in their numbers."""
     if len(blocks) < 2:
         return blocks
     jumps = [0]

@@ -18,7 +18,10 @@ _STRETCH_ROWS = 100  # a long run is also judged in stretches, or it would dilut
 
 
 class _Proof(NamedTuple):
-    """Shares are of the compared steps' time; errors are standard errors, on top of the luckiest rank's."""
+    """How much evidence it takes to name a straggler.
+
+    Shares are of the compared steps' time; errors are standard errors, on top of the luckiest rank's.
+    """
 
     steady_share: float
     errors: float
@@ -33,13 +36,15 @@ _STRICT = _Proof(0.10, 2.8, 0.15, 6, 0.25)
 
 
 class Straggler(NamedTuple):
+    """A rank that held the job up: in which part of its work, and how much time that lost."""
+
     rank: int
     cause: str  # "data", "compute", or "other" for what it does between steps
     lost: int
 
 
 class LagTotals(Struct):
-    """One attempt's sums, by rank."""
+    """Adds up each rank's lags over an attempt, and names the stragglers."""
 
     _whole: RankSums = field(default_factory=lambda: RankSums(0, 0))
     _stretch: RankSums = field(default_factory=lambda: RankSums(0, 0))
@@ -64,7 +69,7 @@ class LagTotals(Struct):
             self._stretch = RankSums(0, 0)
 
     def conclude(self) -> None:
-        """No more sums will come, so keep only the answers."""
+        """Keep only the answers, as no more sums will come."""
         self._conclusion = self.stragglers()
         self._whole, self._stretch = RankSums(0, 0, chores=self.chores), RankSums(0, 0)
 
@@ -74,7 +79,10 @@ class LagTotals(Struct):
         return self._whole.chores
 
     def stragglers(self, *, so_far: bool = False) -> list[Straggler]:
-        """Worst first. `so_far` is for asking while the job runs, and takes more proof."""
+        """List the stragglers, worst first.
+
+        `so_far` is for asking while the job runs, and takes more proof.
+        """
         if self._conclusion is not None:
             return self._conclusion
         found = _judge(self._whole, _STRICT if so_far else _ORDINARY)
@@ -95,7 +103,7 @@ def is_group(slow: Collection[int], world_size: int, hosts: Sequence[str]) -> bo
 
 
 def listed(ranks: Collection[int]) -> str:
-    """Such as "1, 32 to 62"."""
+    """Write a set of ranks as ranges, such as "1, 32 to 62"."""
     firsts = sorted(rank for rank in ranks if rank - 1 not in ranks)
     lasts = sorted(rank for rank in ranks if rank + 1 not in ranks)
     ranges = [

@@ -23,12 +23,17 @@ _UNSEEN_RATIO = 4
 
 @dataclass
 class MeanRows:
+    """The mean of the ranks' rows, and the longest compute in those rows where one rank stood out."""
+
     block: Steps
     slowest: list[tuple[int, int]] = field(default_factory=list)  # by row
 
 
 def mean_rows(columns: Columns, padding: Sequence[int] | None, lags: Lags | None = None) -> MeanRows:
-    """`padding` goes with an attempt's first row. `lags` is told each rank's own time in the other rows."""
+    """Average the ranks' rows, and split their compute into work and waiting.
+
+    `padding` goes with an attempt's first row. `lags` is told each rank's own time in the other rows.
+    """
     ranks, own = len(columns.ranks), columns.own
     phases = columns.mean_phases({} if padding is None else {(0, categories.STARTUP): sum(padding)})
     result = MeanRows(Steps(own.at, own.step, [], [], [], [], [], phases, own.stride))
@@ -60,7 +65,10 @@ def mean_rows(columns: Columns, padding: Sequence[int] | None, lags: Lags | None
 
 
 def _without_waits(compute: Sequence[int], outside: Sequence[int], sync: Sequence[int]) -> list[int]:
-    """These loops run for each rank in each step, where calls to min and max would triple their cost."""
+    """Give each rank's compute less its wait for the others.
+
+    The loops run for each rank in each step, where calls to min and max would triple their cost.
+    """
     latest, least = max(outside), min(sync)
     working = [
         time if (time := inside - blocked + least) > 0 else 0

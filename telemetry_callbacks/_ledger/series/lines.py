@@ -19,7 +19,10 @@ class _Bucket(Struct, array_like=True, gc=False):
 
 
 class Envelope(Struct):
-    """The least, mean and greatest value in equal stretches of x, which double to stay near `limit`."""
+    """A thinned line: the least, mean and greatest value in equal stretches of x.
+
+    The stretches double in width, to keep their number near `limit`.
+    """
 
     limit: int
     _width: int = 1
@@ -35,7 +38,7 @@ class Envelope(Struct):
             bucket.non_finite_x = x
 
     def add_run(self, x: int, stride: int, values: Sequence[float]) -> None:
-        """Finite values at `x`, `x + stride` and so on."""
+        """Add finite values at `x`, `x + stride` and so on."""
         done = 0
         while done < len(values):
             part = values[done : done + math.ceil((self._width - x % self._width) / stride)]
@@ -67,7 +70,10 @@ class Envelope(Struct):
             self._width, self._buckets = wider._width, wider._buckets
 
     def columns(self, scale: float = 1.0) -> dict[str, Any]:
-        """A point with no finite value is None. `low` and `high` are there only if they differ."""
+        """Give the line as columns for a chart.
+
+        A point with no finite value is None. `low` and `high` are there only if they differ.
+        """
         buckets = [bucket for _, bucket in sorted(self._buckets.items())]
         columns: dict[str, Any] = {
             "x": [bucket.x for bucket in buckets],

@@ -31,7 +31,7 @@ _UNCHARTED_READINGS = ("/energy_joules", "/peak_allocated_bytes")
 
 
 class Lines(NamedTuple):
-    """By step. A step that was run twice is in both."""
+    """One metric's kept and lost values, by step. A step that was run twice is in both."""
 
     kept: Envelope
     lost: Envelope
@@ -42,7 +42,10 @@ def empty_lines(points: int) -> Lines:
 
 
 class Overview(Struct, Listener):
-    """Times count from the attempt's start, or, in `heat` and `readings`, from rank zero's origin."""
+    """Collects what intervals and charts need of one attempt, in bounded size.
+
+    Times count from the attempt's start, or, in `heat` and `readings`, from rank zero's origin.
+    """
 
     stretches: Stretches
     shares: TimeShares  # by the stretches' plain rules
@@ -60,7 +63,7 @@ class Overview(Struct, Listener):
 
     @classmethod
     def empty(cls, ranks: int, kept_until: int | None, length: int, framework: str = "") -> Overview:
-        """`length` is no more than the attempt will have. It only saves work."""
+        """Make an empty overview. `length` is no more than the attempt will have, and only saves work."""
         shares = TimeShares(_SLICES)
         shares.cover(length)
         lines = empty_lines(MAIN_POINTS), empty_lines(MAIN_POINTS)

@@ -31,7 +31,10 @@ class _HeatColumn(Struct, array_like=True):
 
 
 class HeatMap(Struct):
-    """Where ranks share a row, the row shows the slowest. Only one column is held rank by rank."""
+    """Collects each rank's lag over time, for the heat map.
+
+    Where ranks share a row, the row shows the slowest. Only one column is held rank by rank.
+    """
 
     _ranks: int
     _width: int = 0  # the least time in a column
@@ -147,7 +150,10 @@ class HeatMap(Struct):
         return cells
 
     def _joined(self, a: _HeatColumn, b: _HeatColumn) -> _HeatColumn:
-        """Each cell is the mean over both columns' time, and goes to the rank of the worse one."""
+        """Join two columns.
+
+        Each cell is the mean over both columns' time, and goes to the rank of the worse one.
+        """
         size, weight = self._ranks, a.time / (a.time + b.time)
         both = {
             name: [
