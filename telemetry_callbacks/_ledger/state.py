@@ -20,7 +20,7 @@ def dump_state(state: object) -> bytes:
 
 
 def load_state(data: bytes, kind: type[_State]) -> _State:
-    """Raises `msgspec.DecodeError` unless `data` holds a `kind`."""
+    """Decode stored state. Raise `msgspec.DecodeError` unless `data` holds a `kind`."""
     return msgpack.decode(data, type=kind, dec_hook=_counter)
 
 

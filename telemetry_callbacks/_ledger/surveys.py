@@ -11,7 +11,7 @@ _MAX_NAMES = 16
 
 
 class SurveyTotals(Struct):
-    """The fields are those of `Survey`."""
+    """The sums of one rank's surveys. The fields are those of `Survey`."""
 
     method: SurveyMethod = ""
     looks: int = 0
@@ -38,7 +38,7 @@ class SurveyTotals(Struct):
 
 
 def merged_lines(lines: list[StepLine]) -> list[StepLine]:
-    """One for each place, the largest first."""
+    """Merge the lines of each place into one, and sort them with the largest first."""
     by_place: dict[tuple[str, str, str, int], StepLine] = {}
     for line in lines:
         if (same := by_place.get(line[:4])) is not None:

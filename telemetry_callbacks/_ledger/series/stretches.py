@@ -25,7 +25,10 @@ _MAX_LONG_ROWS = 4096
 
 
 class Stretch(Struct, array_like=True):
-    """`start` and `end` count from the attempt's start."""
+    """A stretch of an attempt, with its time by category.
+
+    `start` and `end` count from the attempt's start.
+    """
 
     start: int
     end: int
@@ -34,6 +37,8 @@ class Stretch(Struct, array_like=True):
 
 
 class Stretches(Struct):
+    """Cuts an attempt into a bounded number of stretches, and keeps the rows that may need judging."""
+
     kept_until: int | None = None
     length: int = 0
     _stretches: list[Stretch] = []
@@ -43,11 +48,14 @@ class Stretches(Struct):
 
     @property
     def plain_rules(self) -> StepRules:
-        """By these no step is warm-up or a stall."""
+        """The rules by which no step is warm-up or a stall."""
         return StepRules(None, -(2**62), self.kept_until, True)
 
     def add(self, block: Steps, slowest: Mapping[int, int], *, opens_window: bool) -> None:
-        """Only rows that open a window can open a stretch, since only there can reading begin."""
+        """Add rows to the last stretch, or open a new one.
+
+        Only rows that open a window can open a stretch, since only there can reading begin.
+        """
         if not self._stretches or (opens_window and self.length - self._stretches[-1].start >= _SHORTEST):
             if len(self._stretches) >= MAX_STRETCHES:
                 self.thin(MAX_STRETCHES * 3 // 4)
@@ -75,7 +83,7 @@ class Stretches(Struct):
                 return  # the rest are too far apart in age
 
     def unusual_rows(self) -> list[tuple[int, Steps]]:
-        """Each with its start."""
+        """Give the rows that may turn out to be warm-up or stalls, each with its start."""
         return [(start, row) for _, start, row in self._first_rows + self._long_rows]
 
     def judged(self, rules: StepRules) -> list[Stretch]:

@@ -17,7 +17,7 @@ _MAX_CATEGORIES = 64
 
 
 class TimeShares(Struct):
-    """`cover` doubles the slices' width as the time grows."""
+    """Holds each category's time in equal slices. `cover` doubles the slices' width as the time grows."""
 
     slices: int
     width: int = 1
@@ -36,7 +36,10 @@ class TimeShares(Struct):
             self._add(category, index, sign * time)
 
     def add_rows(self, block: Steps, start: int, end: int, rules: StepRules, sign: int = 1) -> None:
-        """Halves the block until it fits a slice, so that few rows need laying out one by one."""
+        """Add rows to the slices that they cover.
+
+        It halves the block until it fits a slice, so that few rows need laying out one by one.
+        """
         index = start // self.width
         if index >= self.slices:
             return
@@ -68,7 +71,7 @@ class TimeShares(Struct):
                 self._add(category if category in layers else REST, index, after - before)
 
     def layers(self) -> dict[str, list[int]]:
-        """In ten-thousandths of a slice, and never 0 for time that was spent."""
+        """Give each category's time in ten-thousandths of each slice, and never 0 for time that was spent."""
         return {
             category: [max(1, round(time * 10_000 / self.width)) if time > 0 else 0 for time in times]
             + [0] * (self.slices - len(times))

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class Shift(NamedTuple):
+    """A change of level in a series: where it is, how large, how certain and how abrupt."""
+
     place: int  # of the first value at the new level
     size: float
     errors: float  # the size in standard errors

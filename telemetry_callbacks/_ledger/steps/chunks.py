@@ -10,7 +10,7 @@ from .recent_rows import Level, RecentRows
 
 
 class Chunk(NamedTuple):
-    """Ten rows, or several such chunks that were merged to save room."""
+    """The level of ten rows, or of several such chunks that were merged to save room."""
 
     step: int  # steps finished before it
     level: Level

@@ -42,6 +42,8 @@ _MOSTLY = 0.7  # the share of a change that its jumps, or the steps' size, must 
 
 
 class Slowdown(NamedTuple):
+    """A run of steps that were slower than usual, with the usual and the slow step time."""
+
     start: int  # steps finished before it
     end: int
     usual: int  # what one of its steps would have taken before
@@ -54,6 +56,8 @@ class Slowdown(NamedTuple):
 
 
 class Rise(NamedTuple):
+    """A steady climb in step time, with the first and last step times and what it cost."""
+
     start: int
     end: int
     first: int  # a step's time at the start, and at the end for the same size
@@ -63,6 +67,8 @@ class Rise(NamedTuple):
 
 
 class Levels(Struct):
+    """Cuts an attempt into segments of one pace, and finds its slowdowns and any steady rise."""
+
     start: int = 0  # of the present segment
     level: Level | None = None  # of its latest chunks
     _chunks: list[Chunk] = []

@@ -31,6 +31,8 @@ OTHER_PACE = 1.5  # beyond this ratio to the attempt's typical step, a step is j
 
 
 class LongRow(NamedTuple):
+    """A row with over a second of compute on some rank, which may be a stall."""
+
     slowest: int  # the longest compute of any rank
     compute: int
     stride: int
@@ -47,6 +49,8 @@ class _Verdicts(NamedTuple):
 
 
 class StepModel(Struct):
+    """Follows an attempt's steps, and finds slowdowns, recurring heavy steps and possible stalls."""
+
     _rows: RecentRows = field(default_factory=RecentRows)
     _levels: Levels = field(default_factory=Levels)
     _recurrences: Recurrences = field(default_factory=Recurrences)
@@ -91,7 +95,7 @@ class StepModel(Struct):
         return events
 
     def conclude(self) -> None:
-        """No more rows will come, so keep the answers and drop the rows and chunks that gave them."""
+        """Keep the answers and drop the rows and chunks that gave them, as no more rows will come."""
         self._verdicts = _Verdicts(self.slowdowns(), self.rise(), self.recurrences(), self.long_rows())
         self._rows, self._levels, self._long = _without_lists(self._rows), _without_lists(self._levels), {}
 

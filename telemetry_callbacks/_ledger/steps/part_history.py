@@ -30,7 +30,7 @@ _Span = tuple[int, int]  # a slice of the points
 
 
 class PartSample(NamedTuple):
-    """The part in one row, or the sums over several such rows."""
+    """A productive part's time and completion lengths in one row, or their sums over several rows."""
 
     step: int  # steps finished before the first
     rows: int
@@ -40,6 +40,8 @@ class PartSample(NamedTuple):
 
 
 class PartSlowdown(NamedTuple):
+    """A stretch in which a productive part took longer than before, and how completion lengths changed."""
+
     start: int
     end: int | None  # None while it lasts
     usual: int  # one occurrence before it
@@ -51,13 +53,15 @@ class PartSlowdown(NamedTuple):
 
     @property
     def goes_with_length(self) -> bool:
-        """Whether the work grew enough to explain it."""
+        """Whether the work grew enough to explain the slowdown."""
         pairs = (self.lengths, self.longest)
         growth = max(math.log(after / before) if before and after else 0.0 for before, after in pairs)
         return _STEEPEST_SCALING * growth >= math.log(self.slow / self.usual)
 
 
 class PartHistory(Struct):
+    """Follows one productive part over an attempt, and finds its stalls and its slowdown."""
+
     rows: int = 0  # that held the part
     time: int = 0
     stalled: int = 0  # of that time

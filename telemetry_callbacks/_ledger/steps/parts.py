@@ -25,7 +25,7 @@ _WAIT = "wait"  # among the tallies: the time in rollouts that their mean comple
 
 
 class WholeCycles(NamedTuple):
-    """What turns the figures of some steps into those of whole cycles."""
+    """The correction that turns the figures of some steps into those of whole cycles."""
 
     extra_time: int = 0  # to add to their time; negative if they hold more than their share of the parts
     samples: float | None = None  # one rank's share of the rollouts, where those are the job's samples
@@ -34,6 +34,8 @@ class WholeCycles(NamedTuple):
 
 
 class PartModel(Struct):
+    """Follows all productive parts of an attempt's steps, and the tallies of its rollouts."""
+
     tallies: Counter[str] = field(default_factory=Counter)
     stalls: dict[int, int] = {}  # the excess by step
     last_window: WholeCycles = WholeCycles()
@@ -171,7 +173,10 @@ class PartModel(Struct):
     def _whole_cycles(
         self, steps: int, end_step: int, before: dict[str, tuple[int, int]], tallies: Counter[str]
     ) -> WholeCycles:
-        """`before` has each history's rows and time before those steps, and `tallies` are theirs."""
+        """Give the correction to whole cycles for some steps.
+
+        `before` has each history's rows and time before those steps, and `tallies` are theirs.
+        """
         extra, samples, tokens, is_first = 0.0, None, None, False
         for name, history in self._histories.items():
             if parts.is_member(name):

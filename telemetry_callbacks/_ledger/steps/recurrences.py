@@ -20,6 +20,8 @@ _MAX_ONGOING = 16
 
 
 class Recurrence(NamedTuple):
+    """Heavy steps that come every `period` steps, with their count and their extra time."""
+
     first: int  # steps finished before the first heavy one
     last: int
     period: int
@@ -36,6 +38,8 @@ class Recurrence(NamedTuple):
 
 
 class Recurrences(Struct):
+    """Searches heavy steps for those that come at a fixed interval."""
+
     found: list[Recurrence] = []  # the latest to have been seen comes last
     _unexplained: dict[int, int] = {}  # the excess by step, oldest first
     _seen: int = 0

@@ -9,7 +9,10 @@ _STRETCH_STEPS, _STRETCH_TIME = 10, 10_000_000
 
 
 class Starvation(Struct):
-    """Announces two starved stretches in a row. One long fetch, such as an epoch's first, can fill one."""
+    """Announces that a job is starved of input, after two starved stretches in a row.
+
+    One long fetch, such as an epoch's first, can fill one stretch.
+    """
 
     _since: tuple[int, int, int] = (0, 0, 0)
     _was_starved: bool = False
