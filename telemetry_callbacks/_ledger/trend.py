@@ -14,6 +14,8 @@ _SUMS = struct.Struct("<3d")
 
 
 class Point(NamedTuple):
+    """One point of a trend: the weighted mean position and value of some readings."""
+
     position: float
     value: float
     weight: float
