@@ -22,7 +22,10 @@ _JAX = {
 
 
 def torch_allocations(cuda: Any) -> list[Device]:
-    """Indexed by CUDA ordinal. The sampler's thread has no current device, so it looks at each."""
+    """Read torch's allocator on each GPU that it has used, indexed by CUDA ordinal.
+
+    The sampler's thread has no current device, so it looks at each.
+    """
     devices = []
     for ordinal in range(cuda.device_count()):
         stats = cuda.memory_stats(ordinal)
@@ -33,7 +36,10 @@ def torch_allocations(cuda: Any) -> list[Device]:
 
 
 def jax_allocations(local_devices: list[Any], uuids: list[str]) -> list[Device]:
-    """GPUs by CUDA ordinal, which also indexes `uuids`. TPUs by chip, which may hold two JAX devices."""
+    """Read JAX's allocator on each device.
+
+    GPUs go by CUDA ordinal, which also indexes `uuids`. TPUs go by chip, which may hold two JAX devices.
+    """
     devices = []
     chips: dict[tuple[int, ...], Counter[str]] = {}
     for device in local_devices:

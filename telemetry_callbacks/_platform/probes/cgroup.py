@@ -6,7 +6,10 @@ from pathlib import Path, PurePosixPath
 
 
 class Cgroup:
-    """A limit may sit on any ancestor, as under Slurm. Use is read from the group that has the limit."""
+    """Reads the memory and CPU limits of this process's control groups, and their use.
+
+    A limit may sit on any ancestor, as under Slurm. Use is read from the group that has the limit.
+    """
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
         self._memberships = [line.split(":", 2) for line in _read(proc / "cgroup").splitlines()]

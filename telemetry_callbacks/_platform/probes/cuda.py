@@ -1,4 +1,4 @@
-"""The one place where this library's threads touch a CUDA device.
+"""Marks and reads CUDA devices. It is the one place where this library's threads touch one.
 
 Three rules of CUDA make that delicate. A new thread's current device is 0, and a call there creates a
 context of several hundred megabytes. A query or a copy on any thread ruins a graph that another thread
@@ -72,7 +72,10 @@ def error_count() -> int:
 
 
 class Gpu:
-    """`mark` and `synchronize` are for a thread that queues work. Any thread may use the rest."""
+    """Marks, waits for and reads from one CUDA device.
+
+    `mark` and `synchronize` are for a thread that queues work. Any thread may use the rest.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -84,7 +87,10 @@ class Gpu:
         self._anchor: _Anchor | None = None
 
     def mark(self) -> Marker | None:
-        """The end of the work on the current stream. None in a graph capture, where no work runs."""
+        """Mark the end of the work on the current stream.
+
+        Give None in a graph capture, where no work runs.
+        """
         cuda = self._cuda
         try:
             if cuda.is_current_stream_capturing():
@@ -124,7 +130,7 @@ class Gpu:
         return []
 
     def read_array(self, tensor: Any) -> Any:
-        """The same for one tensor of any shape. It gives a NumPy array, or None."""
+        """Copy one finished tensor of any shape to a NumPy array, as `read` does, or give None."""
         if not self._cuda.get_sync_debug_mode():
             with self.surviving(), self.entered(), self._cuda.stream(self._stream):
                 return tensor.cpu().numpy()
@@ -151,7 +157,7 @@ class Gpu:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Makes this the calling thread's device, and keeps its calls from ruining another's capture."""
+        """Make this the calling thread's device, and keep its calls from ruining another's capture."""
         exchange_mode = _capture_mode_exchanger()
         with self._cuda.device(self.index):
             mode = exchange_mode(_CAPTURE_MODE_RELAXED)
@@ -168,7 +174,7 @@ class Gpu:
             self.survive(error)
 
     def survive(self, error: RuntimeError) -> None:
-        """Counts an error of the device, and raises any other."""
+        """Count an error of the device, and raise any other."""
         if not is_device_error(error):
             raise error
         self.errors += 1
@@ -238,7 +244,10 @@ def _between(earlier: Any, later: Any) -> int:
 
 @functools.cache
 def _capture_mode_exchanger() -> Callable[[int], int]:
-    """Sets the calling thread's stream-capture mode and gives the old one. Torch has no binding for it."""
+    """Give a function that sets the calling thread's stream-capture mode and returns the old one.
+
+    Torch has no binding for it.
+    """
     import ctypes
 
     library, name = "libcuda.so.1", "cuThreadExchangeStreamCaptureMode"

@@ -1,4 +1,4 @@
-"""When an asynchronous device finished its work, learnt without making the training thread wait."""
+"""Learns when an asynchronous device finished its work, without making the training thread wait."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _JAX_EXIT_SECONDS = 10.0
 
 
 class CudaClock:
-    """Timing events on the current stream of `device`, or of whichever device the program is using."""
+    """A device clock that records timing events on a CUDA stream.
+
+    It uses the current stream of `device`, or of whichever device the program is using.
+    """
 
     def __init__(self, device: Any = None) -> None:
         torch = sys.modules["torch"]
@@ -56,7 +59,7 @@ def cuda_clock_if_in_use() -> CudaClock | None:
 
 
 class DeviceHint:
-    """`_initialized` is false only while no device can be in use.
+    """Tells cheaply whether a device may be in use: `_initialized` is false only while none can be.
 
     The name is that of torch's own flag, so that `torch.cuda` can serve as a hint at no cost.
     """
@@ -71,7 +74,10 @@ class _NoTorchYet:
 
 
 def cuda_hint() -> DeviceHint:
-    """When the hint turns true and CUDA is still not in use, ask for a new one."""
+    """Give a hint of whether CUDA may be in use.
+
+    When the hint turns true and CUDA is still not in use, ask for a new one.
+    """
     cuda = sys.modules.get("torch.cuda", _NoTorchYet())
     return cast(DeviceHint, cuda) if hasattr(cuda, "_initialized") else DeviceHint()
 
@@ -114,7 +120,10 @@ class _JaxWatcher(threading.Thread):
 
 
 class JaxClock:
-    """JAX has no events, so a thread waits for the arrays that it is shown, in order."""
+    """A device clock for JAX.
+
+    JAX has no events, so a thread waits for the arrays that it is shown, in order.
+    """
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -139,7 +148,10 @@ class JaxClock:
             self._latest.wait()
 
     def close(self) -> None:
-        """Work that outlasts the wait is still stamped when it ends."""
+        """Stop the watching thread, and wait briefly for it.
+
+        Work that outlasts the wait is still stamped when it ends.
+        """
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
             watcher.markers.put(None)
@@ -162,7 +174,10 @@ def _block_on(arrays: list[Any]) -> None:
 
 @atexit.register
 def _stop_jax_watchers() -> None:
-    """A daemon thread that returns from JAX while Python is finalising aborts the process."""
+    """Stop the JAX clocks' threads at exit.
+
+    A daemon thread that returns from JAX while Python is finalising aborts the process.
+    """
     for thread in threading.enumerate():
         if isinstance(thread, _JaxWatcher):
             thread.exiting = True

@@ -19,7 +19,7 @@ def is_product(name: str) -> bool:
 
 
 def operator_flops(packet: Any, args: Any, kwargs: Any, out: Any) -> float | None:
-    """None where there is no formula."""
+    """Give the FLOPs of one call of a torch operator, or None where there is no formula."""
     from torch.utils.flop_counter import flop_registry
 
     namespace, _, name = str(packet).partition(".")
@@ -63,7 +63,10 @@ def _added_product(args: Any, out: Any) -> float:
 
 
 def _grouped_product(args: Any, out: Any) -> float:
-    """The experts of a mixture. The groups divide a two-dimensional operand between them."""
+    """Give the FLOPs of a grouped product, as in a mixture of experts.
+
+    The groups divide a two-dimensional operand between them.
+    """
     left, right = args[:2]
     groups = left.shape[0] if left.dim() == right.dim() == 3 else 1
     return float(2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1])

@@ -18,10 +18,12 @@ _OPAQUE = ("pallas", "ffi_call", "attention", "ragged_dot", "scaled_matmul", "cu
 
 
 class Uncountable(Exception):
-    """Its text names the work that cannot be counted."""
+    """Raised for work whose FLOPs cannot be counted. Its text names that work."""
 
 
 class ProgramCost:
+    """Adds up the FLOPs of the products in a traced JAX program, pricing each shape once."""
+
     def __init__(self) -> None:
         self._prices: dict[str, float] = {}
 

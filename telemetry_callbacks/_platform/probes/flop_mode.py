@@ -24,7 +24,10 @@ _PRODUCT_FUNCTION = re.compile(r"attn|attention|linear|gemm|matmul|conv(?!ert)|m
 
 
 def would_stop_compiling() -> bool:
-    """An older torch, such as 2.8, runs compiled code eagerly once it has met a dispatch mode."""
+    """Whether counting FLOPs would switch `torch.compile` off.
+
+    An older torch, such as 2.8, runs compiled code eagerly once it has met a dispatch mode.
+    """
     if hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals"):
         return False
     frames = sys.modules.get("torch._dynamo.eval_frame")
@@ -32,6 +35,8 @@ def would_stop_compiling() -> bool:
 
 
 class CountingMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+    """A torch dispatch mode that adds up the FLOPs of the operators that run under it."""
+
     supports_higher_order_operators = True
 
     def __init__(self, guard: Guard) -> None:
@@ -116,7 +121,10 @@ class CountingMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
                 self._counted_nodes.add(node.name())
 
     def _hide_from_backward(self, result: Any) -> None:
-        """A result gets its node only after we return, so each call deals with the previous one's."""
+        """Keep this mode out of the backward pass of an operator that behaves differently under a mode.
+
+        A result gets its node only after we return, so each call deals with the previous one's.
+        """
         previous, self._sensitive = self._sensitive, result
         if previous is not None and previous.grad_fn is not None:
             previous.grad_fn.register_prehook(self._step_aside)
@@ -137,7 +145,10 @@ class CountingMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
 
 
 def _is_model_work(args: Any) -> bool:
-    """False for a checkpointed block's second run, and for an optimizer's own products."""
+    """Whether a product is the model's own work.
+
+    A checkpointed block's second run is not, nor are an optimizer's products.
+    """
     if torch._C._current_autograd_node() is not None:
         return not (torch.is_grad_enabled() and _called_from("utils/checkpoint.py"))
     if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):

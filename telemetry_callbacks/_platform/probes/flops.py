@@ -13,7 +13,7 @@ _ADVICE = "Give flops_per_batch a number or a function to get TFLOP/s and MFU."
 
 
 class TorchFlopCount:
-    """Counts what runs between `start` and `stop`. Call both on the training thread."""
+    """Counts the FLOPs of what torch runs between `start` and `stop`. Call both on the training thread."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
@@ -42,7 +42,7 @@ class TorchFlopCount:
                 self._left = mode
 
     def stop(self) -> float | None:
-        """The count, or None with a note. Further calls give the same answer."""
+        """Stop counting, and give the FLOPs, or None with a note. Further calls give the same answer."""
         self.leave()
         mode, self._left = self._left, None
         if mode is not None:

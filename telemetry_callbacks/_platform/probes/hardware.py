@@ -21,7 +21,9 @@ _RANKS_PER_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP
 
 
 class HardwareProbe:
-    """Opens its sources at the first sample. Call `sample` and `close` from one background thread.
+    """Samples a host and its accelerators.
+
+    It opens its sources at the first sample. Call `sample` and `close` from one background thread.
 
     It gives only the GPUs that this process uses. With `has_peers` it also gives those that other ranks
     may use: rank zero knows every torch rank's UUID, and drops the GPUs of other jobs.

@@ -35,7 +35,7 @@ class _Growth:
         self._last_ns = 0
 
     def update(self, counters: _Counters) -> tuple[float, float, float] | None:
-        """The growth of each half, and the seconds that it took."""
+        """Take new readings, and give the growth of each half of the pairs and the seconds that it took."""
         now = clock.current.now_ns()
         if self._last and now - self._last_ns < _SHORTEST_INTERVAL_NS:
             return None
@@ -51,7 +51,10 @@ class _Growth:
 
 
 class HostProbe:
-    """Rates need two readings, so the first sample has none."""
+    """Samples the CPU, memory, disk and network of the container or host.
+
+    Rates need two readings, so the first sample has none.
+    """
 
     def __init__(self, guard: Guard, cgroup: Cgroup | None = None) -> None:
         self._guard = guard

@@ -9,6 +9,8 @@ from .cuda import started_cuda, working_index
 
 
 class DeviceIdentity(NamedTuple):
+    """An accelerator's name and UUID, and the job's number of devices where JAX tells it."""
+
     name: str = ""  # empty on a CPU
     uuid: str = ""  # as NVML spells it; empty where unknown, or where the process may drive several devices
     # The whole job's, where the framework knows it. The name hides `tuple.count`.
@@ -34,7 +36,7 @@ def device_identity(device: Any = None) -> DeviceIdentity:
 
 
 def gpu_uuid(properties: Any) -> str:
-    """From torch's device properties, which leave out NVML's prefix."""
+    """Give a GPU's UUID as NVML spells it. Torch's device properties leave out the prefix."""
     uuid = str(getattr(properties, "uuid", ""))
     return uuid if not uuid or uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 

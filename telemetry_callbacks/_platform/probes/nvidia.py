@@ -1,4 +1,4 @@
-"""NVIDIA GPUs through NVML, which needs no CUDA context."""
+"""Reads NVIDIA GPUs through NVML, which needs no CUDA context."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class _NvmlGpu:
 
 
 class NvidiaProbe:
+    """Samples the host's NVIDIA GPUs through NVML. Without a driver it finds none."""
+
     def __init__(self, guard: Guard) -> None:
         self._gpus: list[_NvmlGpu] = []
         self._started = False
@@ -51,7 +53,10 @@ class NvidiaProbe:
             guard.note(f"There are no GPU readings: NVML did not start ({type(error).__name__}).")
 
     def visible(self) -> list[str]:
-        """UUIDs by CUDA ordinal. Like CUDA, it stops at the first entry that names no GPU."""
+        """Give the UUIDs of the visible GPUs, by CUDA ordinal.
+
+        Like CUDA, it stops at the first entry that names no GPU.
+        """
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         if setting is None:
             return [gpu.uuid for gpu in self._gpus]
@@ -68,7 +73,7 @@ class NvidiaProbe:
         return uuids
 
     def sample(self, uuids: set[str] | None) -> list[Device]:
-        """Read those GPUs, or all of them."""
+        """Read the GPUs with these UUIDs, or all of them for None."""
         wanted = [gpu for gpu in self._gpus if uuids is None or gpu.uuid in uuids]
         return [Device("gpu", gpu.index, _read(gpu), gpu.uuid) for gpu in wanted]
 
@@ -121,7 +126,10 @@ def _read(gpu: _NvmlGpu) -> dict[str, float]:
 
 
 def _is_throttled(handle: Any) -> bool:
-    """A busy GPU sits at its power cap by design, so that counts only where the cap was lowered."""
+    """Whether heat or a power limit holds a GPU's clocks down.
+
+    A busy GPU sits at its power cap by design, so that counts only where the cap was lowered.
+    """
     reasons = _renamed(_CLOCK_REASONS, handle)
     if reasons & _POWER_CAP and not reasons & _SLOWDOWNS:
         with suppress(pynvml.NVMLError):
@@ -131,7 +139,10 @@ def _is_throttled(handle: Any) -> bool:
 
 
 def _renamed(names: tuple[str, str], *args: Any) -> Any:
-    """Old drivers have only the first name, which CUDA 14 is to remove."""
+    """Call an NVML function by whichever of its two names the driver has.
+
+    Old drivers have only the first name, which CUDA 14 is to remove.
+    """
     try:
         return getattr(pynvml, names[0])(*args)
     except (AttributeError, pynvml.NVMLError_FunctionNotFound):
