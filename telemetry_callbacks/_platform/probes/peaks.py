@@ -9,6 +9,8 @@ PRECISIONS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 
 class Part(NamedTuple):
+    """One model of accelerator: how to match its name, its peak at each precision, and the sources."""
+
     label: str
     pattern: str  # matches the whole name, without the maker's
     teraflops: tuple[float | None, ...]  # by precision; None where the part lacks it or no source gave it
@@ -72,7 +74,10 @@ _WITHOUT_TF32 = ("T4", "V100", "MI250")
 
 
 def peak_flops(device_name: str, precision: str) -> float | None:
-    """None for an unknown part or precision, and for a slice of a part, as with MIG or a virtual GPU."""
+    """Give a device's dense peak FLOP/s at a precision.
+
+    It is None for an unknown part or precision, and for a slice of a part, as with MIG or a virtual GPU.
+    """
     name = _MAKERS.sub("", device_name.strip())
     if precision not in PRECISIONS or "MIG" in name:
         return None

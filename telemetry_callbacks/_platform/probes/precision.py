@@ -1,4 +1,4 @@
-"""Which units a model's 32-bit products run on."""
+"""Tells whether a model's 32-bit products run in TF32 or in FP32."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ _TF32_SHARE = 0.25
 
 
 def torch_float32_precision(model: Any = None, guard: Guard | None = None) -> str:
-    """By default cuDNN runs convolutions and recurrent layers in TF32, and matrix products stay in FP32.
+    """Give "tf32" or "fp32": the precision in which a model's 32-bit products run.
+
+    By default cuDNN runs convolutions and recurrent layers in TF32, and matrix products stay in FP32.
 
     A model that has both is given the faster one, unless few of its layers use it. `guard` is told so.
     """

@@ -26,29 +26,41 @@ BeforeAnother = Callable[[bool], None]
 
 
 class FrameworkProfiler(Protocol):
-    """One trace. Unless `stops_on_any_thread`, only the thread that started it may call the rest."""
+    """Takes one trace with a framework's profiler.
+
+    Unless `stops_on_any_thread`, only the thread that started it may call the rest.
+    """
 
     stops_on_any_thread: bool
 
     def watch(self, patches: Patches, before_another: BeforeAnother) -> bool:
-        """False if the job's profilers cannot be watched, so that none of ours is safe."""
+        """Have `before_another` called before the job starts a profiler of its own.
+
+        Give False if the job's profilers cannot be watched, so that none of ours is safe.
+        """
 
     def is_taken(self) -> bool: ...
 
     def start(self, *, stacks: bool) -> None: ...
 
     def mark(self, name: str) -> contextlib.AbstractContextManager[object]:
-        """A span of this name in the trace."""
+        """Give a context manager that puts a span of this name in the trace."""
 
     def stop(self, folder: str | None, *, job_goes_on: bool) -> None:
-        """Export into `folder`. Without one, nothing is kept, and the device is not waited for."""
+        """Stop the trace and export it into `folder`.
+
+        Without a folder, nothing is kept, and the device is not waited for.
+        """
 
     def let_go(self, *, in_child: bool) -> None:
         """Stop recording without ending the session, which is now another profiler's or the parent's."""
 
 
 class TorchProfiler:
-    """Its recording belongs to one thread, while the session under it is the whole process's."""
+    """Takes one trace with torch's profiler.
+
+    Its recording belongs to one thread, while the session under it is the whole process's.
+    """
 
     stops_on_any_thread = False
 
@@ -75,7 +87,9 @@ class TorchProfiler:
         return can_let_go and all(patches.wrap(*entry, _DIFFERENT) for entry in entries)
 
     def is_taken(self) -> bool:
-        """torch's own state shows no profiler that is on another thread, warming up, or between cycles."""
+        """Whether the job has a profiler of its own, found by a search of live objects. torch's own state
+        shows no profiler that is on another thread, warming up, or between cycles.
+        """
         scheduled, plain = self._torch.profiler.profile, self._torch.autograd.profiler.profile
         if self._torch.autograd._profiler_enabled():
             return True
@@ -111,7 +125,10 @@ class TorchProfiler:
             profile.export_chrome_trace(os.path.join(folder, "trace.json"))
 
     def let_go(self, *, in_child: bool) -> None:
-        """`stop` would end a session that is no longer ours, and crash the process if that is over."""
+        """Stop recording, and leave the session to its new owner.
+
+        `stop` would end a session that is no longer ours, and crash the process if that is over.
+        """
         profile, self._profile = self._profile, None
         profile.profiler.is_let_go = True
         self._end_ranges()
@@ -129,9 +146,10 @@ class TorchProfiler:
         return noting
 
     def _end_ranges(self) -> None:
-        """A range that outlasts our trace and ends under a later profiler would write to freed memory.
+        """End the job's open `record_function` ranges.
 
-        Ending one twice does nothing, so the job can still end it itself.
+        A range that outlasts our trace and ends under a later profiler would write to freed memory. Ending
+        one twice does nothing, so the job can still end it itself.
         """
         with self._torch._C.DisableTorchFunctionSubclass():
             for user_range in list(self._ranges):
@@ -161,7 +179,9 @@ class TorchProfiler:
 
 @functools.cache
 def _let_forked_children_exit() -> None:
-    """Once torch's profiler has run, its exit handler hangs in every forked child that ends by `sys.exit`.
+    """Keep forked children from hanging at exit after a trace.
+
+    Once torch's profiler has run, its exit handler hangs in every forked child that ends by `sys.exit`.
 
     So such a child leaves, with its exit code, after Python's own handlers and before those of C++.
     """
@@ -171,6 +191,8 @@ def _let_forked_children_exit() -> None:
 
 
 class JaxProfiler:
+    """Takes one trace with JAX's profiler."""
+
     stops_on_any_thread = True
 
     def __init__(self) -> None:
@@ -178,10 +200,15 @@ class JaxProfiler:
         self._state = sys.modules["jax._src.profiler"]._profile_state
 
     def watch(self, patches: Patches, before_another: BeforeAnother) -> bool:
-        """Each way to start a trace takes this lock first, also by a name imported before the fit."""
+        """Have `before_another` called when the job starts a trace, by standing in for JAX's lock.
+
+        Each way to start a trace takes that lock first, also by a name imported before the fit.
+        """
         lock = self._state.lock
 
         class Announced:
+            """Stands in for JAX's profiler lock, and calls `before_another` before taking it."""
+
             def __enter__(self) -> None:
                 before_another(True)
                 lock.acquire()
@@ -214,4 +241,4 @@ class JaxProfiler:
             self._state.reset()  # after a failed export, JAX would refuse every later trace
 
     def let_go(self, *, in_child: bool) -> None:
-        """JAX cannot run in a forked child, and no other profiler takes its session."""
+        """Do nothing: JAX cannot run in a forked child, and no other profiler takes its session."""

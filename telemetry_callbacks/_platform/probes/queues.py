@@ -14,12 +14,16 @@ from .device_clocks import JaxClock
 
 
 class Queue(Protocol):
+    """A device's queue of work, which can be asked whether it is empty."""
+
     def is_empty(self) -> bool | None:
-        """None once it may no longer be asked."""
+        """Whether the device has no work queued, or None once it may no longer be asked."""
 
 
 class CudaQueue:
-    """The stream that the steps run on, with the default streams of any other GPUs that the model is on.
+    """Tells whether a GPU has work queued.
+
+    It asks the stream that the steps run on, and the default streams of any other GPUs that the model is on.
 
     It is for the thread that made it. A question about a stream that is being captured would ruin the graph,
     so a capture ends all questions before it begins.
@@ -59,7 +63,7 @@ class CudaQueue:
 
 
 class JaxQueue:
-    """The steps that have been dispatched, and whose results are not ready."""
+    """Tells whether JAX has dispatched steps whose results are not ready."""
 
     def __init__(self, clock: JaxClock) -> None:
         self._clock = clock

@@ -81,6 +81,8 @@ class Poll:
 
 
 class SpillReader:
+    """Reads the cluster's spill counter at each call, and gives this run's spill figures."""
+
     def __init__(self) -> None:
         self._spill = Spill()
 

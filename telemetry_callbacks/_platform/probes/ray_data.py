@@ -1,4 +1,4 @@
-"""Ray Data's own statistics for one rank's shard. They are private to Ray, so each may go missing."""
+"""Reads Ray Data's own statistics for one rank's shard. They are private to Ray, so each may go missing."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ class _StageTally(NamedTuple):
 
 
 class RayDataProbe:
-    """Takes a Ray Train shard, a `DataIterator` or a `Dataset`. Make it before the first pass begins."""
+    """Reads the statistics of a Ray Train shard, a `DataIterator` or a `Dataset`.
+
+    Make it before the first pass begins.
+    """
 
     def __init__(self, dataset: Any, guard: Guard, *, job_wide: bool) -> None:
         self._guard = guard
@@ -66,7 +69,7 @@ class RayDataProbe:
             self._polls[0].start(at_once=True)  # spill counts from this reading
 
     def sample(self, *, final: bool = False) -> dict[str, float]:
-        """Measurements so far. `final` polls even a cluster that is slow."""
+        """Give the measurements so far. `final` polls even a cluster that is slow."""
         values: dict[str, float] = {}
         if not self._closed:
             deadline = time.monotonic() + _WAIT_SECONDS
@@ -93,7 +96,10 @@ class RayDataProbe:
         self._patches.undo()
 
     def _follow(self, dataset: Any) -> None:
-        """An unsplit dataset starts new statistics with each pass, and a pass may fall between samples."""
+        """Keep the statistics of each of a dataset's passes.
+
+        An unsplit dataset starts new statistics with each pass, and a pass may fall between samples.
+        """
         execute = dataset._execute_to_iterator
 
         def remember() -> None:
@@ -111,7 +117,7 @@ class RayDataProbe:
         self._patches.shadow(dataset, "_execute_to_iterator", execute_and_remember)
 
     def _with(self, stats: Any) -> dict[str, _StageTally]:
-        """The finished passes and this one together."""
+        """Give the tallies of the finished passes and of `stats` together."""
         tallies = dict(self._finished)
         for name, attribute in {**_STAGES, **_COUNTS}.items():
             try:

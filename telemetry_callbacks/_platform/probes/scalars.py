@@ -15,7 +15,10 @@ _UNREADABLE = (RuntimeError, TypeError, ValueError, OverflowError, AttributeErro
 
 
 def to_floats(values: Sequence[Any]) -> list[float | None]:
-    """None stands for anything that is not one real number. The device must have produced the values."""
+    """Turn values into floats, reading those of one device and dtype together.
+
+    None stands for anything that is not one real number. The device must have produced the values.
+    """
     floats: list[float | None] = [None] * len(values)
     torch = sys.modules.get("torch")
     tensor_type = getattr(torch, "Tensor", ())

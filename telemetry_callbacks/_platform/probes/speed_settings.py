@@ -13,7 +13,10 @@ _FIRST_WITH_TF32 = 8  # Ampere's compute capability
 
 
 def speed_settings(gpu_index: int | None) -> dict[str, Setting]:
-    """Those that are on, for a job on that CUDA device or on none. Any thread may call it."""
+    """Give the settings that bear on speed and are on, for a job on that CUDA device or on none.
+
+    Any thread may call it.
+    """
     found: dict[str, bool] = {}
     torch = sys.modules.get("torch")
     # Another thread may be in the middle of the import.
@@ -34,7 +37,10 @@ def speed_settings(gpu_index: int | None) -> dict[str, Setting]:
 
 
 def is_detecting_anomalies() -> bool:
-    """It can be on for a part of each step only, so a survey asks at each look."""
+    """Whether torch's anomaly detection is on now.
+
+    It can be on for a part of each step only, so a survey asks at each look.
+    """
     return bool(getattr(sys.modules.get("torch"), "is_anomaly_enabled", bool)())
 
 

@@ -57,7 +57,7 @@ def _distinct(parameters: Iterable[Any]) -> list[Any]:
 
 
 def _trainable(parameters: Iterable[Any]) -> list[Any] | None:
-    """None while a lazy module has yet to learn its shapes."""
+    """Give the trainable parameters, or None while a lazy module has yet to learn its shapes."""
     from torch.nn.parameter import is_lazy
 
     trainable = [parameter for parameter in _distinct(parameters) if parameter.requires_grad]

@@ -1,4 +1,4 @@
-"""TPU chips through libtpu's monitoring module."""
+"""Reads TPU chips through libtpu's monitoring module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ..._core.records import Device
 
 
 class TpuProbe:
-    """Make one only in a process that already uses its TPUs: libtpu takes a lock on them."""
+    """Samples the duty cycle and memory of the host's TPU chips.
+
+    Make one only in a process that already uses its TPUs: libtpu takes a lock on them.
+    """
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard

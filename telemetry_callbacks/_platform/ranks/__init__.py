@@ -1,1 +1,1 @@
-"""How ranks find each other, and what rank zero makes of their figures."""
+"""How ranks find each other, exchange messages, meet at barriers and agree on a stop."""

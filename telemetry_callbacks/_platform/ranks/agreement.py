@@ -58,7 +58,10 @@ _CALLED_OFF, _NEVER = StopPoint(-1), StopPoint(math.inf)
 
 
 class Agreement:
-    """One rank's part. `connect` is None for a single rank. `on_failure` is called once, on any thread."""
+    """One rank's part in agreeing on a point at which all ranks stop.
+
+    `connect` is None for a single rank. `on_failure` is called once, on any thread.
+    """
 
     def __init__(
         self,
@@ -117,7 +120,10 @@ class Agreement:
         return self.is_due
 
     def check_deadline(self) -> None:
-        """Call the stop off if it is overdue. From any thread, as a call to a frozen store never returns."""
+        """Call the stop off if it is overdue.
+
+        Any thread may do so, as a call to a frozen store never returns.
+        """
         if self._thread is None or self.held_since is None:
             return
         if time.monotonic() > self.held_since + DEADLINE_SECONDS + 2 * _GRACE_SECONDS:
@@ -203,7 +209,11 @@ class Agreement:
             self._pause()
 
     def _post(self, store: Store, keys: str, is_closing: bool) -> None:
-        """A rank whose fit is over can stop nowhere, so the others finish theirs too, unless it failed."""
+        """Post the earliest point at which this rank can stop.
+
+        The last rank to post names the verdict. A rank whose fit is over can stop nowhere, so the others
+        finish theirs too, unless it failed.
+        """
         if is_closing and self._has_failed:
             _say(store, keys, _CALLED_OFF.to_bytes())
             return
