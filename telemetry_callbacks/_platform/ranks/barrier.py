@@ -30,7 +30,10 @@ _Request = tuple[MeetingCall, "Future[Outcome]"]
 
 
 class Barrier:
-    """Hands each meeting to a thread, because a call to a frozen store never returns."""
+    """Lets a group of ranks meet by a deadline.
+
+    It hands each meeting to a thread, because a call to a frozen store never returns.
+    """
 
     def __init__(self, source: StoreSource, rank: int, members: Sequence[int]) -> None:
         self.source, self._rank, self._members = source, rank, members
@@ -83,7 +86,7 @@ class Barrier:
                 thread.join(timeout)
 
     def retire(self) -> None:
-        """For good, once the process group is gone."""
+        """End the barrier for good, once its process group is gone."""
         self._trouble = "its process group was destroyed"
         self._abandon(0.0)
         with self._handover:
@@ -206,7 +209,7 @@ def complaint(outcome: Outcome, what: str, timeout: float) -> str | None:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    """As in "rank 3" or "ranks 1, 2, 8-15"."""
+    """Name ranks in words, as in "rank 3" or "ranks 1, 2, 8-15"."""
     parts: list[str] = []
     for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]

@@ -16,6 +16,8 @@ _PATIENCE_SECONDS = 0.5
 
 
 class Collective(Struct, array_like=True, frozen=True):
+    """A collective that a rank is waiting in: its process group, sequence number, name and shapes."""
+
     group: str  # the process group's name, which its ranks share
     number: int  # counted in that group
     name: str
@@ -36,7 +38,10 @@ class _Dump(Struct):
 
 
 def pending_collective(guard: Guard) -> Collective | None:
-    """The oldest that has not finished. NCCL's dump asks the device, so it gets a thread and a deadline."""
+    """Give the oldest collective that has not finished.
+
+    NCCL's dump asks the device, so it gets a thread and a deadline.
+    """
     if torch_distributed() is None:
         return None
     native = sys.modules["torch"]._C._distributed_c10d

@@ -11,7 +11,7 @@ from .stores import Store
 
 
 class Greeter:
-    """The leader's side. Costs one request while nobody new has come."""
+    """Writes the leader's greeting for the followers. It costs one request while nobody new has come."""
 
     def __init__(self, store: Store, topic: str) -> None:
         self._store, self._topic = store, topic
@@ -30,7 +30,7 @@ class Greeter:
 
 
 class GreetingListener:
-    """A follower's side."""
+    """Reads the leader's greeting for a follower, and ignores one that is older than the follower."""
 
     def __init__(self, store: Store, topic: str) -> None:
         self._store, self._topic = store, topic

@@ -42,7 +42,7 @@ def deliver(store: Store, channel: str, rank: int, serial: int, payloads: list[b
 
 
 def round_trip_seconds(ranks: int) -> float:
-    """Ample time for every living rank to hear an announcement and answer it."""
+    """Give ample time for every living rank to hear an announcement and answer it."""
     return 1.0 + 3 * poll_seconds(ranks)
 
 
@@ -56,7 +56,10 @@ def _topic(channel: str) -> str:
 
 
 class Mailbox:
-    """Every method but `close` returns at once, and any thread may call them."""
+    """Carries messages from every rank to rank zero, and its announcements back.
+
+    Every method but `close` returns at once, and any thread may call them.
+    """
 
     def __init__(
         self, world: World, channel: str, guard: Guard, connect: Callable[[], Store] | None = None
@@ -95,13 +98,19 @@ class Mailbox:
             self._wake.set()
 
     def received(self) -> list[tuple[int, bytes]]:
-        """What has come since the last call, each rank's in order. Also works after `close`."""
+        """Give the messages that have come since the last call, each rank's in order.
+
+        It also works after `close`.
+        """
         with self._lock:
             messages, self._inbox, self._inbox_bytes = self._inbox, [], 0
         return messages
 
     def announce(self, payload: bytes) -> None:
-        """It replaces the last one, which a rank may then never see."""
+        """Announce `payload` to all ranks.
+
+        It replaces the last announcement, which a rank may then never see.
+        """
         self._announcement = payload
         self._wake.set()
 
@@ -162,7 +171,7 @@ class Mailbox:
         self._wake.clear()
 
     def _interval(self, waiting_since: float) -> float:
-        """Quick at first, when an answer is likely, and then slower."""
+        """Give the pause before the next poll: short at first, when an answer is likely, and then longer."""
         if self._hurried:
             return _QUICK_POLL_SECONDS
         return min(max((time.monotonic() - waiting_since) / 10, _QUICK_POLL_SECONDS), _POLL_SECONDS)

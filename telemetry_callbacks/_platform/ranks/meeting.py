@@ -30,6 +30,8 @@ Combine = Callable[[dict[int, bytes]], bytes]
 
 @dataclass
 class MeetingCall:
+    """One rank's request to attend a meeting, with its deadline and payload."""
+
     name: str
     number: int
     deadline: float
@@ -40,7 +42,10 @@ class MeetingCall:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`result` is what `combine` made of the payloads, if this rank got to see it."""
+    """How a meeting went for this rank: who was missing, or what went wrong.
+
+    `result` is what `combine` made of the payloads, if this rank got to see it.
+    """
 
     missing: Sequence[int] = ()
     result: bytes | None = None
@@ -172,7 +177,10 @@ class Meetings:
         return verdict
 
     def _let_rank_zero_leave_last(self, call: MeetingCall, key: str, verdict: _MeetingResult) -> None:
-        """It may take the store with it, as in `timers.log(); destroy_process_group()`."""
+        """Keep rank zero in the meeting until the others have left.
+
+        It may take the store with it, as in `timers.log(); destroy_process_group()`.
+        """
         if verdict.number != call.number or self._members[0] != 0 or {0, self._rank} & set(verdict.missing):
             return
         gone, began = f"{key}/gone{call.number}", time.monotonic()

@@ -18,7 +18,10 @@ _FIRST_PROBE_SECONDS, _LONGEST_PROBE_SECONDS = 1.0, 600.0
 
 
 class StoreSocket:
-    """Owns a duplicate of a connection's descriptor. Never reads from it or writes to it."""
+    """Watches a store's connection, and can shut it down.
+
+    It owns a duplicate of the descriptor, and never reads from it or writes to it.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = os.dup(descriptor)
@@ -61,7 +64,7 @@ def open_sockets() -> dict[int, int]:
 
 
 def connections_to(port: int, descriptors: Iterable[int]) -> Iterator[StoreSocket]:
-    """The caller closes each."""
+    """Yield the sockets among `descriptors` that are connected to `port`. The caller closes each."""
     for descriptor in descriptors:
         try:
             connection = StoreSocket(descriptor)

@@ -17,7 +17,10 @@ _EXIT_SECONDS = 1.0
 
 
 class StoreThread(threading.Thread):
-    """`ask_to_stop(seconds)` must return at once. `store` gives the store in use, if any."""
+    """A daemon thread that calls a store, and is stopped before the interpreter exits.
+
+    `ask_to_stop(seconds)` must return at once. `store` gives the store in use, if any.
+    """
 
     def __init__(
         self,

@@ -21,11 +21,11 @@ _connecting: dict[int, threading.Lock] = {}  # by process, since a fork may copy
 
 
 class StoreGone(Exception):
-    """The store cannot be used any more, most often because its host has exited."""
+    """Raised when the store cannot be used any more, most often because its host has exited."""
 
 
 class Store(Protocol):
-    """No method waits for a peer, and each may raise `StoreGone`.
+    """A key-value store that all ranks share. No method waits for a peer, and each may raise `StoreGone`.
 
     A *board* collects posts from many ranks for anyone to read. A *rack* has a slot for each rank, which
     holds one payload until the rack's single reader takes it.
@@ -57,7 +57,7 @@ class Store(Protocol):
         """Empty the full slots, some at a time."""
 
     def rack_keys(self, rack: str) -> list[str]:
-        """What the reader deletes to remove its rack."""
+        """Give the keys that the reader deletes to remove its rack."""
 
     def interrupt(self) -> bool:
         """From another thread, make a blocked call fail. False if that cannot be done."""
@@ -77,7 +77,7 @@ _UNWATCHED = (
 
 
 class TorchStore:
-    """Over a c10d store that no other thread uses."""
+    """A `Store` over a c10d store that no other thread uses."""
 
     def __init__(self, client: Any, connection: StoreSocket | None = None, caveat: str = "") -> None:
         self._client, self._connection, self.caveat = client, connection, caveat
@@ -87,7 +87,9 @@ class TorchStore:
 
     @classmethod
     def cloned_from(cls, shared: Any) -> TorchStore:
-        """A clone has its own connection, so our calls and the trainer's never queue behind each other.
+        """Make a store from a clone of the process group's.
+
+        A clone has its own connection, so our calls and the trainer's never queue behind each other.
 
         It does not keep the server alive: a process group made again would find its old keys there.
         """
@@ -200,7 +202,7 @@ def _bell(rack: str, rank: int) -> str:
 
 
 class JaxStore:
-    """Over JAX's coordination client, which threads may share. Boards and racks are directories."""
+    """A `Store` over JAX's coordination client, which threads may share. Boards and racks are directories."""
 
     caveat = ""
 
@@ -208,7 +210,7 @@ class JaxStore:
         self._client = client
 
     def _call(self, method: str, key: str, *arguments: object, unless: str | None = None) -> Any:
-        """Gives `_ABSENT` when the service answers with the status `unless`."""
+        """Call a method of the client. Give `_ABSENT` when the service answers with the status `unless`."""
         try:
             return getattr(self._client, method)(_PREFIX + key, *arguments)
         except (RuntimeError, AttributeError) as error:

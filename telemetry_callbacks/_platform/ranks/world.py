@@ -13,13 +13,18 @@ _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_R
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank, the number of ranks, and its rank on its host."""
+
     rank: int = 0
     size: int = 1
     local_rank: int | None = None
 
 
 def detect_world() -> World:
-    """Ask the frameworks that are already loaded, then the environment. Imports and starts nothing."""
+    """Find this process's rank, from the frameworks that are already loaded and then the environment.
+
+    It imports and starts nothing.
+    """
     for source in (_from_torch, _from_jax, _from_torchrun, _from_tf_config):
         rank, size = source()
         if rank is not None and size is not None and 0 <= rank < size:

@@ -22,6 +22,8 @@ class WaitBook(Protocol):
 
 
 class Context:
+    """The clocks, guard and barriers that the timers of one group share."""
+
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
         self.forgiving = False
@@ -31,7 +33,10 @@ class Context:
         self.use_device(None)
 
     def use_device(self, device: DeviceClock | None) -> None:
-        """With None, CUDA is used from whenever the program starts it."""
+        """Set the device whose clock the timers follow.
+
+        With None, CUDA is used from whenever the program starts it.
+        """
         self._device = device
         # Asked at every start and stop, so that on the CPU they go no further.
         self.device_hint = cuda_hint() if device is None else DeviceHint()

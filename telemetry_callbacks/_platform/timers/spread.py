@@ -10,20 +10,25 @@ _NAME_WIDTH = 48
 
 
 class RankTimes(msgspec.Struct, array_like=True):
-    """One rank's part of a gather."""
+    """One rank's seconds by timer, as it sends them to a gather."""
 
     seconds: dict[str, float]
     wants_every_rank: bool
 
 
 class RankSpread(msgspec.Struct, array_like=True):
+    """A timer's least and most seconds across the ranks, and each rank's if those were asked for."""
+
     least: float
     most: float
     by_rank: dict[int, float]
 
 
 def combine(shares: dict[int, bytes]) -> bytes:
-    """Run by one rank for all, so that the others need not each read every share."""
+    """Combine the ranks' encoded times into encoded spreads.
+
+    One rank runs it for all, so that the others need not each read every share.
+    """
     decoder = msgspec.msgpack.Decoder(RankTimes)
     decoded = {rank: decoder.decode(shares[rank]) for rank in sorted(shares)}
     every_rank = any(share.wants_every_rank for share in decoded.values())

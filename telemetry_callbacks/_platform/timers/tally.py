@@ -14,7 +14,10 @@ _MAX_PENDING = 8192
 
 
 class TimerSpan(NamedTuple):
-    """Each end is the later of the host's time and the device's, as if the device had been synced."""
+    """One run of a timer, from start to stop.
+
+    Each end is the later of the host's time and the device's, as if the device had been synced.
+    """
 
     start_ns: int
     start_marker: Marker | None
@@ -52,7 +55,10 @@ class TallyReading:
         return True
 
     def ns(self, guard: Guard) -> int:
-        """Fixed by the first call, so that differences between readings add up."""
+        """Give the tally's nanoseconds.
+
+        The first call fixes them, so that differences between readings add up.
+        """
         ns, pending = self._parts
         if pending:
             ns += sum(_measure(span, guard, wait=False) for span in pending)
@@ -69,7 +75,10 @@ def _measure(span: TimerSpan, guard: Guard, wait: bool) -> int:
 
 
 class Tally:
-    """Belongs to the thread that runs the timer. `ns` leaves out the pending spans."""
+    """Adds up a timer's spans.
+
+    It belongs to the thread that runs the timer. `ns` leaves out the pending spans.
+    """
 
     __slots__ = ("_added", "_pending", "ns")
 
@@ -90,7 +99,7 @@ class Tally:
         return TallyReading(self.ns, (*self._pending,) if running is None else (*self._pending, running))
 
     def total_ns(self, guard: Guard) -> int:
-        """Waits for the device."""
+        """Wait for the device, and give the sum of all spans."""
         while self._pending:
             self.ns += _measure(self._pending[0], guard, wait=True)
             self._pending.popleft()
