@@ -38,7 +38,10 @@ class TimerCut:
 
 
 class TimerTap:
-    """For the training thread. The first cut begins when the tap is made."""
+    """Cuts the user's timers into windows for a callback.
+
+    It is for the training thread. The first cut begins when the tap is made.
+    """
 
     def __init__(self, timers: Timers, guard: Guard, device: DeviceClock | None = None) -> None:
         self._timers, self._context, self._guard = timers, timers._context, guard
@@ -52,7 +55,10 @@ class TimerTap:
         self._cut(everything=True)
 
     def use_device(self, device: DeviceClock | None) -> None:
-        """With None, the timers look for CUDA by themselves, as they do outside a fit."""
+        """Set the device whose clock the timers follow.
+
+        With None, the timers look for CUDA by themselves, as they do outside a fit.
+        """
         if not self._closed:
             self._context.use_device(device)
 
@@ -63,7 +69,10 @@ class TimerTap:
         return self._cut(everything=False)
 
     def add_builtin(self, name: str, level: int, total_seconds: Callable[[], float]) -> None:
-        """`total_seconds` counts this fit alone. It is called when the user reads, and once by `close`."""
+        """Add a read-only timer, if the log level allows it.
+
+        `total_seconds` counts this fit alone. It is called when the user reads, and once by `close`.
+        """
         timers = self._timers
         if not timers._enabled or level > timers._log_level:
             return

@@ -36,7 +36,7 @@ class Timer:
         self._ignored_blocks = 0
 
     def start(self, barrier: bool = False) -> None:
-        """With `barrier`, first wait for the device and for the other ranks."""
+        """Start the timer. With `barrier`, first wait for the device and for the other ranks."""
         context = self._context
         if self._start_ns is not None:
             context.misuse(RuntimeError, f"Timer {self.name!r} has already been started.")
@@ -49,7 +49,10 @@ class Timer:
         self._start_ns = context.now_ns()
 
     def stop(self, barrier: bool = False) -> None:
-        """With `barrier`, first wait for the device and for the other ranks. Both waits count."""
+        """Stop the timer.
+
+        With `barrier`, first wait for the device and for the other ranks. Both waits count.
+        """
         context = self._context
         start_ns = self._start_ns
         if start_ns is None:
@@ -149,7 +152,10 @@ class Timer:
                     skip(f"stop {self.name}", self._members)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the totals so far and is not running: clocks mean nothing in another process."""
+        """Give the state for a pickle or a copy.
+
+        A copy has the totals so far and is not running: clocks mean nothing in another process.
+        """
         guard = self._context.guard
         return vars(self) | {
             "_start_ns": None,
@@ -195,7 +201,7 @@ class IdleTimer(Timer):
 
 
 class BuiltinTimer(Timer):
-    """Read-only. The callback does the timing, and is asked for its total when the user reads."""
+    """A read-only timer. The callback does the timing, and is asked for its total when the user reads."""
 
     def __init__(self, name: str, level: int, context: Context) -> None:
         super().__init__(name, level, context)

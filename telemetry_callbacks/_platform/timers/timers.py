@@ -131,7 +131,7 @@ class Timers:
         reset: bool = True,
         barrier: bool = False,
     ) -> None:
-        """As `write`, to the `wandb` module or one of its runs."""
+        """Write each maximum across ranks as `write` does, to the `wandb` module or one of its runs."""
         maxima = self._maxima(names, normalizer, reset, barrier)
         if writer is None:
             return
@@ -192,7 +192,7 @@ class Timers:
 
 
 def callback_timers(log_level: int, log_option: str, timeout_seconds: float, enabled: bool) -> Timers:
-    """Timers for a callback, which must never end a job: misuse warns once."""
+    """Make the timers of a callback. They must never end a job, so misuse only warns once."""
     timers = Timers(log_level, log_option, timeout_seconds=timeout_seconds)
     timers._context.forgiving = True
     timers._enabled = enabled
