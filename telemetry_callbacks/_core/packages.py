@@ -9,7 +9,7 @@ _INSTALLED = ("/site-packages/", "/dist-packages/")
 
 @functools.lru_cache(maxsize=4096)
 def package_of(path: str) -> str:
-    """The name that is imported, such as "torch". Empty for a file that is not installed."""
+    """Give the import name of a file's package, such as "torch", or "" if it is not installed."""
     path = path.replace("\\", "/")
     for folder in _INSTALLED:
         if folder in path:
