@@ -1,1 +1,1 @@
-"""Other tools' records, read and written."""
+"""Reads and writes other tools' formats."""

@@ -1,4 +1,4 @@
-"""Rows of figures and users' text as CSV."""
+"""Writes rows of figures and users' text as CSV."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from .._core.text import spreadsheet_text
 
 
 def write_table(rows: Sequence[Mapping[str, Any]], first_columns: Sequence[str], out: TextIO) -> None:
-    """Other keys follow `first_columns` in alphabetical order. What a row lacks is an empty cell."""
+    """Write rows as a CSV table.
+
+    Other keys follow `first_columns` in alphabetical order. What a row lacks is an empty cell.
+    """
     columns = [*first_columns, *sorted({key for row in rows for key in row}.difference(first_columns))]
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(spreadsheet_text, columns))

@@ -13,7 +13,10 @@ from telemetry_callbacks._journal import storage
 
 
 def expand(patterns: Iterable[str]) -> dict[str, int]:
-    """Each file once, with its size in bytes (0 for a pipe). Every pattern must match."""
+    """List each file that the patterns match once, with its size in bytes (0 for a pipe).
+
+    Every pattern must match.
+    """
     files: dict[str, tuple[str, int]] = {}
     for pattern in patterns:
         found = _matches(pattern)

@@ -19,7 +19,7 @@ Span = tuple[int, int, str]  # start, end, category
 
 @dataclass
 class GoogleAttempt:
-    """Times are whole Unix microseconds."""
+    """One attempt's steps and events, as Google's entries tell them. Times are whole Unix microseconds."""
 
     origin: int
     limit: int  # the next attempt's origin
@@ -121,7 +121,7 @@ def _first_of_each(times: list[int], counts: list[int]) -> tuple[list[int], list
 
 
 def _paired(opens: list[int], closes: list[int], category: str) -> Iterator[Span]:
-    """Each end with the latest start before it. As for Google, an unclosed start counts for nothing."""
+    """Pair each end with the latest start before it. As for Google, an unclosed start counts for nothing."""
     previous_end = -1
     for end in closes:
         index = bisect_left(opens, end) - 1
@@ -131,7 +131,10 @@ def _paired(opens: list[int], closes: list[int], category: str) -> Iterator[Span
 
 
 def _flattened(spans: Iterable[Span], until: int) -> list[Span]:
-    """In order and cut off at `until`. Where spans overlap, the one that started last has the time."""
+    """Put spans in order, without overlaps, and cut them off at `until`.
+
+    Where spans overlap, the one that started last has the time.
+    """
     ordered = sorted(
         span if span[1] <= until else (span[0], until, span[2]) for span in spans if span[0] < until
     )
@@ -156,7 +159,10 @@ def _flattened(spans: Iterable[Span], until: int) -> list[Span]:
 
 
 def _newest_run(attempts: list[GoogleAttempt], notes: list[str]) -> list[GoogleAttempt]:
-    """A start from step 0 after a completed attempt is a new run under the old name."""
+    """Keep only the attempts of the newest run.
+
+    A start from step 0 after a completed attempt is a new run under the old name.
+    """
     first, after_completed = 0, None
     for index, attempt in enumerate(attempts):
         if after_completed is not None and attempt.counts:

@@ -23,6 +23,8 @@ NO_PROJECT = "No Google Cloud project is set. Name one, or set GOOGLE_CLOUD_PROJ
 
 
 class LogEntry(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    """One entry to write to Cloud Logging."""
+
     insert_id: str
     timestamp: datetime  # in UTC: the client discards any other offset
     severity: str
@@ -31,7 +33,9 @@ class LogEntry(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
 
 
 def logging_client(given: Any, project: str | None) -> Any:
-    """`given`, what it makes if it is a function, or a client with the default credentials."""
+    """Give a Logging client: `given`, what it makes if it is a function, or one with the
+    default credentials.
+    """
     from google.auth.exceptions import DefaultCredentialsError
 
     try:
@@ -70,7 +74,7 @@ def is_transient(status: int) -> bool:
 
 
 def write_entries(client: Any, log: str, resource: dict[str, Any], entries: Sequence[LogEntry]) -> None:
-    """One request, never retried here. `log` is the full name."""
+    """Write entries in one request, which is never retried here. `log` is the log's full name."""
     api = getattr(client, "logging_api", None)
     if hasattr(api, "api_request"):
         body = {"logName": log, "resource": resource, "partialSuccess": True, "entries": entries}
@@ -110,7 +114,7 @@ def refused_entries(error: Exception) -> list[int] | None:
 
 
 def list_page(client: Any, project: str, query: str, token: str, size: int) -> tuple[Iterable[Any], str]:
-    """One request: a page's entries as dicts, and the next page's token if there is one."""
+    """Fetch one page in one request. Give its entries as dicts, and the next page's token if there is one."""
     api, projects = client.logging_api, [f"projects/{project}"]
     if hasattr(api, "api_request"):
         body = {"resourceNames": projects, "filter": query, "orderBy": "timestamp asc", "pageSize": size}

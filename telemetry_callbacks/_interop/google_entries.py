@@ -77,6 +77,8 @@ class JobEntries:
 
 
 class EntrySorter:
+    """Sorts goodput entries by job as they come, and counts the unreadable ones."""
+
     def __init__(self) -> None:
         self.jobs: dict[str, JobEntries] = {}
         self.unreadable = 0

@@ -71,7 +71,10 @@ def log_path(project: str, log: str) -> str:
 
 
 def event_name(category: str) -> str:
-    """A user's phase loses its prefix, unless it would then pass for another category."""
+    """Give a category's name as one of Google's custom events.
+
+    A user's phase loses its prefix, unless it would then pass for another category.
+    """
     name = category.removeprefix(c.CUSTOM_PREFIX)
     if name.lower() in _OWN_EVENTS or name.startswith(c.CUSTOM_PREFIX):
         name = category

@@ -34,6 +34,8 @@ _LARGE_PAGE, _SAFE_PAGE = 100_000, 1000
 
 @dataclass(frozen=True)
 class GoogleRun:
+    """A job read from Google's entries, as the journal records of each attempt."""
+
     name: str
     notes: list[str]
     attempts: list[list[JournalRecord]]

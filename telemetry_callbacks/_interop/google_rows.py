@@ -17,7 +17,10 @@ _TYPICAL_OF = 200  # the last steps, from which a typical one is taken
 
 
 def journal_records(name: str, attempt: GoogleAttempt, typical: int) -> tuple[list[r.JournalRecord], int]:
-    """The records, and the attempt's typical step. `typical` serves if no step of its own has ended."""
+    """Give an attempt's journal records and its typical step.
+
+    `typical` serves if no step of its own has ended.
+    """
     origin, times, counts = attempt.origin, attempt.times, attempt.counts
     records: list[r.JournalRecord] = [
         r.Start(r.FORMAT_VERSION, name, f"google-{origin}", origin / 1e6, framework="google_goodput")
@@ -49,7 +52,7 @@ def journal_records(name: str, attempt: GoogleAttempt, typical: int) -> tuple[li
 
 
 class _RowCutter:
-    """The time between each pair of `bounds`. What no span covers is compute."""
+    """Cuts the time between each pair of `bounds` into a row. What no span covers is compute."""
 
     def __init__(self, bounds: list[int], spans: Sequence[Span]) -> None:
         self.bounds = bounds

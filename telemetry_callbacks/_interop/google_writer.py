@@ -35,7 +35,10 @@ _OPENING_PAIRS = {
 
 
 class GoodputWriter:
-    """One attempt's payloads. Give it the rows in order. Times inside are whole Unix microseconds."""
+    """Turns one attempt's rows into Google's payloads.
+
+    Give it the rows in order. Times inside are whole Unix microseconds.
+    """
 
     def __init__(self, job_name: str, start_step: int, start_time: float) -> None:
         self._job = encodable(job_name)
@@ -84,7 +87,10 @@ class GoodputWriter:
         return self._out
 
     def ending(self, status: str, time: float) -> list[Keyed]:
-        """Only a completed job gets Google's end entry: its calculator fails on a job that runs past one."""
+        """Give the payload that ends the attempt.
+
+        Only a completed job gets Google's end entry: its calculator fails on a job that runs past one.
+        """
         end = max(self._end, round(time * 1e6)) / 1e6
         if status == "completed":
             return [("end", {"job_name": self._job, "job_end_time": end})]

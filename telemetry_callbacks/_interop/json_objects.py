@@ -86,7 +86,10 @@ class _Scanner:
 
 
 def _object_at(text: str, start: int, is_last: bool) -> tuple[dict[str, Any] | None, int]:
-    """The object and its end, or None and where the next may begin. The end is -1 if it needs more text."""
+    """Decode the object at `start`: give it and its end, or None and where the next may begin.
+
+    The end is -1 if it needs more text.
+    """
     try:
         return decoder.raw_decode(text, start)
     except json.JSONDecodeError as error:

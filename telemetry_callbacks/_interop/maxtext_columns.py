@@ -8,6 +8,8 @@ from telemetry_callbacks._core import metrics
 
 
 class MaxTextColumn(NamedTuple):
+    """One of MaxText's figures, with its name in our table, in Ramble's file and in console logs."""
+
     key: str  # in a metrics file
     heading: str  # in our table
     ramble_title: str | None  # None: not on Ramble's step lines, nor in our table
