@@ -1,4 +1,4 @@
-"""Analyzed steps as JSON or CSV, written a row at a time."""
+"""Writes analyzed steps as JSON or CSV, a row at a time."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ _plain_row = msgspec.json.Decoder(
 
 
 class MetricRows(NamedTuple):
-    """Many rows at once, since a call for each would cost more than parsing it."""
+    """The steps and values of many rows at once, since a call for each would cost more than parsing it."""
 
     steps: list[int]
     values: list[float]  # `WIDTH` for each step
@@ -198,7 +198,10 @@ class _RowParser:
         return self._checked({**fields, "step": step})
 
     def _is_whole(self, pairs: list[tuple[str, str]]) -> bool:
-        """Every version of the step line has a loss, and a tear can cut off its last digits."""
+        """Whether a logged step line is whole.
+
+        Every version of the step line has a loss, and a tear can cut off its last digits.
+        """
         loss = dict(pairs).get("loss")
         if not loss:
             return False

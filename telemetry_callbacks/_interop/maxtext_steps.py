@@ -27,7 +27,7 @@ _NO_COUNTS = array("I", [0] * WIDTH)
 
 
 class StepMeans:
-    """Running means in flat arrays, a slot per step. A figure that no host gave is NaN."""
+    """Keeps each step's running means over hosts, in flat arrays. A figure that no host gave is NaN."""
 
     def __init__(self) -> None:
         self._slots: dict[int, int] = {}
@@ -53,14 +53,20 @@ class StepMeans:
                 means[at] = value if count == hosts else means[at] + (value - means[at]) * hosts / count
 
     def add_host(self, steps: list[int], values: array[float]) -> None:
-        """The same as `add` for each of these different steps, and much faster where the hosts are alike."""
+        """Add one host's values for several different steps.
+
+        It is the same as `add` for each, and much faster where the hosts are alike.
+        """
         present = _which_are_numbers(values)
         if present != present[:WIDTH] * len(steps) or not self._add_alike(steps, values, present[:WIDTH]):
             for row, step in enumerate(steps):
                 self.add(step, values[_span(row)])
 
     def _add_alike(self, steps: list[int], values: array[float], columns: bytes) -> bool:
-        """False, with nothing changed, unless every earlier host gave these steps just these columns."""
+        """Add a host's rows in bulk, if every earlier host gave these steps just these columns.
+
+        Otherwise give False, with nothing changed.
+        """
         slots, rows = list(map(self._slots.get, steps)), len(steps)
         first = slots[0]
         if slots.count(None) == rows:
@@ -104,7 +110,7 @@ class StepMeans:
 
 
 class AveragedSteps:
-    """The result of reading: rows in step order, and what was left out."""
+    """Each step's mean over the hosts' files, in step order, and what was left out."""
 
     def __init__(self, means: StepMeans, tally: LeftOut) -> None:
         self._means = means
@@ -145,7 +151,10 @@ def read_steps(paths: Iterable[str], progress: Progress | None = None) -> Averag
 
 
 def _oldest_first(blocks: Iterator[MetricRows]) -> Iterator[MetricRows]:
-    """Log viewers export the newest line first. Only such a file is held whole, to be turned round."""
+    """Yield a file's rows with the oldest first.
+
+    Log viewers export the newest line first. Only such a file is held whole, to be turned round.
+    """
     head, steps, falls, rises = [], list[int](), 0, 0
     for rows in blocks:
         head.append(rows)
@@ -167,7 +176,7 @@ def _oldest_first(blocks: Iterator[MetricRows]) -> Iterator[MetricRows]:
 
 
 class _FileSteps:
-    """One file's last word on each step.
+    """Holds the last values that one file gives for each step.
 
     A repeated step is a replay, unless several hosts share the file. That shows only at its end,
     so close repeats are averaged on the side.
@@ -221,7 +230,7 @@ class _FileSteps:
         return step in self._repeats and self._repeats.hosts(step) > 0
 
     def add_to(self, means: StepMeans) -> int:
-        """Return the count of rows that were used."""
+        """Add the file's steps to `means`, and give the count of rows that were used."""
         if not self.is_shared:
             steps = list(self._slots)
             for first in range(0, len(steps), _ROWS_AT_ONCE):
@@ -240,7 +249,10 @@ class _FileSteps:
 
 
 def _which_are_numbers(values: array[float]) -> bytes:
-    """1 for a number and 0 for NaN. Figures are far below 1e300, so each one's top byte tells."""
+    """Give a byte for each value: 1 for a number and 0 for NaN.
+
+    Figures are far below 1e300, so each one's top byte tells.
+    """
     return values.tobytes()[7 if sys.byteorder == "little" else 0 :: 8].translate(_IS_A_NUMBER)
 
 

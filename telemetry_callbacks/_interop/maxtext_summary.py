@@ -24,6 +24,8 @@ _COMPILING_ROWS = 3
 
 @dataclass(frozen=True)
 class MetricTotals:
+    """A MaxText run's total steps, seconds, work and tokens, and its final loss."""
+
     steps: int
     first_step: int
     last_step: int
@@ -35,6 +37,8 @@ class MetricTotals:
 
 @dataclass(frozen=True)
 class SteadyState:
+    """A MaxText run's step times and rates, without warm-up and outliers."""
+
     steps: int
     warmup_steps: int
     outlier_steps: int
@@ -47,6 +51,8 @@ class SteadyState:
 
 @dataclass(frozen=True)
 class MetricsSummary:
+    """What `analyze` reports of a MaxText run: totals, the steady state and notes."""
+
     hosts: int
     keys: list[str]  # those with a value on some step
     totals: MetricTotals
@@ -88,7 +94,10 @@ def _spans(steps: AveragedSteps) -> list[int]:
 
 
 def _usual_window(first: int, gaps: list[int]) -> int:
-    """For rows that do not say. Steps may count from 0 (49, 99, ...) or from 1 (50, 100, ...)."""
+    """Guess the steps that a row stands for, where rows do not say.
+
+    Steps may count from 0 (49, 99, ...) or from 1 (50, 100, ...).
+    """
     if first == 0 or not gaps or (first == 1 and 1 in gaps):
         return 1
     # The last window may be short, so it decides only when it is alone.
@@ -142,7 +151,7 @@ def _steady_state(steps: AveragedSteps, spans: list[int], warmup_steps: int | No
 
 
 def _warmup_rows(seconds: list[float]) -> int:
-    """The opening rows that are unlike the median one; never more than half."""
+    """Count the opening rows that are unlike the median one, up to half of all rows."""
     half = len(seconds) // 2
     typical = statistics.median_low(seconds)
     count = 0

@@ -1,4 +1,4 @@
-"""`metrics.out`, as Ramble's `maxtext` application reads it."""
+"""Writes `metrics.out`, as Ramble's `maxtext` application reads it."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def _fields(figures: dict[str, float], fill: float | None) -> list[str]:
 
 
 def _spell(value: float) -> str:
-    """Every digit and no exponent: Ramble reads 1e-05 as 1. Adding zero drops the sign of -0.0."""
+    """Write a number with every digit and no exponent, as Ramble reads 1e-05 as 1.
+
+    Adding zero drops the sign of -0.0.
+    """
     text = repr(value + 0.0)
     return format(Decimal(text), "f") if "e" in text else text
 

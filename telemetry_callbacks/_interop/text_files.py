@@ -28,7 +28,7 @@ _MAX_LINES_A_STORED_BYTE, _LINES_ALWAYS_READ = 10, 100_000
 
 
 class CutShortError(InputError):
-    """A file ends early. Everything before the cut has been delivered."""
+    """Raised when a file ends early. Everything before the cut has been delivered."""
 
 
 def read_blocks(path: str, progress: Progress | None = None) -> Iterator[list[str]]:

@@ -30,7 +30,7 @@ Member = tuple[str, int | None]
 def collective_waits(
     members: Iterable[tuple[Member, dict[CollectiveKey, list[float]]]],
 ) -> list[CollectiveWaits]:
-    """The most waited for comes first.
+    """Match the ranks' collectives, and give each rank's waits, with the most waited for first.
 
     A collective ends on all ranks together, so it is shortest on the one that came last. That needs no
     common clock, which hosts do not have.

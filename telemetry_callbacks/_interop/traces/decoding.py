@@ -32,10 +32,12 @@ _CUT_OFF = "the file is cut off. The job may still be writing it, or was stopped
 
 
 class NotATraceError(InputError):
-    """The file is some other kind of JSON, or no JSON."""
+    """Raised for a file that is some other kind of JSON, or no JSON."""
 
 
 class EventArguments(msgspec.Struct, gc=False):
+    """Those of a trace event's `args` that we read."""
+
     correlation: int | str | None = None
     correlation_id: int | str | None = None
     step_num: int | str | None = None
@@ -45,6 +47,8 @@ class EventArguments(msgspec.Struct, gc=False):
 
 
 class TraceEvent(msgspec.Struct, gc=False):
+    """One event of a Chrome trace, under the format's own field names."""
+
     ph: str = ""
     cat: str | None = None
     name: str = ""
@@ -56,11 +60,15 @@ class TraceEvent(msgspec.Struct, gc=False):
 
 
 class DeviceProperties(msgspec.Struct):
+    """A device's id and model, as a trace's header gives them."""
+
     id: int | str | None = None
     name: str | None = None
 
 
 class DistributedInfo(msgspec.Struct):
+    """The rank that wrote a trace, as its header gives it."""
+
     rank: int | None = None
 
 
@@ -100,7 +108,10 @@ def _check_size(size: int) -> None:
 
 
 def _check_ending(file: IO[bytes]) -> None:
-    """Most cut-off files can be told by their last bytes, without a wait for all that comes before."""
+    """Refuse a file whose JSON is cut off.
+
+    Most cut-off files can be told by their last bytes, without a wait for all that comes before.
+    """
     is_json = file.read(_END_BYTES).lstrip().startswith((b"{", b"["))
     file.seek(max(0, file.seek(0, os.SEEK_END) - _END_BYTES))
     if is_json and file.read().rstrip()[-1:] not in b"}]":

@@ -19,7 +19,10 @@ _DEEPEST_FOLDER = 4  # JAX writes to plugins/profile/DATE/
 
 
 class TraceFile(NamedTuple):
-    """`is_named` is False for one that was found in a folder, where other JSON may lie too."""
+    """A file that may hold a trace.
+
+    `is_named` is False for one that was found in a folder, where other JSON may lie too.
+    """
 
     location: str
     size: int

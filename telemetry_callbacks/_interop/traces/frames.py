@@ -37,7 +37,10 @@ _JAX_FILES = frozenset(
 
 
 class Function(NamedTuple):
-    """`line` is that of the `def`, except in the call stacks of 2021's traces."""
+    """A Python function in a trace.
+
+    `line` is that of the `def`, except in the call stacks of 2021's traces.
+    """
 
     name: str
     file: str
@@ -47,7 +50,10 @@ class Function(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 14)
 def function_of(frame: str) -> Function | None:
-    """None for a built-in, and for the insides of Python, torch and JAX."""
+    """Parse a frame's label into a function.
+
+    Give None for a built-in, and for the insides of Python, torch and JAX.
+    """
     match = (_JAX_FRAME if frame.startswith("$") else _TORCH_FRAME).fullmatch(frame[:1000])
     if match is None:
         return None
@@ -63,7 +69,7 @@ def function_of(frame: str) -> Function | None:
 
 
 def frame_to_blame(call_stack: str) -> str | None:
-    """Of a stack that is written innermost first, the user's frame, or else a library's."""
+    """Pick the user's frame, or else a library's, from a stack that is written innermost first."""
     frames = [(frame, function) for frame in call_stack.split(";") if (function := function_of(frame))]
     return max(frames, key=lambda each: each[1].is_users)[0] if frames else None
 
@@ -80,7 +86,10 @@ def running_functions(frames: Spans[str], window: Window) -> Spans[Function]:
 def _without_calls_into_libraries(
     functions: Spans[Function], window: Window
 ) -> Iterator[tuple[float, float, Function]]:
-    """The user's function answers for what it calls, unless it holds nearly the whole trace."""
+    """Leave out the library functions that a user's function calls, since it answers for them.
+
+    That does not hold for one that spans nearly the whole trace.
+    """
     longest = _ENCLOSING_SHARE * (window[1] - window[0])
     answered_until = float("-inf")
     for start, end, function in functions:

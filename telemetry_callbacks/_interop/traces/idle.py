@@ -130,7 +130,10 @@ class HostActivity:
                     yield start, end, _WAS_QUEUED, None
 
     def _after_sync(self, spans: list[IdleSpan], sync: int, drained: float) -> Iterator[IdleSpan]:
-        """Without the sync, the host would have been ahead by the time that it waited there."""
+        """Charge the first of an idle stretch to the sync that emptied the device's queue.
+
+        Without the sync, the host would have been ahead by the time that it waited there.
+        """
         until = drained + (drained - self._syncs.starts[sync])
         for start, end, activity, function in spans:
             if activity.kind != INPUT and start < until:

@@ -44,7 +44,10 @@ class Spans(Generic[_Label]):
         self.labels.extend(other.labels)
 
     def order(self) -> list[int]:
-        """The indexes by start. Of two that start together, the longer comes first, as it holds the other."""
+        """Give the spans' indexes in order of start.
+
+        Of two that start together, the longer comes first, as it holds the other.
+        """
         order = sorted(range(len(self)), key=self.starts.__getitem__)
         starts = array("d", map(self.starts.__getitem__, order))
         if any(map(operator.eq, starts, starts[1:])):
