@@ -29,7 +29,10 @@ class Block(NamedTuple):
 
 
 class StepPicture(NamedTuple):
-    """`step` is None where the trace marks no steps, and the picture shows all of it."""
+    """One step of a trace, as lanes of blocks to draw.
+
+    `step` is None where the trace marks no steps, and the picture shows all of it.
+    """
 
     step: int | None
     seconds: float

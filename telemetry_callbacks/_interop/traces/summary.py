@@ -23,7 +23,9 @@ CollectiveKey = tuple[int | None, str, str]
 
 
 class TimeSplit(msgspec.Struct, frozen=True):
-    """Each instant of the window goes to the first of these that is active: compute, communication, copies.
+    """A device's time in a window, split into compute, communication, copies and idleness.
+
+    Each instant of the window goes to the first of these that is active: compute, communication, copies.
 
     `host_copy_seconds` is the part of `copy_seconds` that moved data to or from the host.
     """
@@ -38,6 +40,8 @@ class TimeSplit(msgspec.Struct, frozen=True):
 
 @dataclass
 class CallTotals:
+    """The seconds and the number of calls of each kernel, copy or operator, by name."""
+
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     calls: Counter[str] = field(default_factory=Counter)
 
@@ -49,7 +53,9 @@ class CallTotals:
 
 @dataclass
 class DeviceSummary:
-    """`idle` covers `steps`, or `whole` in a trace without steps.
+    """How one device's time in a trace went, and why it was idle.
+
+    `idle` covers `steps`, or `whole` in a trace without steps.
 
     `steps_work` runs from the first to the last piece of work that the steps launched.
     """
@@ -66,6 +72,8 @@ class DeviceSummary:
 
 @dataclass
 class TraceSummary:
+    """The sums of one trace file: its steps, its devices and its costliest calls."""
+
     location: str
     rank: int | None
     is_jax: bool
@@ -117,7 +125,7 @@ def summarize_trace(
 
 
 def _extent(trace: Trace) -> Window:
-    """From the first step to the last, or else from the devices' first work to their last."""
+    """Give the window from the first step to the last, or else from the devices' first work to their last."""
     spans = [trace.steps] if trace.steps else [device.work for device in trace.devices]
     return min((each.starts[0] for each in spans), default=0.0), max(
         (max(each.ends) for each in spans), default=0.0
@@ -170,7 +178,10 @@ def _summarize_device(
 
 
 def _splitter(device: TracedDevice) -> Callable[[Sequence[Window]], TimeSplit]:
-    """What a kind of work leaves exposed is what it adds to the time that the kinds before it cover."""
+    """Give a function that splits a device's time in some windows by kind of work.
+
+    What a kind of work leaves exposed is what it adds to the time that the kinds before it cover.
+    """
     kinds = [work.kind for work in device.work.labels]
     present = set(kinds)
     covered = [union(device.work.where(map(MEMSET.__ge__, kinds)))]
@@ -207,7 +218,10 @@ def _step_at(trace: Trace, time: float) -> int | None:
 
 
 def _host_collectives(trace: Trace) -> dict[CollectiveKey, list[float]]:
-    """Gloo's collectives run on host threads, and last until the slowest rank has joined."""
+    """Give the durations of Gloo's collectives, by step and name.
+
+    Gloo's collectives run on host threads, and last until the slowest rank has joined.
+    """
     spans = (span for thread in trace.threads.values() for span in thread.annotations)
     collectives: dict[CollectiveKey, list[float]] = defaultdict(list)
     for start, end, name in sorted(span for span in spans if span[2].startswith("gloo:")):

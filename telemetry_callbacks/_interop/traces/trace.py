@@ -45,6 +45,8 @@ class Work(NamedTuple):
 
 @dataclass
 class HostThread:
+    """One host thread's operators, annotations, driver calls and Python frames in a trace."""
+
     operators: Spans[str] = field(default_factory=Spans)
     annotations: Spans[str] = field(default_factory=Spans)
     runtime_calls: Spans[str] = field(default_factory=Spans)
@@ -53,7 +55,10 @@ class HostThread:
 
 @dataclass
 class TracedDevice:
-    """`work` is in order of start. For each piece: when its launch returned (or NaN), and where."""
+    """One device's work in a trace, in order of start.
+
+    For each piece it also holds when its launch returned (or NaN), and on which thread.
+    """
 
     name: str
     model: str | None = None
@@ -64,7 +69,10 @@ class TracedDevice:
 
 @dataclass
 class Trace:
-    """Times count from one of the file's events. `steps` are labelled with their numbers."""
+    """A trace's events, sorted into devices, host threads and steps.
+
+    Times count from one of the file's events. `steps` are labelled with their numbers.
+    """
 
     rank: int | None
     devices: list[TracedDevice]
