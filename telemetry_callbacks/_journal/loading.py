@@ -29,14 +29,14 @@ class Source:
         return fold(self, kept_until)
 
     def overview(self, kept_until: int | None) -> bytes:
-        """An encoded `Overview`."""
+        """Fold the records into an `Overview`, and give it encoded."""
         overview = Overview.empty(self.start.world_size, kept_until, 0, self.start.framework)
         fold(self, kept_until, overview)
         overview.finish(0)
         return dump_state(overview)
 
     def records_from(self, at: int) -> Iterator[JournalRecord]:
-        """From the first rows that start at `at` or later."""
+        """Yield the records from the first rows that start at `at` or later."""
         return dropwhile(lambda record: not (isinstance(record, Steps) and record.at >= at), self._near(at))
 
     def attach_peers(self, attempt: Attempt) -> None:
@@ -73,6 +73,8 @@ class JournalSource(Source):
 
 @dataclass
 class Run:
+    """One run: its name and its attempts' records, not yet folded."""
+
     name: str
     sources: Sequence[Source]
     folder: str | None = None
@@ -83,7 +85,7 @@ class Run:
 
 
 def fold(source: Source, kept_until: int | None = None, listener: Listener | None = None) -> Attempt:
-    """Read every record, whatever summaries there are."""
+    """Fold an attempt from every one of its records, whatever summaries there are."""
     return read_into(Attempt(source.start, kept_until, listener), source)
 
 
@@ -97,7 +99,10 @@ def read_into(attempt: Attempt, source: Source) -> Attempt:
 
 
 def kept_steps(sources: Sequence[Source], resumed_at: int | None = None) -> list[int | None]:
-    """For each, the lowest step that a later one resumed from. `resumed_at` is that of one after them all."""
+    """Give, for each attempt, the lowest step that a later one resumed from.
+
+    `resumed_at` is that of an attempt after them all.
+    """
     steps = []
     for source in reversed(sources):
         steps.append(None if source.start.resume_step_is_unknown else resumed_at)
@@ -120,7 +125,7 @@ def run_from_records(name: str, attempts: Sequence[Sequence[JournalRecord]], not
 
 
 def open_runs(run_dir: str, now: float, summaries: Summaries | None = None) -> list[Run]:
-    """A folder's runs, oldest first. Only the two ends of each journal are read so far."""
+    """Open a folder's runs, oldest first. Only the two ends of each journal are read so far."""
     summaries = summaries or Summaries(run_dir)
     groups, found = runs.split_runs(summaries.outlines()), []
     for number, group in enumerate(groups, 1):
@@ -145,7 +150,7 @@ def open_run(
     progress: Progress | None = None,
     summaries: Summaries | None = None,
 ) -> Run:
-    """The newest run in a folder, or its `number`th, counting from 1."""
+    """Open the newest run in a folder, or its `number`th, counting from 1."""
     found = open_runs(run_dir, now, summaries or Summaries(run_dir, progress))
     if not found:
         raise InputError(f"{run_dir} holds no journal: give a run's folder, such as telemetry/<run name>.")
@@ -162,7 +167,10 @@ def sources_of(
     is_over: bool = False,
     earlier: int = 0,
 ) -> list[JournalSource]:
-    """One run's attempts. `is_over` is about the last; `earlier` is the length of any before the first."""
+    """Make the sources of one run's attempts.
+
+    `is_over` is about the last; `earlier` is the length of any before the first.
+    """
     summaries, sources = summaries or Summaries(run_dir), []
     for outline in group:
         is_followed = outline is not group[-1]

@@ -21,7 +21,7 @@ _EXIT_BYTES, _MOST_RANKS_FOR_EXITS = 1 << 15, 1024
 
 
 def peer_outline(run_dir: str, own: Outline, rank: int) -> Outline | None:
-    """Another rank's journal of the same attempt: the nearest in time that began at the same step."""
+    """Find another rank's journal of the same attempt: the nearest in time that began at the same step."""
     near = range(own.file.number - _NEAR_NUMBERS, own.file.number + _NEAR_NUMBERS + 1)
     # Each rank numbers its own attempts, so numbers agree unless one missed some.
     for numbers in (lambda _: near, None):
@@ -38,7 +38,10 @@ def peer_outline(run_dir: str, own: Outline, rank: int) -> Outline | None:
 
 
 class PeerJournals:
-    """Called with one of rank zero's shares, it gives the other ranks'. It reads them side by side."""
+    """Reads the other ranks' journals side by side.
+
+    Called with one of rank zero's shares, it gives theirs.
+    """
 
     def __init__(
         self,

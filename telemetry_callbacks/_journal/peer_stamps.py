@@ -32,7 +32,10 @@ class PeerStamps:
         self._listings: dict[int, tuple[list[int], list[int]]] = {}
 
     def make(self, own: Outline, peers: Mapping[int, Outline]) -> PeerStamp:
-        """Call it before `peers` are read, so that one which grows meanwhile does not pass for read."""
+        """Stamp the state of the other ranks' journals.
+
+        Call it before `peers` are read, so that one which grows meanwhile does not pass for read.
+        """
         size = own.start.world_size
         watched = [
             rank
@@ -51,7 +54,9 @@ class PeerStamps:
         return reaches_the_end and peer.file.tail(1) == b"\n"
 
     def _mark(self, own: Outline, watched: Sequence[int]) -> int:
-        """It changes when a journal arrives, grows or is rewritten, but not with later attempts."""
+        """Give a number that changes when a journal arrives, grows or is rewritten, but not with later
+        attempts.
+        """
         mark = bisect_right(self._ranks, own.start.world_size - 1)
         for numbers, sums in map(self._listing, watched):
             # Each rank numbers its own attempts, so one that rank zero has missed puts the others ahead.

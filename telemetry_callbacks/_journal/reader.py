@@ -30,7 +30,9 @@ class _Versioned(msgspec.Struct):
 
 
 class JournalReader:
-    """Reads from `offset`, the start of a line, given the `names` of the lines before it."""
+    """Reads a journal's records from `offset`, the start of a line, given the `names` of the
+    lines before it.
+    """
 
     def __init__(
         self, file: JournalFile, progress: Progress | None = None, offset: int = 0, names: Names | None = None
@@ -56,7 +58,7 @@ class JournalReader:
                 self.skipped += 1
 
     def batches(self) -> Iterator[list[bytes]]:
-        """Whole lines, a chunk's worth at a time."""
+        """Yield whole lines, a chunk's worth at a time."""
         self.unfinished = b""
         for chunk in self._file.chunks(self.offset):
             if self._progress is not None:
@@ -106,7 +108,7 @@ class Outline:
 
 
 def outline(file: JournalFile) -> Outline | None:
-    """None for a file that does not open with a whole start record."""
+    """Read the two ends of a journal. Give None for a file that does not open with a whole start record."""
     lines = JournalReader(file).lines()
     first = next(lines, b"")
     _refuse_newer(file, first)

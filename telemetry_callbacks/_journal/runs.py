@@ -25,7 +25,10 @@ def outlines(
     known: dict[JournalFile, Outline] | None = None,
     pause: Callable[[], None] = lambda: None,
 ) -> list[Outline]:
-    """`known` is brought up to date, and spares the next call every journal that has not grown."""
+    """Outline one rank's journals, in order of attempt.
+
+    `known` is brought up to date, and spares the next call every journal that has not grown.
+    """
     known, found = {} if known is None else known, {}
     for file in storage.journal_files(run_dir, rank):
         if (each := known.get(file) or outline(file)) is not None:
@@ -38,7 +41,7 @@ def outlines(
 
 
 def newest_files(run_dir: str, rank: int = 0) -> list[JournalFile]:
-    """Those of the last few attempts, at a cost that hardly depends on how many came before."""
+    """List the journals of the last few attempts, at a cost that hardly depends on how many came before."""
     return storage.journal_files(run_dir, rank, lambda highest: range(highest - 2, highest + 1))
 
 
@@ -56,10 +59,11 @@ def ranks_in(run_dir: str) -> list[int]:
 
 
 def split_runs(attempts: list[Outline]) -> list[list[Outline]]:
-    """Oldest first. A start from step 0 is a new run after a completed attempt, or after another trial's.
+    """Group attempts into runs, oldest first.
 
-    So is a rival. An attempt goes on with its own trial, such as its task of an array, where there is one.
-    A stage that is no fit resumes nothing, so it is always a run by itself.
+    A start from step 0 is a new run after a completed attempt, or after another trial's. So is a rival. An
+    attempt goes on with its own trial, such as its task of an array, where there is one. A stage that is no
+    fit resumes nothing, so it is always a run by itself.
     """
     runs: list[list[Outline]] = []
     by_trial: dict[str | None, list[Outline]] = {}
@@ -87,7 +91,10 @@ def are_rivals(earlier: Outline, later: Outline) -> bool:
 
 
 def is_running(attempt: Outline, now: float) -> bool:
-    """Go by its process where that can be seen, since clocks jump. Elsewhere, go by its heartbeat."""
+    """Whether an attempt is still running.
+
+    Go by its process where that can be seen, since clocks jump. Elsewhere, go by its heartbeat.
+    """
     if attempt.ending is not None:
         return False
     is_alive = process_is_alive(attempt.start)
@@ -102,7 +109,10 @@ def is_over(attempt: Outline, now: float) -> bool:
 
 
 def process_is_alive(start: Start) -> bool | None:
-    """None where that cannot be seen from here: on another host, or in another container."""
+    """Whether the process that wrote `start` is alive.
+
+    It is None where that cannot be seen from here: on another host, or in another container.
+    """
     if not start.pid or (start.pod or start.host) != socket.gethostname():
         return None
     if start.process.rpartition(":")[0] != _process_space():
@@ -111,7 +121,7 @@ def process_is_alive(start: Start) -> bool | None:
 
 
 def process_identity(pid: int) -> str:
-    """Differs between two processes that had one pid. Empty if there is no such process."""
+    """Give a text that differs between two processes that had one pid, or "" if there is no such process."""
     if _process_space():
         # Ticks since boot, which, unlike psutil's time of creation, a change of the clock leaves alone.
         try:

@@ -51,7 +51,10 @@ def _move_tree(source: str, target: str) -> None:
 
 
 def _remove_empty(folder: str) -> None:
-    """Remove it and its parents while they are empty. That ends at `log_dir`, which holds the target."""
+    """Remove a folder and its parents while they are empty.
+
+    That ends at `log_dir`, which holds the target.
+    """
     if not storage.is_url(folder):
         with contextlib.suppress(OSError):
             os.removedirs(folder)

@@ -28,6 +28,8 @@ _BUCKET_MOUNTS = re.compile("gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse|
 
 
 class FolderEntry(NamedTuple):
+    """The size and modification time of a file, or the fact that it is a folder."""
+
     size: int
     is_folder: bool
     modified: int = 0  # in nanoseconds; 0 on an object store
@@ -49,7 +51,7 @@ def join(folder: str, *parts: str) -> str:
 
 
 def is_bucket(location: str) -> bool:
-    """Whether it lies on an object store, by URL or mounted, where a change sends a file whole."""
+    """Whether `location` lies on an object store, by URL or mounted, where a change sends a file whole."""
     return is_url(location) or f"{os.path.realpath(location)}/".startswith(_mounted_buckets())
 
 
@@ -79,7 +81,7 @@ def remote(url: str) -> Iterator[tuple[Any, str]]:
 
 
 def check_protocol(url: str) -> None:
-    """Without connecting to anything."""
+    """Raise an error unless fsspec can open this kind of URL. It connects to nothing."""
     import fsspec
 
     protocol = url.rpartition("::")[2].partition("://")[0]
@@ -119,7 +121,7 @@ def entries(folder: str) -> dict[str, FolderEntry]:
 
 
 def names(folder: str) -> list[str]:
-    """The same names, without a look at each local file."""
+    """List the names in a folder, without a look at each local file."""
     try:
         return list(entries(folder)) if is_url(folder) else os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -142,7 +144,7 @@ def open_file(location: str, mode: str, **options: str) -> IO[Any]:
 
 
 def read(location: str, start: int = 0, size: int | None = None) -> bytes:
-    """At most `size` bytes from `start` on, which must lie inside a file on an object store."""
+    """Read at most `size` bytes from `start` on. On an object store, `start` must lie inside the file."""
     if is_url(location):
         with remote(location) as (system, path):
             return bytes(
@@ -154,7 +156,10 @@ def read(location: str, start: int = 0, size: int | None = None) -> bytes:
 
 
 def write_whole(location: str, content: bytes) -> None:
-    """A reader sees the old content or the new. Folders are made as needed, and a bucket never."""
+    """Write a file so that a reader sees the old content or the new.
+
+    Folders are made as needed, and a bucket never.
+    """
     if is_url(location):
         with remote(location) as (system, path):
             try:
@@ -234,7 +239,10 @@ class JournalFile:
         return sum(self.sizes)
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
-        """No file stays open between chunks, so that thousands of ranks can be read side by side."""
+        """Yield the journal's bytes from `start` on.
+
+        No file stays open between chunks, so that thousands of ranks can be read side by side.
+        """
         for index, (part, size) in enumerate(zip(self.parts, self.sizes, strict=True), 1):
             if start >= size and (is_url(part) or index < len(self.parts)):
                 start -= size
@@ -260,7 +268,10 @@ def has_journal(run_dir: str) -> bool:
 def journal_files(
     run_dir: str, rank: int = 0, numbers: Callable[[int], range] | None = None
 ) -> list[JournalFile]:
-    """In order. `numbers` is given the highest attempt number, and says which attempts are wanted."""
+    """List one rank's journals, in order.
+
+    `numbers` is given the highest attempt number, and says which attempts are wanted.
+    """
     folder = rank_folder(run_dir, rank)
     known = entries(folder) if numbers is None or is_url(folder) else None
     listed = names(folder) if known is None else known

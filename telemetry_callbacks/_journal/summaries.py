@@ -51,7 +51,7 @@ class _Name(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredAttempt:
-    """An attempt in a run's folder."""
+    """An attempt in a run's folder, with what its summaries depend on: its place in the run."""
 
     outline: Outline
     earlier: int = 0  # microseconds in the run's attempts before it
@@ -69,7 +69,9 @@ class _Finished(NamedTuple):
 
 
 class Summaries:
-    """For one thread at a time. It remembers what it has read, so that reading again costs only the news.
+    """Folds a run's attempts through their stored summaries, and stores new ones.
+
+    It is for one thread at a time, and remembers what it has read, so that reading again costs only the news.
 
     `pause` is called between small pieces of work.
     """
@@ -84,7 +86,7 @@ class Summaries:
         self._newest: tuple[_Name, bytes] | None = None
 
     def outlines(self) -> list[Outline]:
-        """Look at the folder afresh."""
+        """List the folder afresh, and give rank zero's outlines."""
         self.list_again()
         found = runs.outlines(self.run_dir, 0, self._outlines, self.pause)
         tokens = {outline.file.token for outline in found}
@@ -92,11 +94,17 @@ class Summaries:
         return found
 
     def list_again(self) -> None:
-        """Another process may have stored summaries, and other ranks' journals may have arrived."""
+        """Forget what the folder was seen to hold.
+
+        Another process may have stored summaries, and other ranks' journals may have arrived.
+        """
         self._names, self._stamps = None, PeerStamps(self.run_dir, lambda: self.pause())
 
     def fold(self, stored: StoredAttempt, kept_until: int | None, *, with_overview: bool = False) -> Attempt:
-        """The whole attempt. Others may be given the same object, so it must not be changed."""
+        """Give the fold of a whole attempt.
+
+        Others may be given the same object, so it must not be changed.
+        """
         file, attempt = stored.outline.file, self._remembered(stored, kept_until)
         if attempt is None or (with_overview and not attempt.overview):
             is_long = file.size >= TAIL_BYTES or len(self._outlines) >= _MANY_ATTEMPTS
@@ -202,7 +210,7 @@ class Summaries:
         return reader
 
     def _candidates(self, stored: StoredAttempt, kept_until: int | None) -> list[_Name]:
-        """The furthest first."""
+        """List the summaries that could serve an attempt, the furthest first."""
         file = stored.outline.file
         names = self._listed(file.token) | ({self._newest[0]} if self._newest else set())
         usable = [

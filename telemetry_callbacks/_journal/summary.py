@@ -20,6 +20,8 @@ _QUICKLY_CHECKED_BYTES = 64 << 20
 
 
 class Summary(Struct):
+    """The fold of a journal up to `offset`, with the checksums that tie it to that journal."""
+
     attempt: Attempt
     overview: bytes  # stays encoded, since a report needs none of it
     names: Names = {}
@@ -35,7 +37,7 @@ class Summary(Struct):
 
 
 def load_summary(data: bytes) -> Summary | None:
-    """None if it is torn or damaged, or another release stored it."""
+    """Decode a summary, or give None if it is torn or damaged, or another release stored it."""
     if data[:4] != _check(body := data[4:]):
         return None
     try:
@@ -76,5 +78,8 @@ def _check(body: bytes) -> bytes:
 
 @functools.cache
 def _layout() -> int:
-    """A field that is new would otherwise load with its default, as if nothing had been counted in it."""
+    """Give a checksum of the release and of the stored types' fields.
+
+    A field that is new would otherwise load with its default, as if nothing had been counted in it.
+    """
     return zlib.crc32(__version__.encode(), layout_of(Summary) ^ layout_of(Overview))

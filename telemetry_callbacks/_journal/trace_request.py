@@ -16,7 +16,10 @@ _Number = Annotated[int, Meta(ge=0, lt=2**53)]
 
 
 class TraceRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """It holds only numbers, so whoever can write it can still name no code and no file."""
+    """A request to a running job for a trace.
+
+    It holds only numbers, so whoever can write it can still name no code and no file.
+    """
 
     id: Annotated[int, Meta(gt=0, lt=2**53)]
     attempt: _Number  # rank zero's token, so that a request which is left behind starts nothing later
@@ -34,7 +37,10 @@ def write_request(run_dir: str, request: TraceRequest) -> None:
 
 
 def read_request(run_dir: str) -> TraceRequest | None:
-    """None if there is none, or if it is not valid. An outage of the folder is the journal's to report."""
+    """Read a run's request for a trace, or give None if it has no valid one.
+
+    An outage of the folder is the journal's to report.
+    """
     try:
         found = storage.entry(request_file(run_dir))
         if found is None or found.is_folder or not 0 < found.size <= _MAX_BYTES:

@@ -15,7 +15,9 @@ _LARGER_SEGMENTS_FROM = 64  # four times as large, so that a long run's folder s
 
 
 class Writer:
-    """Appends to one file where it can. A bucket cannot, so there the journal is a series of segments.
+    """Writes one rank's journal of an attempt, by appending to one file where it can.
+
+    A bucket cannot append, so there the journal is a series of segments.
 
     The newest segment is written whole each time, until it is full. Where a file cannot be written twice,
     as on Mountpoint for S3 without `--allow-overwrite`, each write is a segment.
@@ -57,7 +59,10 @@ class Writer:
                     os.rmdir(folder := os.path.dirname(folder))
 
     def _append(self, pending: bytearray, head: bytes) -> None:
-        """It reopens the file each time: on network file systems only a close makes data visible."""
+        """Append `pending` to the journal's file.
+
+        It reopens the file each time: on network file systems only a close makes data visible.
+        """
         path = f"{self._stem}.jsonl"
         flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
         try:
