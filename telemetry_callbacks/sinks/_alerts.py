@@ -24,6 +24,8 @@ _DOWN = frozenset({alert_names.FAILURE, alert_names.CRASH_LOOP, alert_names.PREE
 
 
 class Alert(NamedTuple):
+    """One message for people about a problem, or about the run's result."""
+
     name: str
     step: int
     message: str  # on one line; empty for a result that comes alone
@@ -31,7 +33,10 @@ class Alert(NamedTuple):
 
 
 class AlertFilter:
-    """Serves one attempt. Whoever uses it must call `take` again at `due`, even with no new record."""
+    """Picks the alerts of one attempt that are worth a message, and merges and limits them.
+
+    Whoever uses it must call `take` again at `due`, even with no new record.
+    """
 
     def __init__(self, run: RunInfo) -> None:
         self._worth_holding = {
@@ -92,7 +97,10 @@ class AlertFilter:
         return Alert(_kind_of(name), record.step, message)
 
     def _add_result(self, summary: Record, alerts: list[Alert], *, merge: bool) -> None:
-        """A bad result shares the fate of the alert that it would repeat."""
+        """Add the run's result to the alerts, unless it would repeat one that was held back.
+
+        A bad result shares the fate of the alert that it would repeat.
+        """
         report = summary.values.get("report") or {}
         if self._tells_result is None and report.get("status") == "preempted":
             self._tells_result = self._limit.admit(alert_names.PREEMPTION, summary.time) is not None

@@ -79,14 +79,14 @@ class Sink(abc.ABC):
         """Note what only the training thread can see. It calls this once a window."""
 
     def open(self, run: RunInfo) -> None:  # noqa: B027
-        """Connect. Constructors only store settings, so that a sink can be pickled."""
+        """Connect to the destination. Constructors only store settings, so that a sink can be pickled."""
 
     @abc.abstractmethod
     def write(self, records: Sequence[Record]) -> None:
         """Send a batch, oldest first."""
 
     def close(self) -> None:  # noqa: B027
-        """Flush and let go."""
+        """Send what is still held, and release the connection."""
 
 
 class RetryableError(Exception):
@@ -108,7 +108,7 @@ class PartlyDropped(Exception):
 
     @property
     def kind(self) -> str:
-        """Messages that differ only in their numbers are one fault."""
+        """The message without its digits, since messages that differ only in their numbers are one fault."""
         return "".join(c for c in self.message if not c.isdigit())
 
 

@@ -1,4 +1,4 @@
-"""Google Cloud Logging."""
+"""The sink for Google Cloud Logging."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Google Cloud Monitoring, under the metric types that Google's goodput dashboards read."""
+"""The sink for Google Cloud Monitoring, under the metric types that Google's goodput dashboards read."""
 
 from __future__ import annotations
 
@@ -181,7 +181,10 @@ def _figures(totals: Totals, step: int) -> Iterator[tuple[str, dict[str, str], f
 
 
 def _by_source(seconds: Mapping[str, float]) -> dict[str, float]:
-    """Names that differ only in case share a series, and a request may hold each series once."""
+    """Add up the seconds of badput by Google's label for their source.
+
+    Names that differ only in case share a series, and a request may hold each series once.
+    """
     sums: dict[str, float] = {}
     for category, amount in seconds.items():
         if category != PRODUCTIVE:

@@ -1,4 +1,4 @@
-"""A plain line a window."""
+"""The sink that prints a plain line for each window."""
 
 from __future__ import annotations
 
@@ -78,7 +78,10 @@ def _goodput_of(record: Record) -> dict[str, float]:
 
 
 def _wrapped(head: str, parts: list[str]) -> list[str]:
-    """Every line starts with `head`, so that each makes sense alone in the output of `grep`."""
+    """Join `parts` into lines that fit the terminal.
+
+    Every line starts with `head`, so that each makes sense alone in the output of `grep`.
+    """
     lines = [f"{head} | {parts[0]}"]
     for part in parts[1:]:
         if _width(longer := f"{lines[-1]} | {part}") <= _COLUMNS:
@@ -93,7 +96,7 @@ def _width(text: str) -> int:
 
 
 def _shortened(name: str) -> str:
-    """Cut in the middle, since names tend to differ at their ends."""
+    """Shorten a long name in the middle, since names tend to differ at their ends."""
     if _width(name) <= _LONGEST_NAME:
         return name
     half = (_LONGEST_NAME - 3) // (2 if name.isascii() else 4)

@@ -24,7 +24,7 @@ _OPENING_SECONDS = 10.0
 
 
 class Dispatcher:
-    """Serves one attempt. In a forked child every call does nothing.
+    """Hands one attempt's records to each sink's queue. In a forked child every call does nothing.
 
     With `lossless`, `publish` waits for room instead of dropping. If the process exits before `close`,
     `on_exit` runs ahead of any exit hook by which a sink's SDK would shut itself down.
@@ -113,7 +113,7 @@ class Dispatcher:
         return [queue.name for queue in self._queues if queue.failed]
 
     def close(self, timeout: float | None) -> None:
-        """Give all sinks `timeout` seconds together. What is undelivered then counts as dropped."""
+        """Close all sinks, within `timeout` seconds together. What is undelivered then counts as dropped."""
         if os.getpid() != self._pid or self._closed:
             return
         self._closed = True

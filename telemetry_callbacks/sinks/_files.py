@@ -44,7 +44,9 @@ def preload_store(location: str | None) -> None:
 
 
 class GrowingFile:
-    """Replaces whatever is at `location` with `head` at the first `append`. A failed `append` adds nothing.
+    """A file that a sink appends to, on a disk or on an object store.
+
+    The first `append` replaces whatever is at `location` with `head`. A failed `append` adds nothing.
 
     On an object store, an outage raises `RetryableError`.
     """
@@ -98,7 +100,10 @@ class GrowingFile:
 
 @contextlib.contextmanager
 def retryable(location: str) -> Iterator[None]:
-    """Around calls to an object store: an outage is worth another try; a refusal or a wrong name is not."""
+    """Turn an object store's outage into `RetryableError`.
+
+    A refusal or a wrong name is not worth another try.
+    """
     try:
         yield
     except (PermissionError, FileNotFoundError):

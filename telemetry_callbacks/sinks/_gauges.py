@@ -22,7 +22,10 @@ _FROM_WINDOWS = {
 
 @dataclass(frozen=True)
 class Gauges:
-    """All are gauges, since a restart takes steps and productive seconds back, and a counter cannot fall."""
+    """A run's latest figures, and its seconds by category.
+
+    All are gauges, since a restart takes steps and productive seconds back, and a counter cannot fall.
+    """
 
     values: dict[str, float]  # by Prometheus's name, without its prefix
     seconds: dict[str, float]  # by category

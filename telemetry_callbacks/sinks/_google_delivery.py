@@ -13,12 +13,14 @@ from ._base import PartlyDropped, Record, RetryableError, SetupError, Sink
 
 
 class Request(NamedTuple):
+    """One call to a Google service, with the indexes of the records that it carries."""
+
     send: Callable[[], None]
     owners: Sequence[int]  # for each of its items, the record's index in the batch
 
 
 class Delivery:
-    """One batch on its way."""
+    """One batch of records on its way to Google: the requests still to send, and the records lost."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = list(records)
@@ -35,6 +37,8 @@ class Delivery:
 
 
 class GoogleSink(Sink):
+    """The base of the Google sinks, which sends a batch's requests and sorts their errors."""
+
     _modules_to_preload: ClassVar[tuple[str, ...]] = (
         "google.cloud.logging_v2",
         "google.auth.transport.requests",

@@ -1,4 +1,4 @@
-"""One attempt's way into Cloud Logging: stable insert ids, and requests within the service's limits."""
+"""Sends one attempt's entries to Cloud Logging, with stable insert ids and within the service's limits."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _REQUEST_BYTES = 2_000_000
 
 
 class LogConnection:
+    """One attempt's client for Cloud Logging, which packs its entries into requests."""
+
     def __init__(
         self, run: RunInfo, client: Any, project: str | None, resource: dict[str, Any] | None = None
     ) -> None:
@@ -33,7 +35,7 @@ class LogConnection:
         self.attempt_key = _digest(run.name, run.attempt_id or (run.run_id, run.attempt, run.start_time))
 
     def record_id(self, record: Record) -> str:
-        """The same whenever this record is sent, so that the service merges repeats."""
+        """Give an id that is the same whenever this record is sent, so that the service merges repeats."""
         content = dict(record.values) if record.kind == "event" else sorted(map(str, record.values))
         identity = _digest(record.kind, record.step, sorted(record.labels.items()), content)
         return f"{self.attempt_key}-{round(record.time * 1e6)}-{identity}"

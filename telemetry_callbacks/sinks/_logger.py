@@ -1,4 +1,4 @@
-"""One of a Lightning Trainer's own loggers: MLflow, Comet, CSV and the rest."""
+"""The sink for one of a Lightning Trainer's own loggers: MLflow, Comet, CSV and the rest."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from ._scalars import ScalarNamer, stage_prefix
 
 
 class LoggerSink(Sink):
-    """Those loggers are not thread-safe, so this sink alone is called on the training thread."""
+    """Writes records to one of a Lightning Trainer's loggers.
+
+    Those loggers are not thread-safe, so this sink alone is called on the training thread.
+    """
 
     _needs_training_thread = True
 

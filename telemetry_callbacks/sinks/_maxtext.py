@@ -1,4 +1,4 @@
-"""MaxText's metrics file, in the form that Ramble's analysis accepts."""
+"""The sink that writes MaxText's metrics file, in the form that Ramble's analysis accepts."""
 
 from __future__ import annotations
 
@@ -90,7 +90,10 @@ def _row(values: dict[str, float]) -> dict[str, float]:
 
 
 def _kept_lines(path: str, run: RunInfo) -> bytes:
-    """The run's whole rows up to the checkpoint. Ramble would average repeated steps with the lost ones."""
+    """Give the file's whole rows up to the checkpoint.
+
+    Ramble would average repeated steps with the lost ones.
+    """
     if not run.start_step:
         return b""
     try:
