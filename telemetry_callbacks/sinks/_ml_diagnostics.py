@@ -1,4 +1,4 @@
-"""Google Cloud's ML Diagnostics, which reads its metrics from Cloud Logging."""
+"""The sink for Google Cloud's ML Diagnostics, which reads its metrics from Cloud Logging."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""MLflow: metrics, the summary and the page go to the job's run, or else to one of our own."""
+"""The sink for MLflow. Metrics, the summary and the page go to the job's run, or else to one of our own."""
 
 from __future__ import annotations
 
@@ -74,7 +74,10 @@ class MLflowSink(Sink):
         self._forget()
 
     def _surround(self, logger: Any, logged: Callable[[str], bool] | None, may_start: bool) -> None:
-        """On the training thread, before `open`."""
+        """Find the job's MLflow run, and note whether the sink may start one.
+
+        It runs on the training thread, before `open`.
+        """
         self._found = self._found or run_of_job(logger)
         self._logged = logged if logger is not None else None
         self._may_start, self._looks_for_a_run = may_start, not may_start

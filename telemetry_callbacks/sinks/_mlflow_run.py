@@ -20,13 +20,15 @@ _DEFAULT_EXPERIMENT = "0"
 
 @dataclass(frozen=True)
 class MLflowRun:
+    """The id of an MLflow run, with the client or the server that reaches it."""
+
     id: str
     client: Any = None  # a logger's, or None for one that is to be made from `tracking_uri`
     tracking_uri: str | None = None
 
 
 class RefusedRequest(Exception):
-    """The server has refused one request, and would refuse it again."""
+    """Raised when the server has refused one request, and would refuse it again."""
 
 
 def is_mlflow_logger(logger: object) -> bool:

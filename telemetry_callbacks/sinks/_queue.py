@@ -1,4 +1,4 @@
-"""One sink's bounded queue, and the loop that empties it."""
+"""One sink's bounded queue, and the loop that empties it and retries failed writes."""
 
 from __future__ import annotations
 
@@ -42,13 +42,16 @@ def size_of(record: Record) -> int:
 
 
 def _own_copy(record: Record) -> Record:
-    """For a user's sink, which may change it while others read theirs."""
+    """Copy a record for a user's sink, which may change it while others read theirs."""
     values = copy.deepcopy(record.values) if record.kind == "summary" else dict(record.values)
     return Record(record.kind, record.step, record.time, values, dict(record.labels))
 
 
 class SinkQueue:
-    """A full queue sheds its oldest records, so that the newest figures and the summary survive."""
+    """Queues one sink's records, writes them on the sink's thread, and retries after an outage.
+
+    A full queue sheds its oldest records, so that the newest figures and the summary survive.
+    """
 
     def __init__(
         self, name: str, sink: Sink, guard: Guard, lossless: bool, on_exit_hook: Callable[[], None]
@@ -154,7 +157,10 @@ class SinkQueue:
                 del _overdue[id(self.sink)]
 
     def _wait_for_work(self) -> bool:
-        """Until there are records, or the sink's own time has come. False once it is time to close."""
+        """Wait until there are records, or the sink's own time has come.
+
+        Give False once it is time to close.
+        """
         due = self.sink._empty_write_due
         with self._changed:
             woken = self._changed.wait_for(
@@ -210,7 +216,10 @@ class SinkQueue:
         self._stop()
 
     def _call(self, doing: str, call: Callable[[], None]) -> int | None:
-        """Give the number of records that the sink says it lost, or None if the call failed."""
+        """Call a method of the sink, and retry it after each `RetryableError`, with a growing pause.
+
+        Give the number of records that the sink says it lost, or None if the call failed.
+        """
         give_up = time.monotonic() + (LOSSLESS_RETRY_SECONDS if self._lossless else RETRY_SECONDS)
         pause = FIRST_PAUSE
         with self._guard.outside(f"{doing} the {self.name} sink"):

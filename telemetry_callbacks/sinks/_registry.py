@@ -1,4 +1,4 @@
-"""From the `sinks` option to the sinks of one attempt."""
+"""Checks the `sinks` option, and makes the sinks of one attempt from it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ NAMES = tuple(_CLASSES)
 
 @dataclass
 class FrameworkLoggers:
-    """What a framework adapter knows. Both functions are called from other threads."""
+    """What a framework adapter knows of the trainer's own loggers.
+
+    Both functions are called from other threads.
+    """
 
     loggers: Sequence[Any] = ()  # the Lightning Trainer's
     axis: Callable[[], int] | None = None  # the step that those loggers use now
@@ -100,7 +103,9 @@ def make_sinks(
     guard: Guard,
     catch_up: Callable[[], Record | None] = lambda: None,
 ) -> list[Sink]:
-    """Runs on the training thread before the first step, and starts nothing.
+    """Make the sinks of one attempt.
+
+    It runs on the training thread before the first step, and starts nothing.
 
     It imports what the sinks need: on their own threads an import would hold the GIL in the midst of steps.
     """

@@ -1,4 +1,4 @@
-"""Records as flat numbers, for destinations that have one series per key."""
+"""Turns records into flat numbers, for destinations that have one series per key."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def timer_names(values: Mapping[str, float]) -> list[str]:
 
 
 class ScalarNamer:
-    """Keeps hosts apart with a number of series that does not grow with the cluster.
+    """Gives a record's numbers by key, and keeps hosts apart with a bounded number of series.
 
     Rank zero's host keeps its keys. The first few others go under `system/hosts/<host>/`. Each sample of
     rank zero's host also carries the extremes of every host's latest one, under `system/all_hosts/`.

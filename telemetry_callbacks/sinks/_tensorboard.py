@@ -1,4 +1,4 @@
-"""TensorBoard event files, without torch or TensorFlow."""
+"""The sink that writes TensorBoard event files, without torch or TensorFlow."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Weights & Biases: the user's run if there is one, else one of our own."""
+"""The sink for Weights & Biases, which logs to the user's run if there is one, else to one of our own."""
 
 from __future__ import annotations
 
@@ -237,7 +237,10 @@ class _HistoryRows:
         self.shared.log(row, axes, commit=self._commit if is_settled else None)
 
     def _catch_up(self) -> None:
-        """On the thread of a user who finishes the run while the fit is still open."""
+        """Write the summary so far.
+
+        It runs on the thread of a user who finishes the run while the fit is still open.
+        """
         if (summary := self._trainer.catch_up()) is not None:
             self._summarise(summary)
 
@@ -282,7 +285,10 @@ class _HistoryRows:
 
 
 def _charted(values: dict[str, float]) -> dict[str, float]:
-    """W&B stores keys under `system/` but draws no chart for them, so each gets a second name."""
+    """Add a charted name for each key under `system/`.
+
+    W&B stores keys under `system/` but draws no chart for them, so each gets a second name.
+    """
     return values | {
         _DROPPED if key == metrics.DROPPED else key.replace("system/", "hardware/", 1): value
         for key, value in values.items()

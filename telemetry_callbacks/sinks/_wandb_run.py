@@ -80,7 +80,10 @@ class SharedRun:
             self._patches.on_undo(lambda: atexit.unregister(self._flush))
 
     def log(self, values: Mapping[str, Any], axes: Mapping[str, Any], *, commit: bool | None) -> None:
-        """With `commit=None`, commit only where that is known to be safe, and lose nothing."""
+        """Log a row of ours, or hold it.
+
+        With `commit=None`, commit only where that is known to be safe, and lose nothing.
+        """
         with self._lock:
             if commit is not None:
                 self._send(values, axes, commit=commit)
@@ -94,7 +97,10 @@ class SharedRun:
                 self._run.summary.update({key: v for key, v in latest.items() if isinstance(v, float)})
 
     def let_go(self) -> None:
-        """The fit has ended. Rows that are still held keep the run watched until it finishes."""
+        """Stop watching the run, as the fit has ended.
+
+        Rows that are still held keep it watched until it finishes.
+        """
         self.before_finish = lambda: None
         if self._held:
             _unfinished[id(self._run)] = self

@@ -1,4 +1,4 @@
-"""Alerts and the run's result, posted to a chat service or to the user's own."""
+"""The sink that posts alerts and the run's result to a chat service, or to the user's own."""
 
 from __future__ import annotations
 

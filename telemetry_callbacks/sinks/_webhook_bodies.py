@@ -40,7 +40,10 @@ def format_for(url: str) -> Format:
 
 
 def body_for(service: Format, text: str, facts: Mapping[str, Any]) -> dict[str, Any]:
-    """`facts` go only to a service of the user's own, since some of the others refuse unknown fields."""
+    """Give the JSON body in which a service takes `text`.
+
+    `facts` go only to a service of the user's own, since some of the others refuse unknown fields.
+    """
     return {**_slack(text), **facts} if service == "json" else _BODIES[service](text)
 
 

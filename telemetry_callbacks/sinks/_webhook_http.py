@@ -1,4 +1,4 @@
-"""One POST to a secret address. No error leaves here, since the HTTP client's errors may quote it."""
+"""Makes one POST to a secret address. No error leaves here, since the HTTP client's errors may quote it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _LONGEST_PAUSE = 600.0
 
 
 class Answer(NamedTuple):
+    """How a webhook answered a POST, and whether to try again. The status is 0 if it did not answer."""
+
     status: int  # 0 where none came
     reason: str  # safe to show
     is_transient: bool
@@ -53,7 +55,7 @@ def post(url: str, body: bytes) -> Answer:
 
 
 def _seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+    """Give the pause that a `Retry-After` header asks for. The header holds seconds or a date."""
     from email.utils import mktime_tz, parsedate_tz
 
     if re.fullmatch(r"\d+(\.\d+)?", retry_after.strip()):
