@@ -22,6 +22,7 @@ def stops_and_resumes(at, step, steps=40, **arguments):
     ends(start(fit, 1, steps, at=at, **arguments), 143)
     assert saved() == [f"step-{step:09d}.keras"] and report()["status"] == "preempted"
     ends(start(fit, 1, steps, at=jobs.nothing, **arguments), 0)
+    assert "has changed" not in str(report()["notes"])  # every private name was found
     return outcome(), unbroken(fit, 1, steps, **arguments)
 
 

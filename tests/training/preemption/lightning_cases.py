@@ -41,6 +41,7 @@ def stops_and_resumes(at, step, steps=22, ranks=1, **arguments):
     ends(start(fit, ranks, steps, at=jobs.nothing, **arguments), *[0] * ranks)
     assert outcome() == unbroken(fit, ranks, steps, **arguments)
     assert report()["steps"] == steps
+    assert "has changed" not in str(report()["notes"])  # every private name was found
 
 
 def refuse_renames():

@@ -25,6 +25,7 @@ def stops_and_resumes(at, step, steps=12, **arguments):
     assert jobs.latest("checkpoint-*").name == f"checkpoint-{step}" and report()["status"] == "preempted"
     ends(start(fit, 1, steps, at=jobs.nothing, dropout=0.1, **arguments), 0)
     assert outcome() == (expected := unbroken(fit, 1, steps, dropout=0.1, **arguments)), (outcome(), expected)
+    assert "has changed" not in str(report()["notes"])  # every private name was found
     assert all(name.startswith("checkpoint-") for name in saved()), saved()
 
 
