@@ -1,1 +1,1 @@
-"""From a run's ledger to figures, findings and pages."""
+"""Turns a run's ledger into figures, findings and pages."""

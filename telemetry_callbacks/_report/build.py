@@ -166,7 +166,7 @@ def with_rolling_windows(report: Report) -> Report:
 
 
 def span_seconds(report: Report) -> tuple[float, float]:
-    """Unix times of the start and the end of what the journals cover."""
+    """Give the Unix times of the start and the end of what the journals cover."""
     first, end = _span(report._account)
     return first / 1e6, end / 1e6
 
@@ -211,7 +211,10 @@ def _elapsed_time(account: Account) -> int:
 
 
 def _compiler_ran(breakdown: Breakdown) -> bool:
-    """If none did, `compilation` holds only warm-up. JAX and TensorFlow trace a first step unseen."""
+    """Whether a compiler ran in an attempt.
+
+    If none did, `compilation` holds only warm-up. JAX and TensorFlow trace a first step unseen.
+    """
     traces = breakdown.attempt.measurements.settings.get("backend") in ("jax", "tensorflow")
     return traces or breakdown.ledger.stops(categories.COMPILATION, breakdown.open_row) > 0
 
@@ -259,7 +262,10 @@ def _attempt(breakdown: Breakdown, cause: FirstCause | None) -> AttemptFigures:
 
 
 def _disruptions(account: Account) -> list[DisruptionFigures]:
-    """The last one of a dead run also costs the steps that a restart will throw away."""
+    """Give what each disruption cost.
+
+    The last one of a dead run also costs the steps that a restart will throw away.
+    """
     found, unsaved = [], unsaved_work(account)
     for disruption in account.disruptions:
         parts = disruption.parts

@@ -16,7 +16,7 @@ MIN_FAILURES = 2
 
 
 def best_interval(save_seconds: float, seconds_between_failures: float) -> float:
-    """Daly's higher-order form of Young's square root, as training time between saves."""
+    """Give the training time between saves that loses least, by Daly's higher-order form of Young's root."""
     if save_seconds >= 2 * seconds_between_failures:
         return seconds_between_failures
     ratio = save_seconds / (2 * seconds_between_failures)
@@ -25,7 +25,10 @@ def best_interval(save_seconds: float, seconds_between_failures: float) -> float
 
 
 def checkpoints(account: Account) -> CheckpointFigures:
-    """Over the attempts that have journals. `advice` is None without a save and two failures to go by."""
+    """Make the section on checkpoints, over the attempts that have journals.
+
+    `advice` is None without a save and two failures to go by.
+    """
     breakdowns = account.breakdowns
     saves = sum(map(stop_history.saves, breakdowns))
     return CheckpointFigures(
@@ -76,7 +79,10 @@ def _save_seconds(account: Account) -> float:
 
 
 def _chance_failures(account: Account) -> set[int]:
-    """Without a fault that strikes at one step, and preemptions that were met with a save."""
+    """Give the indexes of the attempts that failed by chance.
+
+    That leaves out a fault that strikes at one step, and preemptions that were met with a save.
+    """
     certain = {index for loop in crash_loops(account) if loop.at_one_step for index in loop.failures}
     return {
         index

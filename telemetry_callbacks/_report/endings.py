@@ -1,4 +1,4 @@
-"""Who ended each attempt first, with all the evidence that the run holds."""
+"""Finds which rank ended each attempt first, with all the evidence that the run holds."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ def cause_of(account: Account, index: int) -> FirstCause | None:
 
 
 def _kernel_has_killed(account: Account, index: int) -> bool:
-    """By the count of the control group, where the next attempt ran in the same one."""
+    """Whether the kernel killed an attempt for lack of memory.
+
+    It goes by the count of the control group, where the next attempt ran in the same one.
+    """
     starts = [breakdown.attempt.start for breakdown in account.breakdowns[index : index + 2]]
     counts = [start.oom_kills for start in starts if start.host == starts[0].host and start.oom_kills]
     return len(counts) == 2 and counts[0][0] == counts[1][0] and counts[0][1] < counts[1][1]
 
 
 def _last_hang(breakdown: Breakdown) -> Exit | None:
-    """One at the attempt's last step. Its rank is the verdict's, or -1 for none."""
+    """Give a hang at the attempt's last step as an `Exit`. Its rank is the verdict's, or -1 for none."""
     start, measurements = breakdown.attempt.start, breakdown.attempt.measurements
     hangs = [
         event

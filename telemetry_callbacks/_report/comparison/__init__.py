@@ -1,1 +1,1 @@
-"""What changed from one run to another."""
+"""Compares a run with its baselines."""

@@ -1,4 +1,4 @@
-"""What changed from some baselines to one run, for the same amount of training."""
+"""Works out what changed from some baselines to one run, for the same amount of training."""
 
 from __future__ import annotations
 
@@ -68,7 +68,10 @@ def compare(before: Sequence[Report], after: Report, gate: Gate | None = None) -
 
 
 def _scales(runs: Sequence[ComparedRun]) -> tuple[str, list[float]]:
-    """The unit of work, and the first run's work over each run's. Steps, unless they differ in size."""
+    """Choose the unit of work, and give the first run's work over each run's.
+
+    The unit is steps, unless they differ in size.
+    """
     for unit in ("token", "sample"):
         sizes = [size for run in runs if (size := run.per_step(f"{unit}s"))]
         if len(sizes) == len(runs):

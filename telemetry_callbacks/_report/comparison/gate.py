@@ -1,4 +1,4 @@
-"""`--fail-if-slower`: whether a run may pass in CI."""
+"""Decides whether a run passes `--fail-if-slower` in CI."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ALIKE_IN_TOKENS = 0.9  # the same steps hold more or fewer with another seed
 
 
 class Gate(NamedTuple):
-    """What the user asks of B."""
+    """What the user asks of run B: how much slower it may be, and whether it may do less work."""
 
     limit_percent: float
     allows_shorter: bool = False
@@ -25,7 +25,10 @@ class Gate(NamedTuple):
 def judge_run(
     gate: Gate, baselines: Sequence[ComparedRun], run: ComparedRun, timing: tuple[float, Noise] | None
 ) -> GateResult:
-    """`timing` is the change, as a share of the baselines' time, with its noise. None if B has no step."""
+    """Decide whether run B passes the gate.
+
+    `timing` is the change, as a share of the baselines' time, with its noise. None if B has no step.
+    """
     limit, faults = gate.limit_percent, list(_faults(gate, baselines, run))
     if run.figures.status == "running" and not faults:
         return GateResult("inconclusive", limit, ["B is still running. Compare it again when it has ended."])
@@ -44,7 +47,7 @@ def judge_run(
 
 
 def _faults(gate: Gate, baselines: Sequence[ComparedRun], run: ComparedRun) -> Iterator[str]:
-    """What fails a run however fast it was."""
+    """Yield the reasons that fail a run however fast it was."""
     figures = run.figures
     if figures.status not in ("completed", "running"):
         cause = figures.attempts[-1].cause
@@ -60,7 +63,10 @@ def _faults(gate: Gate, baselines: Sequence[ComparedRun], run: ComparedRun) -> I
 
 
 def _less_work(baselines: Sequence[ComparedRun], run: ComparedRun) -> Iterator[str]:
-    """Against the baseline that did least, in the finest unit that all of them count."""
+    """Yield a reason if run B did less work than the baseline that did least.
+
+    Work is measured in the finest unit that all of them count.
+    """
     measures = []
     for unit in ("token", "sample", "step"):
         sizes = [1 if unit == "step" else each.per_step(f"{unit}s") for each in (*baselines, run)]

@@ -20,7 +20,10 @@ _MARGIN = 1.25  # so that a change which is all one disturbance lies inside the 
 
 
 class Noise(NamedTuple):
-    """Each part is a share of the baselines' training time."""
+    """How far two runs may differ by chance, by source.
+
+    Each part is a share of the baselines' training time.
+    """
 
     in_runs: float  # from uneven steps and stops, which longer runs average out
     cpu_wait: float  # from other programs on the host
@@ -50,7 +53,7 @@ class Noise(NamedTuple):
 
 
 def step_noise(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
-    """As a share of the baselines' steps."""
+    """Give the noise in the time of the steps, as a share of the baselines' steps."""
     # If nothing changed, all runs have one spread. The smaller, since a fault often widens the other.
     spread = min(statistics.fmean(each.spread() for each in baselines), run.spread())
     error = spread * math.sqrt(1 / sum(each.steps for each in baselines) + 1 / run.steps)
@@ -65,7 +68,10 @@ def cpu_wait(totals: Sequence[float], runs: Sequence[ComparedRun]) -> float:
 
 
 def drift(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
-    """A pace that drifts within runs differs between them too. More baselines measure that in its place."""
+    """Give the noise that a drifting pace adds, as a share of the steps' time.
+
+    A pace that drifts within runs differs between them too. More baselines measure that in its place.
+    """
     least = min(statistics.fmean(each.drift() for each in baselines), run.drift())
     return _DRIFTS * least / len(baselines)
 

@@ -18,7 +18,10 @@ _CHANCE_MARGIN = 2  # a variance from a few windows is often twice its true valu
 
 
 class ComparedRun:
-    """Times are seconds. `training` has the costs that recur, and `apart` those of starts and restarts."""
+    """One run's time, amount of work and steadiness, as a comparison needs them.
+
+    Times are seconds. `training` has the costs that recur, and `apart` those of starts and restarts.
+    """
 
     def __init__(self, report: Report) -> None:
         self.figures, self._breakdowns = report._figures, report._account.breakdowns
@@ -43,7 +46,7 @@ class ComparedRun:
 
     @property
     def kept_steps(self) -> int:
-        """From where the run began, which need not be step 0, to where it stands."""
+        """The steps from where the run began, which need not be step 0, to where it stands."""
         starts = (attempt.start_step for attempt in self.figures.attempts if attempt.start_step is not None)
         return self.figures.steps - min(starts, default=0)
 

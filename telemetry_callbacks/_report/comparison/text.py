@@ -1,4 +1,4 @@
-"""A comparison as lines for a terminal or a CI log."""
+"""Writes a comparison as lines for a terminal or a CI log."""
 
 from __future__ import annotations
 

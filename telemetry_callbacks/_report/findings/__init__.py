@@ -1,4 +1,4 @@
-"""What to fix first, and what that is worth. Each family of findings has a file."""
+"""Finds what to fix first in a run, and what that is worth. Each family of findings has a file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ _RULES = (
 
 
 def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> list[Finding]:
-    """A divergence, then the largest first, then those of unknown worth. No second is promised twice."""
+    """List a run's findings: a divergence, then the largest first, then those of unknown worth.
+
+    No second is promised twice.
+    """
     case = FindingInputs(account, report, slow_ranks)
     # These claim their seconds in turn, and the rules then share what is left.
     diverged = list(divergence_findings(case))
@@ -70,7 +73,10 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
 
 
 def _lies_after(finding: Finding, step: int) -> bool:
-    """Steps that a restart threw away may have the same numbers as those that diverged."""
+    """Whether a finding is about kept steps from `step` on.
+
+    Steps that a restart threw away may have the same numbers as those that diverged.
+    """
     about_kept_steps = finding.seconds is not None and finding.category != LOST_PROGRESS
     return about_kept_steps and finding.start_step is not None and finding.start_step >= step
 

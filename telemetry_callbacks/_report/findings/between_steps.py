@@ -1,4 +1,4 @@
-"""Time that lies outside steps, input and every known phase."""
+"""The finding on time that lies outside steps, input and every known phase."""
 
 from __future__ import annotations
 
