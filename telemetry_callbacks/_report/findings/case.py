@@ -1,4 +1,4 @@
-"""What the rules for findings go by."""
+"""The inputs that every rule for findings reads."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class FindingInputs:
 
     @property
     def sharding_warning(self) -> str:
-        """To follow any advice to use more loader workers."""
+        """A warning to put after any advice to use more loader workers, or "" if none is needed."""
         if not self.settings.get("iterable_dataset"):
             return ""
         return (
@@ -51,6 +51,9 @@ class FindingInputs:
         return f": {duration(seconds / steps)} a step, beside {duration(self.spent.stepping / steps)} of work"
 
     def setting(self, name: str) -> float | None:
-        """A journal may come from anywhere, so a setting is not trusted to be a number."""
+        """Give a setting if it is a sound number, or else None.
+
+        A journal may come from anywhere, so a setting is not trusted to be a number.
+        """
         value = self.settings.get(name)
         return value if isinstance(value, int | float) and 0 <= value < 1e15 else None

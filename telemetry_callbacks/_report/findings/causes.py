@@ -24,7 +24,7 @@ Who = tuple[str, str, str, int]  # kind, name, file and line
 
 
 def seconds_by_culprit(case: FindingInputs, *categories: str, rank: int | None = None) -> dict[Who, float]:
-    """Means over the ranks, as the categories are; or else one rank's own."""
+    """Give each cause's seconds in these categories: the mean over the ranks, or else one rank's own."""
     found: defaultdict[Who, float] = defaultdict(float)
     for breakdown in case.account.breakdowns:
         ranks = heard_ranks(breakdown.attempt.start.world_size, breakdown.attempt.reduced_live)
@@ -39,7 +39,10 @@ def heard_ranks(world_size: int, had_store: bool) -> int:
 
 
 def as_causes(found: Mapping[Who, float], of_seconds: float) -> list[Cause]:
-    """Largest first, but a library's lines after the user's own, which the user can change."""
+    """Turn seconds by place into a finding's causes, largest first.
+
+    A library's lines come after the user's own, which the user can change.
+    """
     largest = sorted(found.items(), key=lambda item: -item[1])[:_MAX_CAUSES]
     largest.sort(key=lambda item: item[0][0] == "library")
     return [
@@ -50,7 +53,10 @@ def as_causes(found: Mapping[Who, float], of_seconds: float) -> list[Cause]:
 
 
 def callback_findings(case: FindingInputs) -> Iterator[Finding]:
-    """Between steps, callbacks are `other`. Inside them, they would pass for the model's work."""
+    """Report callbacks that slow the steps from inside.
+
+    Between steps, callbacks are `other`. Inside them, they would pass for the model's work.
+    """
     hooks = Counter({w: t for w, t in seconds_by_culprit(case, c.PRODUCTIVE).items() if w[0] in _HOOKS})
     # A long call is no stall where steps are long too.
     long = {who: time for who, time in seconds_by_culprit(case, c.STALL).items() if who[0] in _HOOKS}
@@ -86,7 +92,7 @@ def with_causes(case: FindingInputs, finding: Finding) -> Finding:
 
 
 def _on_slow_rank(case: FindingInputs, seconds: float) -> list[Cause]:
-    """What the slowest rank spends above the others' mean."""
+    """Give the causes on which the slowest rank spends more than the others' mean."""
     if not case.report.stragglers:
         return []
     worst, attempt = case.report.stragglers[0], case.account.breakdowns[-1].attempt
@@ -101,7 +107,10 @@ def _on_slow_rank(case: FindingInputs, seconds: float) -> list[Cause]:
 
 
 def _what_grew(case: FindingInputs, finding: Finding) -> list[Cause]:
-    """No line is timed while a job is healthy. So a line is named only if its size leaves no other."""
+    """Infer the causes of a slowdown from what was sampled during it.
+
+    No line is timed while a job is healthy. So a line is named only if its size leaves no other.
+    """
     first, last, seconds = finding.start_step or 0, finding.end_step or 0, finding.seconds or 0
     by_rank: defaultdict[int, list[Profile]] = defaultdict(list)
     for breakdown in case.account.breakdowns:

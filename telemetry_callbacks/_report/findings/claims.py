@@ -14,6 +14,8 @@ from ..._ledger.account import Account
 
 
 class Claims:
+    """Keeps count of the time that findings have claimed, by attempt and category."""
+
     def __init__(self, account: Account) -> None:
         self._account = account
         self._taken: Counter[tuple[int, str]] = Counter()  # by attempt and category

@@ -1,4 +1,4 @@
-"""A loss that became NaN or infinite and stayed so."""
+"""The finding on a loss that became NaN or infinite and stayed so."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ def divergence_findings(case: FindingInputs) -> Iterator[Finding]:
 
 
 def _origin(breakdowns: list[Breakdown]) -> tuple[int, Event] | None:
-    """Follows the loss back through restarts that loaded weights saved after it had diverged."""
+    """Find the attempt and the event at which the loss diverged.
+
+    It follows the loss back through restarts that loaded weights saved after that.
+    """
     origin: tuple[int, Event] | None = None
     for index, breakdown in enumerate(breakdowns):
         start, event = breakdown.attempt.start_step, _lasting_event(breakdown)
@@ -70,7 +73,10 @@ def _lasting_event(breakdown: Breakdown) -> Event | None:
 
 
 def _time_since(breakdown: Breakdown, event: Event) -> dict[str, float]:
-    """By category. The ledger keeps totals, so most are shared out by steps."""
+    """Give an attempt's time since `event`, by category.
+
+    The ledger keeps totals, so most are shared out by steps.
+    """
     totals, ledger = breakdown.totals, breakdown.ledger
     share = min(1.0, max(0, (breakdown.end_step or 0) - event.step + 1) / max(1, ledger.steps))
     times = {name: time * share for name, time in totals.items() if name not in _NOT_BY_STEPS}

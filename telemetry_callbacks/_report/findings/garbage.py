@@ -1,4 +1,4 @@
-"""Pauses of Python's garbage collector."""
+"""The finding on pauses of Python's garbage collector."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _TOGETHER = (
 
 
 def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
-    """It claims its seconds, so it must come before the findings on the categories that they lie in."""
+    """Report the collector's pauses, if they matter.
+
+    It claims its seconds, so it must come before the findings on the categories that they lie in.
+    """
     pauses = [_pauses(breakdown) for breakdown in case.account.breakdowns]
     if not case.matters(sum(times.total() for times in pauses) / 1e6):
         return
@@ -59,7 +62,7 @@ def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
 
 
 def _pauses(breakdown: Breakdown) -> Counter[str]:
-    """Microseconds by the category that they were booked under."""
+    """Give the collector's pauses in microseconds, by the category that they were booked under."""
     attempt, times = breakdown.attempt, Counter[str]()
     totals, ranks = attempt.measurements.causes, heard_ranks(attempt.start.world_size, attempt.reduced_live)
     for _, suspect in totals.by_rank():

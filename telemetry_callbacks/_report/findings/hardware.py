@@ -1,4 +1,4 @@
-"""Throttled devices and low MFU. They promise no seconds."""
+"""The findings on throttled devices and low MFU. They promise no seconds."""
 
 from __future__ import annotations
 

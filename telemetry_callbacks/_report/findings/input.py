@@ -1,4 +1,4 @@
-"""Training that waits for its batches."""
+"""The finding on training that waits for its batches."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def input_findings(case: FindingInputs) -> Iterator[Finding]:
 
 
 def _longest_first_batch(case: FindingInputs) -> float:
-    """The figure of the report's input section, where it has one."""
+    """Give the longest wait for a first batch, from the report's input section where it has that figure."""
     measured = case.report.input.get("train", {}).get("first_batch_max_seconds")
     return measured or max(case.spent.once[FIRST_BATCH])
 

@@ -1,4 +1,4 @@
-"""A step that waits for Python, or for the launches of many small operators."""
+"""The finding on a step that waits for Python, or for the launches of many small operators."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _CHANGES_OF_PACE = (SLOWDOWN, PERIODIC_STEPS, STEP_TIME_CREEP)
 def with_inside_step_findings(
     case: FindingInputs, others: list[Finding], claiming: list[Finding]
 ) -> list[Finding]:
-    """Adds `host_bound` and `slow_setting` to the other findings, which keep the seconds they promise."""
+    """Add `host_bound` and `slow_setting` to the other findings, which keep the seconds they promise."""
     found = surveyed_seconds(case.account)
     settings = list(slow_setting_findings(case, found))
     if not found.method or not case.spent.steps:
@@ -93,7 +93,10 @@ def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[Place, 
 
 
 def _many_launches(case: FindingInputs, found: SurveyedSeconds, others: Sequence[Finding]) -> Finding | None:
-    """No line answers for it, so none is named."""
+    """Report a step that waits for the launches of many small operators.
+
+    No line answers for it, so none is named.
+    """
     promised = (*_CHANGES_OF_PACE, "callbacks", "garbage_collection", "slow_setting", "straggler_wait")
     launching = found.host - sum(f.seconds or 0 for f in others if f.category in promised)
     seconds = launching - LAUNCH_SECONDS[found.method] * batches_in(case.account)

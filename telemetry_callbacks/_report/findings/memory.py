@@ -1,4 +1,4 @@
-"""Memory that ran out, or keeps growing. These findings promise no seconds."""
+"""The findings on memory that ran out, or keeps growing. They promise no seconds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Steps that slowed down, that get slower and slower, or among which heavy ones recur."""
+"""The findings on steps that slowed down, that get slower and slower, or among which heavy ones recur."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ class Spell(NamedTuple):
 
 
 def spells(account: Account) -> list[Spell]:
-    """In order. Where steps get steadily slower, a slowdown that never ends is only a part of that."""
+    """List a run's spells of slow steps, in order.
+
+    Where steps get steadily slower, a slowdown that never ends is only a part of that.
+    """
     found: list[Spell] = []
     for breakdown in account.breakdowns:
         own: list[Spell] = []
@@ -58,7 +61,10 @@ def spells(account: Account) -> list[Spell]:
 
 
 def pace_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
-    """They promise only what the findings on a category, and on garbage collection, have left."""
+    """Report recurring heavy steps, slowdowns and a steady rise in step time.
+
+    They promise only what the findings on a category, and on garbage collection, have left.
+    """
     promised = _Promised(case, others)
     found = [*_periodic(case, promised), *_slowdowns(case, promised), *_creep(case, promised)]
     # Each is an estimate, and together they must fit in the time that there was.
@@ -113,7 +119,7 @@ def _extra_pauses(spell: Spell) -> float:
 
 
 def kept_share(breakdown: Breakdown, start: int, end: int) -> float:
-    """The share of those steps that no restart threw away, whose time is `lost_progress` already."""
+    """Give the share of those steps that no restart threw away. The rest is `lost_progress` already."""
     limit = breakdown.rules.kept_until
     return 1.0 if limit is None else min(1.0, max(0.0, (limit - start) / max(1, end - start)))
 

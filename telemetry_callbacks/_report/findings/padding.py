@@ -1,4 +1,4 @@
-"""Batches that are largely padding."""
+"""The finding on batches that are largely padding."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _MUCH_PADDING = 0.2
 
 
 def padding_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
-    """Its share is of the productive time that the other findings leave."""
+    """Report batches that are largely padding.
+
+    Its share is of the productive time that the other findings leave.
+    """
     fraction = case.report.throughput.padding_fraction
     if fraction is None or not fraction > _MUCH_PADDING:
         return

@@ -1,4 +1,4 @@
-"""What restarts cost: crash loops, downtime, and work thrown away."""
+"""The findings on what restarts cost: crash loops, downtime, and work thrown away."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LAUNCHERS = {
 
 
 def crash_loop_findings(case: FindingInputs) -> Iterator[Finding]:
-    """One finding, with the seconds of every loop and the story of the latest."""
+    """Report crash loops in one finding, with the seconds of every loop and the story of the latest."""
     if not case.crash_loops:
         return
     breakdowns, seconds = case.account.breakdowns, 0.0
