@@ -12,7 +12,10 @@ _MOST_SECONDS_UNSAVED = 3600
 
 
 class SavingPlan:
-    """There must have been a save. `steps` is the interval to use; it equals `present` if that is fine."""
+    """Chooses how often to save, and puts that into advice.
+
+    There must have been a save. `steps` is the interval to use; it equals `present` if that is fine.
+    """
 
     def __init__(self, case: FindingInputs) -> None:
         self._case, figures = case, case.report.checkpoints

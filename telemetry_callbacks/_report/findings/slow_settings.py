@@ -1,4 +1,7 @@
-"""Settings that cost speed. Each is named only where it applies, with what a change does to results."""
+"""The findings on settings that cost speed.
+
+Each is named only where it applies, with what a change does to results.
+"""
 
 from __future__ import annotations
 
@@ -77,7 +80,10 @@ def _optimizer_loop(case: FindingInputs, found: SurveyedSeconds) -> Finding | No
 
 
 def _unpinned(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    """A trainer's copies count as input, whose finding promises their seconds. A loop's are in the step."""
+    """Report batches that are copied from unpinned memory.
+
+    A trainer's copies count as input, whose finding promises their seconds. A loop's are in the step.
+    """
     if found.method != "cuda" or case.settings.get("pin_memory") is not False:
         return None
     in_step = found.settings[names.HOST_COPIES]

@@ -1,4 +1,4 @@
-"""Steps that stall."""
+"""The finding on steps that stall. The ledger decides which steps those are, in `_ledger/rules.py`."""
 
 from __future__ import annotations
 

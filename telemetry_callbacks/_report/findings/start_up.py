@@ -1,4 +1,4 @@
-"""Slow starts, restores and compilation."""
+"""The findings on slow starts, restores and compilation."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A productive part of the step, such as a rollout or a reward, that has slowed down or dominates."""
+"""The findings on a productive part of the step, such as a rollout, that has slowed down or dominates."""
 
 from __future__ import annotations
 
@@ -83,7 +83,10 @@ class _Slowed(NamedTuple):
 
 
 def step_part_findings(case: FindingInputs) -> Iterator[Finding]:
-    """A part's seconds go first to a slow rank's finding, then to its slowdown, and the rest to its size."""
+    """Report productive parts that have slowed down, or that dominate the step.
+
+    A part's seconds go first to a slow rank's finding, then to its slowdown, and the rest to its size.
+    """
     if case.report.step_parts is None:
         return
     on_slow_ranks = max(0.0, slow_ranks_excess(case).won - case.spent.recurring[c.STRAGGLER_WAIT])

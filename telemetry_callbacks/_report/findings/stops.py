@@ -1,4 +1,4 @@
-"""Saves, validation and the user's own phases, for which training stops."""
+"""The findings on saves, validation and the user's own phases, for which training stops."""
 
 from __future__ import annotations
 

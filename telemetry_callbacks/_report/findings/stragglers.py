@@ -1,4 +1,4 @@
-"""Ranks that hold the others up."""
+"""The findings on ranks that hold the others up."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class Excess(NamedTuple):
 
 
 def waits_between_steps(case: FindingInputs) -> tuple[float, list[int]]:
-    """The wait for what some ranks do between steps, which goes with the finding on that; and those ranks."""
+    """Give the wait for what some ranks do between steps, and those ranks.
+
+    That wait goes with the finding on time between steps.
+    """
     slow = [each for each in case.slow_ranks if each.cause == c.OTHER]
     chores = sum(breakdown.attempt.measurements.lags.chores for breakdown in case.account.breakdowns) / 1e6
     waits = sum(each.lost - each.lag / _ranks(case) for each in slow) + chores * (1 - 1 / _ranks(case))
@@ -48,7 +51,10 @@ def waits_between_steps(case: FindingInputs) -> tuple[float, list[int]]:
 
 
 def slow_ranks_excess(case: FindingInputs) -> Excess:
-    """A slow rank's own excess lies in `data_loading`, `stall` or `productive`, and goes with its finding."""
+    """Give the seconds that the finding on slow ranks promises.
+
+    A slow rank's own excess lies in `data_loading`, `stall` or `productive`, and goes with its finding.
+    """
     slow, ranks = _slow_in_steps(case), _ranks(case)
     lost, own = sum(each.lost for each in slow), sum(each.lag for each in slow) / ranks
     if slow and slow[0].in_group and slow[0].cause == "compute":
@@ -85,7 +91,7 @@ def _slow_in_steps(case: FindingInputs) -> list[SlowRank]:
 
 
 def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
-    """The title, the evidence and the advice."""
+    """Give the title, the evidence and the advice of the finding on slow ranks."""
     worst, *others = slow
     what = "fetching input" if worst.cause == "data" else "in its steps"
     if worst.in_group:

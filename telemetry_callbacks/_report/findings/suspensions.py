@@ -1,4 +1,4 @@
-"""A process that was stopped from outside. Its time lies in whichever category was open."""
+"""The finding on a process that was stopped from outside. Its time lies in whichever category was open."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def suspended_seconds(case: FindingInputs, rank: int) -> float:
 
 
 def suspension_findings(case: FindingInputs) -> Iterator[Finding]:
-    """It claims its time, so that no other finding blames the job for it."""
+    """Report the time in which the process was suspended.
+
+    It claims its time, so that no other finding blames the job for it.
+    """
     taken: Counter[str] = Counter()
     steps = []
     for index, breakdown in enumerate(case.account.breakdowns):
@@ -47,7 +50,10 @@ def _events(breakdown: Breakdown, rank: int) -> list[Event]:
 
 
 def _place(breakdown: Breakdown, event: Event) -> tuple[str, float] | None:
-    """The category that has one stretch about as long, and that time. None if other ranks ran on."""
+    """Find the category that holds a suspension, by a stretch about as long, and give it with that time.
+
+    Give None if other ranks ran on.
+    """
     time, rules, ledger = event.seconds * 1e6, breakdown.rules, breakdown.ledger
     candidates: list[tuple[str, float]] = [
         (c.STALL, rules.split(step, row.stride, row.batches, row.compute)[1])

@@ -14,7 +14,10 @@ EXPOSED_SHARE = 0.05
 
 
 def traced_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
-    """The run's share of what its traces show. What a traced slowdown promises is not promised again."""
+    """Report the communication and copies that traces show, scaled to the run.
+
+    What a traced slowdown promises is not promised again.
+    """
     traced = traced_seconds(case.account)
     if traced is None:
         return

@@ -1,4 +1,4 @@
-"""Work that no checkpoint holds, in a run that ended badly and that nothing has resumed."""
+"""The findings on work that no checkpoint holds, in a run that ended badly and was not resumed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _LEAST_SECONDS = 0.5
 
 
 def unsaved_findings(case: FindingInputs, divergences: Sequence[Finding]) -> Iterator[Finding]:
-    """It claims its seconds, which are productive until a restart throws them away."""
+    """Report the work that a restart would have to do again.
+
+    It claims its seconds, which are productive until a restart throws them away.
+    """
     breakdowns = case.account.breakdowns
     is_looping = case.crash_loops and case.crash_loops[-1].attempts.stop == len(breakdowns)
     if breakdowns[-1].status not in DISRUPTED or is_looping or case.report.stage != FIT:
@@ -56,7 +59,10 @@ def _since_last_save(case: FindingInputs, divergences: Sequence[Finding]) -> Ite
 
 
 def _no_checkpoint(case: FindingInputs) -> Iterator[Finding]:
-    """It promises no seconds: the work is lost only if the job did not save in a way that we cannot see."""
+    """Report a run that ended badly with no save.
+
+    It promises no seconds: the work is lost only if the job did not save in a way that we cannot see.
+    """
     last, figures = case.account.breakdowns[-1], case.report.checkpoints
     seconds = last.totals[c.PRODUCTIVE] / 1e6
     if not last.ledger.steps or seconds < _LEAST_SECONDS or figures.saves or saves_are_unseen(case.account):

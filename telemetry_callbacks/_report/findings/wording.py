@@ -41,7 +41,10 @@ def _rarer_in_transformers(setting: Setting, factor: int, steps: int) -> str:
 
 @dataclass(frozen=True)
 class Wording:
-    """The defaults are a plain loop's. In a template, `batches` is `steps` times the accumulation."""
+    """The words in which advice names things in one framework.
+
+    The defaults are a plain loop's. In a template, `batches` is `steps` times the accumulation.
+    """
 
     backend: str = ""  # where the run's settings name none
     work: str = "training"

@@ -1,1 +1,1 @@
-"""Many runs at once: a row for each, and the totals over them."""
+"""Reports on many runs at once: a row for each, and the totals over them."""
