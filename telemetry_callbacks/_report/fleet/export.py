@@ -1,4 +1,4 @@
-"""Many runs as JSON or CSV."""
+"""Writes many runs as JSON or CSV."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def write_json(rows: Sequence[RunRow], summary: dict[str, Any], out: TextIO) -> 
 
 
 def write_csv(rows: Sequence[RunRow], summary: dict[str, Any], out: TextIO) -> None:
-    """A line for each run, or for each group if the runs were grouped."""
+    """Write a CSV line for each run, or for each group if the runs were grouped."""
     if summary["groups"] is not None:
         column = f"labels/{summary['by']}"
         groups = [

@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 
 
 def is_folder(location: str) -> bool:
-    """Raises where there is nothing at all."""
+    """Whether `location` is a folder. It raises `InputError` where there is nothing at all."""
     found = storage.entry(location)
     if found is None:
         raise InputError(f"{location}: no such file or folder")
@@ -34,7 +34,7 @@ def is_folder(location: str) -> bool:
 
 
 def run_folders(log_dir: str, max_other_folders: int) -> Iterator[str]:
-    """Folders with a journal, sound or not, and those that cannot be listed and so may hold one.
+    """Yield the folders with a journal, sound or not, and those that cannot be listed and so may hold one.
 
     A run's name may have several parts, and one run's folder may lie inside another's.
     """
@@ -55,7 +55,10 @@ def run_folders(log_dir: str, max_other_folders: int) -> Iterator[str]:
 
 
 def for_each(read: Callable[[str], _Result], folders: Sequence[str]) -> Iterator[_Result]:
-    """In order. Buckets are read by several threads, since nearly all their time is spent waiting."""
+    """Call `read` on each folder, and yield the results in order.
+
+    Buckets are read by several threads, since nearly all their time is spent waiting.
+    """
     if not any(map(storage.is_url, folders)):
         yield from map(read, folders)
         return
@@ -67,7 +70,9 @@ def for_each(read: Callable[[str], _Result], folders: Sequence[str]) -> Iterator
 def reading(
     read: Callable[[str], _Result], folders: Sequence[str], may_fork: bool
 ) -> Iterator[Iterator[_Result]]:
-    """As `for_each`, on several cores where there are many local folders and forking is safe."""
+    """Read folders as `for_each` does, on several cores where there are many local ones and
+    forking is safe.
+    """
     pool, results = None, for_each(read, folders)
     may_fork = may_fork and threading.active_count() == 1 and not any(map(storage.is_url, folders))
     if sys.platform == "linux" and may_fork:
@@ -88,7 +93,7 @@ def reading(
 
 
 def _look_into(folder: str, is_log_dir: bool) -> tuple[bool, set[str]]:
-    """Whether it is a run's folder, and the subfolders that may hold further runs."""
+    """Give whether `folder` is a run's, and the subfolders that may hold further runs."""
     try:
         names = _subfolders(folder)
         # "journal" may also be a run's name, or a folder that has nothing to do with us.

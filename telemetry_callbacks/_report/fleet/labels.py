@@ -11,7 +11,9 @@ _decode_texts = msgpack.Decoder(list[str]).decode
 
 
 class PackedLabels(Mapping[str, str]):
-    """Holds the texts in one string of bytes, and shares the names with other runs that have the same."""
+    """A mapping of labels that holds its texts in one string of bytes, and shares its names
+    with other runs.
+    """
 
     __slots__ = ("_places", "_texts")
 

@@ -55,7 +55,10 @@ def read_rows(
     *,
     may_fork: bool = False,
 ) -> list[RunRow]:
-    """`track` wraps the reading of the folders, to show its progress."""
+    """Read a row for each run under `log_dirs`, the most recently alive last.
+
+    `track` wraps the reading of the folders, to show its progress.
+    """
     if last_seconds is not None and not last_seconds > 0:
         raise InputError(f"last_seconds must be above 0, not {last_seconds!r}.")
     names = _folder_names(log_dirs)
@@ -135,7 +138,7 @@ def _read_run(run: Run) -> list[RunRow]:
 
 
 class _ListingGuard(Guard):
-    """A fault is told in its run's row, so it needs no warning."""
+    """A guard that logs no warning, since a fault is told in its run's row."""
 
     def fault(self, what: str, error: BaseException) -> None:
         log.debug("%s failed", what, exc_info=error)

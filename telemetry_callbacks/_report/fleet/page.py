@@ -1,4 +1,4 @@
-"""Many runs as one page that needs no network."""
+"""Draws many runs as one page that needs no network."""
 
 from __future__ import annotations
 

@@ -43,7 +43,10 @@ class HostUse(Struct, gc=False):
 
 
 class RunRow(Struct):
-    """`docs/runs.md` explains each field. A damaged run has only the first four."""
+    """One run's row in the table of runs.
+
+    `docs/runs.md` explains each field. A damaged run has only the first four.
+    """
 
     run_name: str
     run_dir: str
@@ -137,7 +140,10 @@ def row_of(report: Report) -> RunRow:
 
 
 def _damage(figures: Figures) -> str | None:
-    """A kill may tear an attempt's last line, and so may reading while it is written. Neither is damage."""
+    """Say how many of the journal's lines were damaged, if any.
+
+    A kill may tear an attempt's last line, and so may reading while it is written. Neither is damage.
+    """
     torn = sum(attempt.status in ("killed", "running") for attempt in figures.attempts)
     if figures.skipped_lines <= torn:
         return None
@@ -145,7 +151,10 @@ def _damage(figures: Figures) -> str | None:
 
 
 def _labels(report: Report) -> dict[str, str]:
-    """A later attempt's automatic labels replace an earlier one's, and the user's replace both."""
+    """Give a run's labels.
+
+    A later attempt's automatic labels replace an earlier one's, and the user's replace both.
+    """
     labels: dict[str, str] = {}
     for breakdown in report._account.breakdowns:
         labels |= breakdown.attempt.start.automatic_labels
@@ -167,7 +176,7 @@ def _fix(finding: Finding, figures: Figures, by_category: dict[str, float]) -> F
 
 
 def _hosts(report: Report) -> tuple[list[HostUse], int]:
-    """Also counts the failures that cannot be put down to one host."""
+    """Give what the run did on each host, and the count of failures that cannot be put down to one host."""
     figures, breakdowns = report._figures, report._account.breakdowns
     uses: dict[str, HostUse] = {}
     without_host = 0

@@ -35,7 +35,10 @@ _decode_row = msgspec.json.Decoder(RunRow).decode
 
 
 def keep_row(report: Report) -> None:
-    """Call this once the attempt's journal is closed."""
+    """Store the run's row beside its journal, if it is final.
+
+    Call this once the attempt's journal is closed.
+    """
     if (run_dir := report._run.folder) is None or not _is_final(report):
         return
     by_token = {file.token: file for file in storage.journal_files(run_dir)}
@@ -74,7 +77,10 @@ def stored_row(run_dir: str, files: Sequence[JournalFile]) -> RunRow | None:
 
 
 def _is_final(report: Report) -> bool:
-    """Other ranks may still be writing why they failed, or steps that never reached rank zero."""
+    """Whether the run's figures can no longer change.
+
+    Other ranks may still be writing why they failed, or steps that never reached rank zero.
+    """
     last = report._account.breakdowns[-1]
     if last.attempt.start.world_size == 1:
         return last.status != "running"
@@ -82,12 +88,15 @@ def _is_final(report: Report) -> bool:
 
 
 def _location(run_dir: str, files: Sequence[JournalFile]) -> str:
-    """Named after the run's first attempt, so that each later attempt replaces it."""
+    """Give the stored row's file, named after the run's first attempt so that each later one replaces it."""
     return storage.join(run_dir, "summary", f"row-{files[0].token}.json")
 
 
 def _sizes(files: Sequence[JournalFile]) -> list[tuple[str, int, int]]:
-    """The checksum covers a short journal whole, so its time does not matter, and a copy keeps its row."""
+    """Give each journal's token and size, and the modification time of a long one.
+
+    The checksum covers a short journal whole, so its time does not matter, and a copy keeps its row.
+    """
     return [(file.token, file.size, file.modified if file.size > _tail_size(files) else 0) for file in files]
 
 
@@ -96,7 +105,10 @@ def _tail_size(files: Sequence[JournalFile]) -> int:
 
 
 def _tail_checksum(run_dir: str, files: Sequence[JournalFile]) -> int | None:
-    """A power cut can leave a file its size and take its last writes. A bucket's objects are whole."""
+    """Give a checksum of the journals' ends, or None in a bucket.
+
+    A power cut can leave a file its size and take its last writes. A bucket's objects are whole.
+    """
     if storage.is_url(run_dir):
         return None
     return zlib.crc32(b"".join(file.tail(_tail_size(files)) for file in files))

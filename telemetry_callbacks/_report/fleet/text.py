@@ -1,4 +1,4 @@
-"""Many runs as lines for a terminal. Plain ASCII apart from users' names."""
+"""Writes many runs as lines for a terminal, in plain ASCII apart from users' names."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _ALARMING = ("killed", words.HANGING, DAMAGED)
 
 
 def fleet_lines(rows: Sequence[RunRow], summary: dict[str, Any], now: float, width: int | None) -> list[Line]:
-    """The runs come first, so that a terminal leaves the totals in view. A pipe has no `width`."""
+    """Give all that `runs` prints.
+
+    The runs come first, so that a terminal leaves the totals in view. A pipe has no `width`.
+    """
     prose_width = min(WIDTH, width or WIDTH)
     sections = [
         _runs(rows, now, width, summary["cost"]),
@@ -44,7 +47,7 @@ def _table(
     width: int | None,
     spare: Sequence[str] = (),
 ) -> list[Line]:
-    """A heading that starts with ">" is over figures. Each row has cells and a style.
+    """Lay out a table. A heading that starts with ">" is over figures. Each row has cells and a style.
 
     A column with nothing in it is left out, and the first and last are cut to fit `width`. If that is not
     enough, the `spare` columns go, in their order.
@@ -80,7 +83,10 @@ def _table(
 
 
 def _shortened(text: str, size: int, *, keep_end: bool) -> str:
-    """The names of one sweep's runs differ at their ends."""
+    """Cut text to `size` cells.
+
+    `keep_end` is for names, since those of one sweep's runs differ at their ends.
+    """
     if cell_len(text) <= size or not size:
         return text if size else ""
     return (

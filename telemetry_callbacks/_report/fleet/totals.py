@@ -27,7 +27,10 @@ def summary(rows: Sequence[RunRow], by: str | None = None) -> dict[str, Any]:
 
 
 def totals(rows: Sequence[RunRow]) -> dict[str, Any]:
-    """`seconds` are device-seconds, so that a large run weighs more than a small one of the same length."""
+    """Add up the runs' time and cost.
+
+    `seconds` are device-seconds, so that a large run weighs more than a small one of the same length.
+    """
     seconds: dict[str, float] = defaultdict(float)
     for row in rows:
         for category, time in row.device_seconds_by_category.items():
@@ -56,7 +59,10 @@ def is_field(rows: Sequence[RunRow], name: str) -> bool:
 def groups(
     rows: Sequence[RunRow], by: str, field_of: Callable[[RunRow, str], str | None] = getattr
 ) -> list[dict[str, Any]]:
-    """Largest first. The runs that lack the label are the group whose `value` is None."""
+    """Group runs by a label or a field, and give each group's totals, largest first.
+
+    The runs that lack the label are the group whose `value` is None.
+    """
     by_field = is_field(rows, by)
     members: dict[str | None, list[RunRow]] = defaultdict(list)
     for row in rows:
@@ -66,7 +72,10 @@ def groups(
 
 
 def findings(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
-    """One for each kind of finding, by the device time to win back, in the words of its worst run."""
+    """Merge the runs' findings into one of each kind, in the words of its worst run.
+
+    They are ranked by the device time to win back.
+    """
     kinds: dict[str, list[tuple[RunRow, Fix]]] = defaultdict(list)
     for row in rows:
         for fix in row.findings:
@@ -97,7 +106,7 @@ def findings(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
 
 
 def hosts(rows: Sequence[RunRow]) -> list[dict[str, Any]]:
-    """Every host, first those with the most failures and stragglers beyond their share of the hours."""
+    """List every host, first those with the most failures and stragglers beyond their share of the hours."""
     uses: dict[str, list[HostUse]] = defaultdict(list)
     for row in rows:
         for use in row.hosts:
@@ -135,7 +144,10 @@ def _host(name: str, uses: Sequence[HostUse]) -> dict[str, Any]:
 
 
 def _surprise(host: dict[str, Any]) -> float:
-    """The signed Poisson deviance. By rate alone, one failure in a short job would outrank ten in a week."""
+    """Score how far a host's incidents exceed those expected, as the signed Poisson deviance.
+
+    By rate alone, one failure in a short job would outrank ten in a week.
+    """
     seen, expected = incidents(host), max(float(host["expected_incidents"]), 1e-9)
     deviance = (seen * math.log(seen / expected) if seen else 0.0) - (seen - expected)
     return math.copysign(deviance, seen - expected)

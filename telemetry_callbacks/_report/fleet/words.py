@@ -17,14 +17,14 @@ _REQUEUE_SECONDS = 3600  # for so long, a preempted job may simply be waiting in
 
 
 def hours(seconds: float, of_total: float | None = None) -> str:
-    """The parts of one total all get the same decimals, so that they line up."""
+    """Format seconds as hours. The parts of one total all get the same decimals, so that they line up."""
     size = (seconds if of_total is None else of_total / 100) / 3600
     decimals = 0 if size >= 100 or not size else 1 if size >= 1 else 2 if size >= 0.1 else 4
     return f"{seconds / 3600:,.{decimals}f}"
 
 
 def name(row: RunRow) -> str:
-    """With its number, where earlier runs had the same folder."""
+    """Give a run's name, with its number where earlier runs had the same folder."""
     return row.run_name if (row.run or 1) == 1 else f"{row.run_name} #{row.run}"
 
 
@@ -43,7 +43,7 @@ def steps(row: RunRow) -> str:
 
 
 def throughput(row: RunRow) -> str | None:
-    """Such as "1,200 tokens/s", or samples where tokens are not counted."""
+    """Give a run's rate, such as "1,200 tokens/s", or in samples where tokens are not counted."""
     if row.tokens_per_second is not None:
         return f"{number(row.tokens_per_second)} tokens/s"
     return None if row.samples_per_second is None else f"{number(row.samples_per_second)} samples/s"

@@ -1,4 +1,4 @@
-"""The report as one page that needs no network."""
+"""Draws the report as one page that needs no network."""
 
 from .render import fill_page, notebook_frame
 

@@ -1,4 +1,4 @@
-"""What the page's script draws, as JSON types."""
+"""Makes the data that the page's script draws, in JSON types."""
 
 from __future__ import annotations
 
