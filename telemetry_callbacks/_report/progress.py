@@ -72,7 +72,10 @@ def _pacesetter(account: Account) -> Breakdown:
 
 
 def _stops_to_come(attempts: list[Breakdown], category: str, step: int, reached: int, total: int) -> float:
-    """The time of a category's stops from `step` to `total`. They come whole, in step with the last one."""
+    """Estimate the time of a category's stops from `step` to `total`.
+
+    They come whole, in step with the last one.
+    """
     last = attempts[-1]
     source = max(reversed(attempts), key=lambda breakdown: min(2, len(_stops(breakdown, category))))
     seen, under_way = _stops(source, category), open_stop(last, category)
@@ -100,13 +103,15 @@ def _stops_to_come(attempts: list[Breakdown], category: str, step: int, reached:
 
 
 def _stops(breakdown: Breakdown, category: str) -> list[Stop]:
-    """Without a stop before the first step, such as a sanity check."""
+    """List an attempt's recent stops for a category, without one before the first step, such as a sanity
+    check.
+    """
     start = breakdown.attempt.start_step or 0
     return [stop for stop in breakdown.ledger.recent_stops.get(category, ()) if stop.step > start]
 
 
 def _cost_of_failures(account: Account) -> tuple[float, float]:
-    """For each second of headway so far: the seconds spent again, and the seconds of downtime."""
+    """Give the seconds spent again, and the seconds of downtime, for each second of headway so far."""
     every = [d for d in account.disruptions if d.status in DISRUPTED and d.attempt >= 0]
     # To end at the same step as the attempt before is a fault in the job, which says nothing of the future.
     ends = [None, *(breakdown.end_step for breakdown in account.breakdowns)]

@@ -28,12 +28,16 @@ _STAGES = {
 
 
 class Tile(NamedTuple):
+    """One headline figure at the top of the page."""
+
     label: str
     value: str
     detail: str = ""
 
 
 class InputTable(NamedTuple):
+    """One input pipeline's table on the page: its stages' times, and its other figures."""
+
     title: str
     stages: dict[str, dict[str, float]]  # seconds by statistic
     facts: list[tuple[str, str]]
@@ -82,7 +86,10 @@ def headline_tiles(figures: Figures) -> list[Tile]:
 
 
 def findings(figures: Figures, whole_run_seconds: float, traces: Mapping[int, str]) -> list[dict[str, Any]]:
-    """Findings and cost are the whole run's, also in a report on an interval."""
+    """Arrange the findings as cards.
+
+    Findings and cost are the whole run's, also in a report on an interval.
+    """
     total_cost = figures.cost.total if figures.cost else None
     cards = []
     for finding in figures.findings:
@@ -107,7 +114,7 @@ def findings(figures: Figures, whole_run_seconds: float, traces: Mapping[int, st
 
 
 def breakdown(figures: Figures) -> list[dict[str, Any]]:
-    """Productive time first, then the rest by size."""
+    """List the categories for the page: productive time first, then the rest by size."""
     wall = figures.wall_seconds
     costs = figures.cost.by_category if figures.cost and not figures.interval else None
     ranked = sorted(figures.seconds.items(), key=lambda item: (item[0] != categories.PRODUCTIVE, -item[1]))
@@ -123,7 +130,7 @@ def breakdown(figures: Figures) -> list[dict[str, Any]]:
 
 
 def stages(figures: Figures) -> list[dict[str, Any]]:
-    """Those beside the fit, each with the `parts` of its time, largest first."""
+    """List the stages beside the fit, each with the `parts` of its time, largest first."""
     return [
         {
             **structs.asdict(stage),
@@ -170,7 +177,7 @@ def pipelines(figures: Figures) -> list[InputTable]:
 
 
 def readings(figures: Figures, charts: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Devices before hosts. Each has its chart's name, if it has one."""
+    """List the hardware readings, devices before hosts, each with its chart's name if it has one."""
     chart_names = {chart.get("key"): name for name, chart in charts.items()}
     rows = []
     for key, gauge in sorted(figures.hardware.readings.items(), key=_reading_order):

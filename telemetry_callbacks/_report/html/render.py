@@ -1,4 +1,4 @@
-"""Fills the page's template."""
+"""Draws the report's page, by filling its template."""
 
 from __future__ import annotations
 

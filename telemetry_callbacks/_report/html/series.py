@@ -34,6 +34,8 @@ _SLICES = 540
 
 @dataclass
 class Series:
+    """The series that the page's charts show, joined over a run's attempts."""
+
     shares: TimeShares
     layers: list[str]  # the categories that `shares` tells apart
     heat: HeatMap
@@ -48,7 +50,7 @@ class Series:
 
 
 class Unreadable(Exception):
-    """Says why there are no charts."""
+    """Raised when the series cannot be read. Its text says why the page has no charts."""
 
 
 def job_starts(account: Account) -> Iterator[tuple[Breakdown, int]]:
@@ -118,7 +120,7 @@ def _add_shares(series: Series, overview: Overview, breakdown: Breakdown, start:
 
 
 def _add_lines(series: Series, overview: Overview, origin: int, end: int) -> None:
-    """`origin` is that of rank zero's times."""
+    """Merge one attempt's lines and heat map into the run's. `origin` is that of rank zero's times."""
     series.heat.merge(overview.heat, origin, series.timers)
     pairs = [(series.step_time, overview.step_time), (series.loss, overview.loss)]
     for key, lines in overview.metrics.items():

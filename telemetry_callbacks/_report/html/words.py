@@ -18,6 +18,8 @@ _CUSTOM_TONES = 4
 
 
 class Category(NamedTuple):
+    """How the page shows a category of time: its label, its colour and its meaning."""
+
     label: str
     tone: str  # the suffix of a colour in page.css; never a user's text
     meaning: str
@@ -103,7 +105,7 @@ def metric_title(key: str) -> str:
 
 
 def title_and_unit(key: str) -> tuple[str, str]:
-    """For one of our own keys: "system/gpu/power_watts" is ("GPU power", "watts")."""
+    """Split one of our keys into a title and a unit: "system/gpu/power_watts" is ("GPU power", "watts")."""
     unit = next((unit for unit in _UNITS if key.endswith(f"_{unit}")), "")
     words = key.removeprefix("system/").removesuffix(f"_{unit}").replace("/", "_").split("_")
     title = " ".join(word.upper() if word in _ACRONYMS else word for word in words).replace(" per sec", "/s")
@@ -118,7 +120,7 @@ def label(text: object, limit: int = _MAX_NAME) -> str:
 
 
 def code_spans(text: object) -> list[str]:
-    """Plain and `quoted` parts in turn."""
+    """Split text into its plain and its `quoted` parts, in turn."""
     whole = label(text, _MAX_SENTENCES)
     return whole.split("`") if whole.count("`") % 2 == 0 else [whole]
 

@@ -51,7 +51,10 @@ def trace_findings(
     *,
     is_jax: bool,
 ) -> list[Finding]:
-    """The largest first. Seconds are those of the traced time, as a mean over devices."""
+    """List a profile's findings, the largest first.
+
+    Seconds are those of the traced time, as a mean over devices.
+    """
     if not devices:
         return []
     split = mean_split(devices)
@@ -74,7 +77,10 @@ def trace_findings(
 
 
 def awaited_rank(ranks: list[CollectiveWaits]) -> CollectiveWaits | None:
-    """Some rank is last in every collective, so one is named only if it stands out."""
+    """Give the rank that the others wait for.
+
+    Some rank is last in every collective, so one is named only if it stands out.
+    """
     if len(ranks) > 1 and ranks[0].others_waited_seconds > 2 * ranks[1].others_waited_seconds:
         return ranks[0]
     return None
@@ -100,7 +106,10 @@ def _host_bound(idle: list[IdleCause], window: float, is_jax: bool) -> Iterator[
 
 
 def _causes(idle: list[IdleCause]) -> list[Cause]:
-    """By function where the trace has stacks. A wait for input and a sync keep their own names."""
+    """List the causes of a device's wait for the host, by function where the trace has stacks.
+
+    A wait for input and a sync keep their own names.
+    """
     totals: dict[tuple[str, str, str | None, int | None], float] = defaultdict(float)
     for each in idle:
         if each.kind not in idleness.HOST_KINDS:

@@ -10,7 +10,10 @@ from ..schema import Finding
 
 
 class TraceFacts(Struct, frozen=True):
-    """One file. `steps` are the numbers of its whole steps, which take `step_seconds` together."""
+    """The facts of one trace file.
+
+    `steps` are the numbers of its whole steps, which take `step_seconds` together.
+    """
 
     path: str
     rank: int | None
@@ -20,7 +23,10 @@ class TraceFacts(Struct, frozen=True):
 
 
 class DeviceTimes(TimeSplit, frozen=True):
-    """From the device's first event to its last. `steps` has the same over the profiler's whole steps."""
+    """How a device's time splits, from its first event to its last.
+
+    `steps` has the same over the profiler's whole steps.
+    """
 
     name: str
     model: str | None
@@ -33,6 +39,8 @@ class DeviceTimes(TimeSplit, frozen=True):
 
 
 class CallTime(Struct, frozen=True):
+    """The total time and number of calls of one kernel, copy or operator."""
+
     name: str
     seconds: float
     calls: int
@@ -50,6 +58,8 @@ class IdleCause(Struct, frozen=True):
 
 
 class TraceProfile(Struct, frozen=True):
+    """All that `profile` says of some traces."""
+
     traces: list[TraceFacts]
     devices: list[DeviceTimes]
     idle: list[IdleCause]

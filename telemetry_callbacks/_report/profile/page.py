@@ -1,4 +1,4 @@
-"""A profile as one page that needs no network and no script."""
+"""Draws a profile as one page that needs no network and no script."""
 
 from __future__ import annotations
 

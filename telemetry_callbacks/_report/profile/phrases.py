@@ -46,7 +46,7 @@ def title(profile: TraceProfile) -> str:
 
 
 def extent(profile: TraceProfile) -> str:
-    """Such as "3 steps of 16.2 ms"."""
+    """Say how much was traced, such as "3 steps of 16.2 ms"."""
     stepped = [trace for trace in profile.traces if trace.step_seconds]
     if not stepped:
         return "no marked steps"

@@ -1,4 +1,4 @@
-"""A profile on one screen of a terminal."""
+"""Writes a profile as one screen of a terminal."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ def profile_lines(profile: TraceProfile, width: int = WIDTH) -> list[Line]:
 
 
 def _devices(devices: list[DeviceTimes]) -> Iterator[Line]:
-    """Whole steps lead. One device also gets the window of its events, which other tools report."""
+    """Lay out the table of devices, over whole steps.
+
+    One device also gets the window of its events, which other tools report.
+    """
     rows = [(device.name, device.headline) for device in devices]
     if len(devices) > _MAX_DEVICES:
         rows.sort(key=lambda row: row[1].compute_seconds)

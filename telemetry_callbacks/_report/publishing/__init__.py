@@ -1,1 +1,1 @@
-"""From the ledger to records for sinks."""
+"""Turns the ledger into records for sinks."""

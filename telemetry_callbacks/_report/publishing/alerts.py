@@ -13,7 +13,10 @@ Alert = tuple[str, str]  # an event's name and message
 
 
 def on_restart(account: Account) -> Alert | None:
-    """After the first step, when the cost is known. A killed attempt could not tell of its own end."""
+    """Give the alert for a restart, after its first step, when the cost is known.
+
+    A killed attempt could not tell of its own end.
+    """
     breakdowns = account.breakdowns
     before = [each for each in account.disruptions if each.attempt == len(breakdowns) - 2]
     if not before or before[0].status not in DISRUPTED:
@@ -71,5 +74,5 @@ def _cause_in_words(account: Account, index: int) -> str:
 
 
 def _loop_length(account: Account, index: int) -> int:
-    """Of the crash loop that this attempt is the latest of, or 0."""
+    """Give the length of the crash loop that this attempt is the latest of, or 0."""
     return next((len(loop.failures) for loop in crash_loops(account) if loop.failures[-1] == index), 0)
