@@ -20,7 +20,7 @@ _GUESSED_TOKENS = (
 
 
 def step_time(account: Account) -> StepTimeFigures:
-    """Steps with their waits for input and ranks, after warm-up."""
+    """Give the statistics of step time after warm-up, with each step's waits for input and ranks."""
     counts: Counter[int] = Counter()
     for breakdown in account.breakdowns:
         whole_rows = times_whole_rows(breakdown.attempt.start.framework)
@@ -103,7 +103,10 @@ def _why_absent(account: Account, samples: _Amount, tokens: _Amount, flops: _Amo
 
 
 class _Amount:
-    """Samples, tokens or FLOPs. Steady rates count all steps; end-to-end rates count kept steps only."""
+    """A run's total and rates of samples, tokens or FLOPs.
+
+    Steady rates count all steps; end-to-end rates count kept steps only.
+    """
 
     def __init__(self, account: Account, name: str) -> None:
         trained = [breakdown for breakdown in account.breakdowns if breakdown.ledger.steps]
@@ -142,7 +145,10 @@ class _Amount:
 
 
 def device_seconds_by_category(account: Account) -> dict[str, float]:
-    """Downtime is charged at the size of the attempt that ends it."""
+    """Give each category's seconds, times the devices in use.
+
+    Downtime is charged at the size of the attempt that ends it.
+    """
     totals: dict[str, float] = {}
     parts: list[tuple[float, Mapping[str, int]]] = []
     by_ranks: dict[int, float] = {}  # for an attempt that ended before it knew its devices

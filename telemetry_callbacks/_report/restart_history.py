@@ -17,7 +17,9 @@ Reason = Literal["rollback", "not_resumed", "preempted", "failure", "clean_stop"
 
 
 class Setback(NamedTuple):
-    """An attempt got to step `reached`, and the next one began at the lower step `resumed`."""
+    """A restart that went back: an attempt got to step `reached`, and the next began at the
+    lower `resumed`.
+    """
 
     attempt: int  # an index into the breakdowns
     reached: int
@@ -27,6 +29,8 @@ class Setback(NamedTuple):
 
 
 class CrashLoop(NamedTuple):
+    """Attempts in a row that kept no new step, with the failures that belong to them."""
+
     attempts: range  # those that kept no new step, as indices into the breakdowns
     failures: range  # the same, and the attempt before them if it ended at the same step
     at_one_step: bool
@@ -107,7 +111,10 @@ def _stuck(account: Account) -> Iterator[bool]:
 
 
 def _fail_at_one_step(breakdowns: list[Breakdown]) -> bool:
-    """A preemption comes from outside, whatever step it meets."""
+    """Whether these attempts all failed or were killed at about the same step.
+
+    A preemption comes from outside, whatever step it meets.
+    """
     ends = [-2 * _SAME_STEP if b.end_step is None else b.end_step for b in breakdowns]
     return max(ends) - min(ends) <= _SAME_STEP and all(b.status in ("failed", "killed") for b in breakdowns)
 

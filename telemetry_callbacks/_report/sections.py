@@ -25,7 +25,10 @@ def seconds_by_category(totals: Mapping[str, int]) -> dict[str, float]:
 
 
 def timers(account: Account) -> dict[str, TimerFigures]:
-    """Ranks are compared only within one world size: a rank that took part for longer is not slower."""
+    """Give each timer's least and greatest total over the ranks.
+
+    Ranks are compared only within one world size: a rank that took part for longer is not slower.
+    """
     attempts: dict[str, dict[int, list[RankTotals]]] = {}  # by name and world size
     for breakdown in account.breakdowns:
         size = breakdown.attempt.start.world_size
@@ -51,7 +54,7 @@ def stragglers(slow_ranks: list[SlowRank]) -> list[StragglerFigures]:
 
 
 def input_figures(spreads: Mapping[str, Spread], step_time: int) -> dict[str, dict[str, float]]:
-    """By split, under the last part of each metric key."""
+    """Give the input statistics by split, each under the last part of its metric key."""
     splits: dict[str, dict[str, float]] = {}
     for name, (count, total, shortest, longest) in spreads.items():
         if count > 0:

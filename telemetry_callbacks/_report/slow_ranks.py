@@ -12,7 +12,10 @@ _MANY = 3
 
 
 class SlowRank(NamedTuple):
-    """Times are seconds. Ranks that are late in the same steps share the loss, and each has its own `lag`."""
+    """A rank that held the run up, and what that cost.
+
+    Times are seconds. Ranks that are late in the same steps share the loss, and each has its own `lag`.
+    """
 
     rank: int
     host: str | None
@@ -23,7 +26,7 @@ class SlowRank(NamedTuple):
 
 
 def slow_ranks(account: Account) -> list[SlowRank]:
-    """Worst first."""
+    """List the ranks that held the run up, worst first."""
     found: dict[tuple[int, str | None, str], SlowRank] = {}
     for breakdown in account.breakdowns:
         for each in _in_attempt(breakdown):

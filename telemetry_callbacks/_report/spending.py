@@ -17,7 +17,10 @@ _ORDINARY_COMPILES = 4
 
 @dataclass
 class Spending:
-    """Over the attempts that have journals."""
+    """A run's seconds, split into what each start costs once and what recurs.
+
+    It covers the attempts that have journals.
+    """
 
     # By category, then by attempt. `compilation` is the first one, and `FIRST_BATCH` the first wait.
     once: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -78,7 +81,10 @@ def _first_wait(breakdown: Breakdown) -> int:
 
 
 def _recompilation(breakdown: Breakdown) -> int:
-    """The ledger knows how often and how long, not when. All compiles are taken to cost the same."""
+    """Estimate the time that an attempt spent compiling again after its first compile.
+
+    The ledger knows how often and how long, not when. All compiles are taken to cost the same.
+    """
     ledger = breakdown.ledger
     compiles = ledger.stops(categories.COMPILATION, breakdown.open_row)
     if compiles <= _ORDINARY_COMPILES:

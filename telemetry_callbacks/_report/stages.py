@@ -50,7 +50,7 @@ def stages_after(run: Run) -> list[StageTotals]:
 
 
 def stages(account: Account, after: Sequence[StageTotals]) -> list[StageFigures]:
-    """The report's section, in order of time."""
+    """Make the report's section on stages, in order of time."""
     before = [stage for each in account.breakdowns for stage in each.attempt.start.stages_before]
     by_time = {stage.origin: stage for stage in (*before, *after)}  # one between two attempts is in both
     return [_figures(by_time[origin]) for origin in sorted(by_time)]

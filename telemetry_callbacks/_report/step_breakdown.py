@@ -46,7 +46,10 @@ class SurveyedSeconds:
 
 
 def surveyed_seconds(account: Account) -> SurveyedSeconds:
-    """Each attempt counts by its kept time. One without a survey is taken to be like the others."""
+    """Scale the surveys' shares up to all the run's kept steps.
+
+    Each attempt counts by its kept time. One without a survey is taken to be like the others.
+    """
     attempts = [
         (ranks, breakdown.totals[PRODUCTIVE])
         for breakdown in account.breakdowns

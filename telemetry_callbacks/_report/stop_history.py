@@ -36,7 +36,10 @@ def whole_saves(breakdown: Breakdown) -> list[Stop]:
 
 
 def saves(breakdown: Breakdown) -> int:
-    """Saves with no step between them are one, which succeeded if any of them did."""
+    """Count an attempt's saves that succeeded.
+
+    Saves with no step between them are one, which succeeded if any of them did.
+    """
     stops = breakdown.ledger.stops(CHECKPOINT_SAVE, None if _is_cut_short(breakdown) else breakdown.open_row)
     if not (failed := failed_saves(breakdown)):
         return stops

@@ -31,7 +31,10 @@ def history(run: Run, account: Account, interval: Interval | None) -> list[dict[
 
 
 class _HistoryWindows(Publisher):
-    """Values that come between windows, such as an evaluation's, join the window that holds their step."""
+    """Collects a publisher's records into one dict for each window.
+
+    Values that come between windows, such as an evaluation's, join the window that holds their step.
+    """
 
     def __init__(self, attempt: Attempt, earlier: Sequence[Breakdown], number: int) -> None:
         super().__init__(attempt, earlier, frozenset(), self._collect)

@@ -29,6 +29,10 @@ class _FinalReport(Protocol):
 
 
 class Publisher(Listener):
+    """Listens to an attempt's fold, and publishes its metrics, goodput, events and alerts as
+    sinks' records.
+    """
+
     def __init__(
         self,
         attempt: Attempt,
@@ -55,7 +59,7 @@ class Publisher(Listener):
         attempt.listener = self
 
     def take_history(self, earlier: Sequence[Breakdown], rolling: Rolling | None) -> None:
-        """The earlier attempts, if they come only after figures have been sent without them."""
+        """Take the earlier attempts, if they come only after figures have been sent without them."""
         self._earlier, self._lenders = list(earlier), [breakdown.attempt for breakdown in reversed(earlier)]
         self._owes_restart_alert = bool(earlier)
         if rolling is not None:
@@ -145,7 +149,10 @@ class Publisher(Listener):
             self._send("event", record.step, record.at, {"name": record.name, "message": record.message})
 
     def send_goodput_if_older(self, seconds: float) -> None:
-        """As of the latest record, whatever step that falls in."""
+        """Send the goodput if the last was sent over `seconds` ago.
+
+        It is as of the latest record, whatever step that falls in.
+        """
         if monotonic() - self._goodput_sent_at < seconds:
             return
         account = self.account()
@@ -157,7 +164,10 @@ class Publisher(Listener):
         self._alert(alerts.on_end(account), account, ending=account.breakdowns[-1].status)
 
     def finish(self, account: Account, report: _FinalReport | None) -> None:
-        """`account` ends with this attempt. Only the run's last attempt comes with a report."""
+        """Publish the attempt's last records.
+
+        `account` ends with this attempt. Only the run's last attempt comes with a report.
+        """
         last = account.breakdowns[-1]
         step, time = last.end_step or 0, last.end_time
         if self._details:
@@ -173,11 +183,14 @@ class Publisher(Listener):
             self._publish([summary_record(account, report)])
 
     def offer_page(self, make: Callable[[], str | None]) -> None:
-        """After `finish`. A sink that wants the page calls `make`, on its own thread."""
+        """Offer the page to sinks, after `finish`. A sink that wants it calls `make`, on its own thread."""
         self._publish([Record(_details.PAGE, 0, self._attempt.start_time, {"detail": make})])
 
     def _alert_of_crash_loop(self) -> None:
-        """It does not wait for a step, as the next kill may come first."""
+        """Send the alert for a crash loop, if this attempt is in one.
+
+        It does not wait for a step, as the next kill may come first.
+        """
         if self._owes_restart_alert and self._earlier and self._attempt.start_step is not None:
             alert = alerts.on_restart(account := self.account(final_only=True))
             if alert is not None and alert[0] == alert_names.CRASH_LOOP:

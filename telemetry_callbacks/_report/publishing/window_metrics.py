@@ -21,7 +21,10 @@ def window_metrics(
     several_ranks: bool,
     cycles: WholeCycles,
 ) -> dict[str, float]:
-    """`start_up` is the part of the window's time that the first steps took on top."""
+    """Give a window's figures by metric key.
+
+    `start_up` is the part of the window's time that the first steps took on top.
+    """
     values = dict(window.values)
     seconds = (window.time - start_up) / 1e6
     if window.steps and seconds > 0:

@@ -1,1 +1,1 @@
-"""The report as lines for a terminal."""
+"""Writes the report as lines for a terminal."""
