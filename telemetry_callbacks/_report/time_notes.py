@@ -10,7 +10,10 @@ from .._ledger.account import Account
 
 
 def tuning_seconds(account: Account) -> dict[str, float]:
-    """By the search, such as "the learning-rate finder". They are a part of `training_preparation`."""
+    """Give the seconds of tuning by search, such as "the learning-rate finder".
+
+    They are a part of `training_preparation`.
+    """
     seconds: defaultdict[str, float] = defaultdict(float)
     for breakdown in account.breakdowns:
         for event in breakdown.attempt.measurements.events:

@@ -44,7 +44,10 @@ class _AttemptSpan(NamedTuple):
 
 
 def write_trace(report: Report, file: BinaryIO) -> None:
-    """Reads the journals again, one at a time, and writes as it goes."""
+    """Write the run as Chrome trace JSON.
+
+    It reads the journals again, one at a time, and writes as it goes.
+    """
     run, account = report._run, report._account
     placed = list(starts(account))
     origin = placed[0][1] - placed[0][0].downtime_before
@@ -147,7 +150,7 @@ def _rank_name(spans: list[_AttemptSpan], rank: int) -> str:
 
 
 class _TrackRows(Listener):
-    """One attempt on one track. Rows shorter than the grain are merged until they fill it."""
+    """Writes one attempt's rows on one track. Rows shorter than the grain are merged until they fill it."""
 
     def __init__(self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int) -> None:
         self._writer, self._track, self._span, self._grain = writer, track, span, grain
@@ -237,7 +240,7 @@ class _JobRows(_TrackRows):
 
 
 class _RankRows(_TrackRows):
-    """`first_row` is the length of rank zero's."""
+    """Writes one rank's own rows on its track. `first_row` is the length of rank zero's first row."""
 
     def __init__(
         self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int, first_row: int | None

@@ -18,7 +18,7 @@ _OWN_FILE = re.compile(r"traces/step-\d+(/rank-\d+)?\.json\.gz")  # a journal ma
 
 
 class TracedSeconds(NamedTuple):
-    """Estimates for all kept steps, as means over the traced ranks."""
+    """What traces say of all kept steps: estimated seconds, as means over the traced ranks."""
 
     source: str
     has_device: bool
@@ -30,7 +30,9 @@ class TracedSeconds(NamedTuple):
 
 
 def traced_seconds(account: Account) -> TracedSeconds | None:
-    """Go by the traces that were asked for. Those of a slowdown count only if there are no others.
+    """Scale what the run's traces show up to all its kept steps.
+
+    Go by the traces that were asked for. Those of a slowdown count only if there are no others.
 
     A profiler slows the host and leaves kernels as they are, so their times are held against untraced steps.
     """
@@ -83,7 +85,9 @@ def _all_news(account: Account) -> list[TraceNews]:
 
 
 def _shares(figures: TracedStep, usual: int) -> tuple[float, ...]:
-    """Of a step: the host's, communication, copies, and the host's copies."""
+    """Give the shares of a step that go to the host, communication, copies, and copies to or
+    from the host.
+    """
     step = max(usual, figures.busy)
     parts = (step - figures.busy, figures.communication, figures.copies, figures.host_copies)
     return tuple(min(1.0, max(0.0, part / step)) for part in parts)

@@ -30,7 +30,7 @@ def detail_sections(report: Figures, width: int) -> list[list[Line]]:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[Line]:
-    """The first row is the heading. The first column is aligned left, and the rest right."""
+    """Lay out a table. The first row is the heading. The first column is aligned left, and the rest right."""
     rows = [rows[0], *([f"  {row[0]}", *row[1:]] for row in rows[1:])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     texts = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

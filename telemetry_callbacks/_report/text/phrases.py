@@ -34,12 +34,18 @@ def category_name(category: str, compiler_ran: bool, stage: str = FIT) -> str:
 
 
 def split_name(split: str, report: Figures) -> str:
-    """The input figures of a stage's batches are kept under "train", as those of all steps are."""
+    """Give the name to show for a split of the data.
+
+    The input figures of a stage's batches are kept under "train", as those of all steps are.
+    """
     return report.stage if split == "train" and report.stage != FIT else split
 
 
 def cause_in_words(cause: Cause) -> str:
-    """Such as "data.py:41 in __getitem__, 2.6 s". The JSON has the file's whole path."""
+    """Put a cause into words, such as "data.py:41 in __getitem__, 2.6 s".
+
+    The JSON has the file's whole path.
+    """
     text = cause.name
     if cause.file:
         place = PurePath(cause.file).name + (f":{cause.line}" if cause.line else "")
@@ -52,7 +58,7 @@ def cause_in_words(cause: Cause) -> str:
 
 
 def ending_in_words(cause: FirstCause) -> str:
-    """Such as "rank 1 on node-3 ran out of memory (OutOfMemoryError)"."""
+    """Say how an attempt ended, such as "rank 1 on node-3 ran out of memory (OutOfMemoryError)"."""
     who = "a rank" if cause.rank is None else f"rank {cause.rank}"
     who += f" on {cause.host}" if cause.host else ""
     if cause.kind == "exception" and cause.error:
@@ -62,7 +68,10 @@ def ending_in_words(cause: FirstCause) -> str:
 
 
 def steps_of_plan(report: Figures) -> str | None:
-    """Such as "50 of 1,000 steps", and where a restart would begin. None if no plan is left."""
+    """Say how far the run is, such as "50 of 1,000 steps", and where a restart would begin.
+
+    Give None if no plan is left.
+    """
     total, left = report.progress.total_steps, report.progress.remaining_steps
     if not (total and left):
         return None
@@ -74,7 +83,7 @@ def steps_of_plan(report: Figures) -> str | None:
 
 
 def rank_changes(attempts: Sequence[AttemptFigures]) -> list[str]:
-    """Such as "resumed on 1 rank after 2, at step 40"."""
+    """Describe each change in the number of ranks, such as "resumed on 1 rank after 2, at step 40"."""
     known = [
         (each.world_size, each.start_step)
         for each in attempts

@@ -25,7 +25,7 @@ class StepShare(NamedTuple):
 
 
 def step_facts(report: Figures, *, brief: bool) -> Iterator[tuple[str, str]]:
-    """Labelled lines for the summary."""
+    """Yield the label and the text of the summary's lines on the inside of the step."""
     if sentences := step_sentences(report):
         yield "In the step", " ".join(sentences)
     if lines := [] if brief else line_shares(report)[:_LINES_IN_TEXT]:
@@ -92,7 +92,10 @@ def line_shares(report: Figures) -> list[StepShare]:
 
 
 def what_was_examined(report: Figures) -> str:
-    """Follows "No findings", which is a claim about these things only."""
+    """Say what was and was not examined.
+
+    It follows "No findings", which is a claim about these things only.
+    """
     parts = report.step_breakdown
     examined = ["input", "saves and evaluation", "stalls and slowdowns", "time between steps"]
     left_out = ["how fast the operators themselves are"]
@@ -111,7 +114,10 @@ def what_was_examined(report: Figures) -> str:
 
 
 def _productive(report: Figures) -> float:
-    """A report on an interval has that interval's seconds, and the whole run's breakdown."""
+    """Give the productive seconds that the step's breakdown is of, or 0 in a report on an interval.
+
+    That has the interval's seconds, and the whole run's breakdown.
+    """
     return 0.0 if report.interval else report.seconds[categories.PRODUCTIVE]
 
 

@@ -23,6 +23,8 @@ _NOTES_IN_BRIEF = 6
 
 
 class Line(NamedTuple):
+    """One line for a terminal, with its style."""
+
     text: str
     style: str = ""  # for a terminal with colour
 
@@ -34,7 +36,10 @@ def summary_text(report: Figures) -> str:
 def summary_lines(
     report: Figures, *, brief: bool, width: int = WIDTH, details: list[list[Line]] | None = None
 ) -> list[Line]:
-    """`details` are further sections. `brief` is for the end of a fit."""
+    """Give the summary of a report, as lines.
+
+    `details` are further sections. `brief` is for the end of a fit.
+    """
     limit = _IN_BRIEF if brief else None
     facts = [
         *_progress(report),
@@ -64,7 +69,10 @@ def summary_lines(
 
 
 def wrapped(text: str, width: int, first: str = "", style: str = "") -> list[Line]:
-    """Later lines are indented as far as `first` reaches."""
+    """Wrap text into lines, of which the first begins with `first`.
+
+    Later lines are indented as far as `first` reaches.
+    """
     lines = textwrap.wrap(
         printable(text),
         max(width, len(first) + 20),
@@ -226,7 +234,9 @@ def _endings(report: Figures, limit: int | None) -> Iterator[tuple[str, str]]:
 
 
 def _other_lengths(report: Figures) -> Iterator[tuple[str, str]]:
-    """Each only where it tells something that the headline does not."""
+    """Yield the goodput of allocated and of elapsed time, where it tells something that the headline does
+    not.
+    """
     lengths = [
         ("Allocated", report.allocated_seconds, report.allocated_goodput, "while an attempt was alive"),
         ("Elapsed", report.elapsed_seconds, report.elapsed_goodput, "with every wait between attempts"),
