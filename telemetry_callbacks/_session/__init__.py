@@ -1,1 +1,1 @@
-"""One attempt's parts, started and closed in order."""
+"""Runs an attempt's background work: recording, the journal, other ranks, sampling and the ending."""

@@ -33,7 +33,7 @@ def callee(code: CodeType, offset: int) -> tuple[str, ...]:
 
 
 def is_between_calls(code: CodeType, offset: int) -> bool:
-    """Whether the instruction is one that only Python itself runs, such as a loop's jump."""
+    """Whether the instruction at `offset` is one that only Python itself runs, such as a loop's jump."""
     function = _function(code)
     name = function.instructions[function.index_of(offset)].opname
     return "JUMP_BACKWARD" in name or name in ("RESUME", "JUMP_ABSOLUTE")
@@ -97,7 +97,10 @@ class _Instructions:
         return []
 
     def _is_loop(self, first: int, last: int) -> bool:
-        """From Python 3.12, the code that handles a `with` block's error lies at the end, and jumps back."""
+        """Whether a backward jump closes a loop.
+
+        From Python 3.12, the code that handles a `with` block's error lies at the end, and jumps back.
+        """
         is_handler = self.instructions[last - 1].opname in ("POP_TOP", "POP_EXCEPT") and any(
             each.opname == "POP_EXCEPT" for each in self.instructions[max(0, last - 3) : last]
         )

@@ -21,8 +21,10 @@ _COLLECTIONS_AHEAD = 4  # of the youngest objects: more than our threads bring o
 
 
 class CollectorWatch:
-    """Its callback runs no Python code, on purpose. A signal that comes during a collection is handled by
-    the next Python code, and the collector swallows what its callbacks raise: Ctrl-C would be lost.
+    """Times the garbage collector's pauses.
+
+    Its callback runs no Python code, on purpose. A signal that comes during a collection is handled by the
+    next Python code, and the collector swallows what its callbacks raise: Ctrl-C would be lost.
     """
 
     def __init__(self, now_ns: Callable[[], int]) -> None:
@@ -41,7 +43,7 @@ class CollectorWatch:
         gc.callbacks.append(self._callback)
 
     def take(self) -> Iterator[Span]:
-        """The pauses since the last call. For one thread."""
+        """Yield the pauses since the last call. Only one thread may call it."""
         readings, threshold = self._readings, gc.get_threshold()[0]
         for _ in range(len(readings)):
             if type(reading := readings.popleft()) is tuple:
@@ -63,7 +65,9 @@ class CollectorWatch:
 
 
 def collect_what_is_nearly_due() -> None:
-    """Call it just before the first step, so that our threads set off no full collection as they start.
+    """Set off a full collection that is nearly due, so that our threads set off none as they start.
+
+    Call it just before the first step.
 
     With a framework loaded, one takes over 0.1 s. The sinks' imports bring it much nearer, and it can
     only become due in a collection of the middle generation. Python still decides whether it is.

@@ -48,7 +48,10 @@ def run_at_once(*actions: Action) -> None:
 
 
 class StackReading:
-    """The stacks of some threads, once `action` has run. That of a thread which has ended stays empty."""
+    """Reads the stacks of some threads when its `action` runs.
+
+    That of a thread which has ended stays empty.
+    """
 
     def __init__(self, threads: Iterable[int]) -> None:
         self.stacks: dict[int, Stack] = {thread: [] for thread in threads}
@@ -83,7 +86,10 @@ def is_on_stack(frame: FrameType, thread: int) -> bool:
 
 
 def handled_exception(thread: int) -> BaseException | None:
-    """What that thread is handling. Other threads' exceptions lead to frames, so they are dropped at once."""
+    """Give the exception that a thread is handling.
+
+    Other threads' exceptions lead to frames, so they are dropped at once.
+    """
     found: list[Any] = []
     run_at_once(map(found.append, map(methodcaller("get", thread), call(sys._current_exceptions))))
     error: BaseException | None = found[0][1] if isinstance(found[0], tuple) else found[0]

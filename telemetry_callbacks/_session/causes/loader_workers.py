@@ -49,7 +49,10 @@ class _Carrier:
 
 
 class LoaderWorkers:
-    """The training process's side, for the burst's thread."""
+    """Starts a burst in the loader's workers, and reads their samples.
+
+    It lives in the training process, on the burst's thread.
+    """
 
     def __init__(
         self, interval: float, seconds: float, is_training: Callable[[], bool], guard: Guard
@@ -80,7 +83,7 @@ class LoaderWorkers:
         return found
 
     def close(self) -> None:
-        """The workers stop once they find the file gone."""
+        """Undo the patches and close the samples' file. The workers stop once they find it gone."""
         self._patches.undo()
         if self._file is not None:
             self._file.close()

@@ -42,6 +42,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class Look(NamedTuple):
+    """One look at the job: what was seen, the time that it stands for, and the collector's part
+    of that time.
+    """
+
     seen: Any
     elapsed_ns: int  # since the last look
     # The nanoseconds that it stands for in the watched thread. The collector's come apart, under its name.
@@ -133,9 +137,11 @@ class _Turn:
 
 
 class _Scale:
-    """On a host with no idle core, the sampler tends to get its turn just when the watched thread goes to
-    sleep. Linux tells how long that thread has wanted a core. So once looks come late, that time is kept for
-    the looks that find it running, and the rest for those that find it asleep.
+    """Weighs each look by the time that it stands for.
+
+    On a host with no idle core, the sampler tends to get its turn just when the watched thread goes to sleep.
+    Linux tells how long that thread has wanted a core. So once looks come late, that time is kept for the
+    looks that find it running, and the rest for those that find it asleep.
     """
 
     def __init__(self, native_id: int) -> None:
@@ -150,7 +156,10 @@ class _Scale:
         self._avoided, self._has_met_a_crowd = -1, False
 
     def step_aside(self) -> None:
-        """Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps."""
+        """Keep the sampler off the watched thread's core.
+
+        Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps.
+        """
         with contextlib.suppress(OSError, ValueError, IndexError):
             core = int(read_start(self._files[0]).rpartition(b")")[2].split()[_CORE_FIELD])
             # To move to a busy core means to wait there, with the GIL.

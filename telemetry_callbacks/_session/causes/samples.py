@@ -13,7 +13,7 @@ _WAIT_PER_BUSY_TIME = 1.5
 
 
 class Samples:
-    """Nanoseconds by category and sample."""
+    """Adds up a burst's samples, in nanoseconds by category and line."""
 
     def __init__(self) -> None:
         self.produced: Counter[CodeLocation] = Counter()
@@ -28,7 +28,7 @@ class Samples:
         return sum(ns for sample, ns in self._found[category].items() if sample.owner is None)
 
     def shares(self, category: str) -> dict[CodeLocation, float]:
-        """Of the category's time that has no owner. They add up to 1 at most."""
+        """Give each line's share of the category's time that has no owner. They add up to 1 at most."""
         lines: defaultdict[CodeLocation, float] = defaultdict(float)
         total, busy, waited = self.unowned_ns(category), self.produced.total(), 0
         for sample, ns in self._found[category].items():

@@ -51,11 +51,14 @@ class Burst(abc.ABC):
 
     @abc.abstractmethod
     def open(self, resources: contextlib.ExitStack) -> None:
-        """Before its first look, and again after a pause. `resources` is closed after the last."""
+        """Prepare for looking, before the first look and again after a pause.
+
+        `resources` is closed after the last look.
+        """
 
     @abc.abstractmethod
     def other_threads(self) -> Iterable[int]:
-        """Those whose stacks it needs beside the training thread's."""
+        """Give the threads whose stacks it needs beside the training thread's."""
 
     def actions(self, interval: float) -> tuple[list[Action], list[Action]]:
         """What the next look does before and after it reads stacks. Looks come each `interval` seconds."""
@@ -67,7 +70,10 @@ class Burst(abc.ABC):
 
 
 class BurstScheduler:
-    """Bursts that overlap share their looks. Any thread may call its public methods."""
+    """Runs bursts of sampling on one thread, and counts their cost.
+
+    Bursts that overlap share their looks. Any thread may call its public methods.
+    """
 
     def __init__(self, timeline: Timeline, may_sample: bool, guard: Guard) -> None:
         self.may_sample = may_sample and has_gil()
@@ -88,7 +94,7 @@ class BurstScheduler:
         return self.cost_ns <= BUDGET * (time.monotonic() - self._began) * 1e9
 
     def start(self, burst: Burst) -> None:
-        """A second call for the same burst does nothing."""
+        """Start a burst. A second call for the same one does nothing."""
         if not burst.has_started and not burst.is_over:
             burst.has_started = True
             self._waiting.append(burst)
@@ -116,7 +122,10 @@ class BurstScheduler:
         self.pause()
 
     def _start_thread(self) -> None:
-        """If one is sampling already, that takes the new burst, and this one only waits for it to end."""
+        """Start a sampling thread.
+
+        If one is sampling already, that takes the new burst, and this one only waits for it to end.
+        """
         if not self._is_paused and not self._is_closed:
             with self._guard.outside("Starting a burst"):
                 thread = threading.Thread(target=self._run, name="telemetry-burst", daemon=True)

@@ -44,7 +44,10 @@ _Times = dict[tuple[str, CodeLocation], float]  # nanoseconds by category and cu
 
 
 class CauseSearch:
-    """For the worker thread alone, but for `close`."""
+    """Finds the causes of one rank's lost time, with a burst when one is worth its cost.
+
+    It is for the worker thread alone, but for `close`.
+    """
 
     def __init__(
         self,
@@ -78,7 +81,10 @@ class CauseSearch:
         self._profiled: tuple[int, Counter[str], _Times] | None = None
 
     def update(self, rank: int, slowdowns: int, *, is_last: bool = False) -> list[JournalRecord]:
-        """`slowdowns` counts those that the job has had."""
+        """Take in what was booked, start or end a burst, and give the records that are due.
+
+        `slowdowns` counts those that the job has had.
+        """
         self._take_booked()
         records = self._profile(rank)
         # Samples are booked only when the state that they were taken in is over.
@@ -165,7 +171,10 @@ class CauseSearch:
             self._scheduler.start(burst)
 
     def _costly(self, times: Counter[str], steps: int) -> list[str]:
-        """What would make a finding that no hook or collection explains, if the job went on as long again."""
+        """List the categories that would make a finding which no hook or collection explains.
+
+        That assumes that the job goes on as long again.
+        """
         seconds = {category: (times[category] - self._owned[category]) / 1e9 for category in _SEARCHED}
         seconds[OTHER] -= FRAMEWORK_SECONDS_PER_STEP * steps
         seconds[DATA_LOADING] -= _FINEST_SECONDS * steps
@@ -216,7 +225,10 @@ class CauseSearch:
                 self._unwritten[category, line] += share * new
 
     def _write(self, rank: int, now: int) -> list[JournalRecord]:
-        """A healthy job's small change is dropped, so its journal has none of these."""
+        """Give a record of the causes found since the last one.
+
+        Small amounts are dropped, so a healthy job's journal has none.
+        """
         if self._profiled is None:
             self._share_out()
         least = max(_LEAST_NS, _NOTEWORTHY * (now - self._written_ns))
@@ -233,7 +245,10 @@ class CauseSearch:
         return [Causes(self._recorder.at(now), self._recorder.step, rank, found, pauses, bursts)]
 
     def _profile(self, rank: int) -> list[JournalRecord]:
-        """One each tick, so that a report can leave out those that came after the slowdown's end."""
+        """Give a record of where the time went during a slowdown.
+
+        There is one each tick, so that a report can leave out those that came after the slowdown's end.
+        """
         recorder, samples = self._recorder, self._samples
         if self._profiled is None or samples.looks.total() < FEWEST_LOOKS:
             return []

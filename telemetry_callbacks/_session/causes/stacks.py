@@ -1,4 +1,4 @@
-"""From a thread's stack to the line that answers for it. It reads no source text and no variable."""
+"""Finds the line that answers for a thread's stack. It reads no source text and no variable."""
 
 from __future__ import annotations
 
@@ -77,12 +77,15 @@ class Stacks:
         self._outer = outer
 
     def of_training(self, stack: Stack) -> tuple[CodeLocation | None, bool]:
-        """The line, and whether workers would be to blame instead, if this is a wait for input."""
+        """Give the line that answers for the training thread's stack.
+
+        Also give whether workers would be to blame instead, if this is a wait for input.
+        """
         line, starts_workers = self._walk(stack, _FETCH)
         return line, not starts_workers and (line is None or line.kind != "line")
 
     def of_producer(self, stack: Stack) -> CodeLocation | None:
-        """None unless the thread is making a batch."""
+        """Give the line that answers for a thread that is making a batch, and None for any other thread."""
         is_producing = any(_role(code.co_filename, code.co_name) == _PRODUCER for code, _, _ in stack)
         return self._walk(stack, _PRODUCER)[0] if is_producing else None
 
@@ -94,7 +97,7 @@ class Stacks:
         return stack
 
     def _walk(self, stack: Stack, last: int) -> tuple[CodeLocation | None, bool]:
-        """The innermost line of the user's; failing that of a package, a framework, or Python itself."""
+        """Find the innermost line of the user's; failing that of a package, a framework, or Python itself."""
         best, best_owner, starts_workers = None, Owner.US, False
         for index, (code, _, _) in enumerate(self.inside_fit(stack)):
             owner, role = owner_of(code.co_filename), _role(code.co_filename, code.co_name)

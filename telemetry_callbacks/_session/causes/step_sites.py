@@ -32,7 +32,7 @@ _RUNTIMES = (
 
 
 class Site(NamedTuple):
-    """One stack in brief."""
+    """What one stack from inside the step shows: its line, and the kind of work there."""
 
     line: CodeLocation | None = None
     has_framework: bool = False  # torch, Keras or TensorFlow is on the stack
@@ -47,7 +47,10 @@ class Site(NamedTuple):
 
 
 def waits_for_backward(stack: Stack) -> bool:
-    """On an accelerator another thread runs the backward pass, with its hooks, while this one waits."""
+    """Whether a thread is waiting in autograd's engine.
+
+    On an accelerator another thread runs the backward pass, with its hooks, while this one waits.
+    """
     return bool(stack) and _ENGINE in _path(stack[0])
 
 
@@ -91,7 +94,10 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
 
 
 def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int) -> Site:
-    """A layer that is called once for each sample is slow through its caller's loop, not its own lines."""
+    """Mark a site that lies in a loop over data, and move its line to that loop if need be.
+
+    A layer that is called once for each sample is slow through its caller's loop, not its own lines.
+    """
     has_passed_a_module = False
     for index in range(depth, len(inside)):
         code, _, offset = inside[index]

@@ -108,7 +108,9 @@ class StepSurvey(Burst):
                 self.is_over = True
 
     def _keep_pace(self, reading: ThreadReading | None) -> None:
-        """On a host with no idle core, a look can cost the job its own for milliseconds. So it looks less."""
+        """Look less often while the host has no idle core, where a look can cost the job its own for
+        milliseconds.
+        """
         is_crowded = reading is not None and reading.activity == "starved"
         self._crowding += (is_crowded - self._crowding) / _CROWDING_LOOKS
         self.interval = self._calm_interval * (1 + _CROWDED_SLOWER * self._crowding)
@@ -163,7 +165,10 @@ class StepSurvey(Burst):
     def _note_busy_device(
         self, site: Site, reading: ThreadReading | None, ns: int, is_backward: bool
     ) -> None:
-        """A wait for the device loses nothing yet, but the host comes out of it with nothing queued."""
+        """Note how long the host has waited for the device, and at which line.
+
+        A wait for the device loses nothing yet, but the host comes out of it with nothing queued.
+        """
         if not _is_held_up(reading):
             self._lost_lead_ns = 0
         elif not is_backward and site.line is not None:
@@ -171,14 +176,19 @@ class StepSurvey(Burst):
             self._sync = site.line
 
     def _site_of(self, stack: Stack) -> Site:
-        """The job waits while we work, and most stacks come again. Code objects are slow to hash."""
+        """Give a stack's site, from a cache.
+
+        The job waits while we work, and most stacks come again. Code objects are slow to hash.
+        """
         key = (stack[0][0].co_filename, *map(_line_and_offset, stack))
         if (site := self._sites.get(key)) is None:
             site = self._sites[key] = site_of(stack, self._stacks)
         return site
 
     def _step_stack(self, moment: Moment) -> Stack:
-        """The training thread's, beneath that of autograd's thread if that is running Python for it."""
+        """Give the training thread's stack, beneath that of autograd's thread if that is running Python for
+        it.
+        """
         stack = moment.stacks[self._timeline.thread]
         if waits_for_backward(stack):
             for thread, is_native in self._is_native.items():
@@ -235,7 +245,10 @@ def _is_held_up(reading: ThreadReading | None) -> bool:
 
 
 def _blame(site: Site, reading: ThreadReading | None) -> Blame:
-    """Calling a model's operators takes time in any healthy step, so no line answers for that."""
+    """Say how surely a site's line answers for its host time.
+
+    Calling a model's operators takes time in any healthy step, so no line answers for that.
+    """
     if site.is_foreign or site.in_loop:
         return Blame.SURE
     if not site.is_own:
