@@ -26,7 +26,7 @@ main()
 def start_child(
     module: str, arguments: Iterable[str], niceness: int, output: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Run a module's `main`."""
+    """Start a child process that runs a module's `main`."""
     if getattr(sys, "frozen", False):
         raise OSError("This program is not run by a Python that could be started again.")
     path = os.pathsep.join(map(os.path.abspath, sys.path))

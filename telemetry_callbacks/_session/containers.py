@@ -70,7 +70,10 @@ def warn_of_gaps(log_dir: str, is_named: bool, ranks: int, guard: Guard) -> None
 
 
 def _is_container_job() -> bool:
-    """Nothing restarts a notebook, although many run in pods."""
+    """Whether this is a scheduler's job in a container.
+
+    Nothing restarts a notebook, although many run in pods.
+    """
     return any(variable in os.environ for variable in _CONTAINER_VARIABLES) and "ipykernel" not in sys.modules
 
 

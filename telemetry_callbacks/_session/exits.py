@@ -30,7 +30,10 @@ _LOST_CHILD_TEXT = re.compile(r"DataLoader worker .*(?:killed by signal: Killed|
 
 
 def kind_of(error: BaseException) -> ExitKind:
-    """An error that was raised from another, or while handling it, goes by the first that tells."""
+    """Classify the error that ended a rank.
+
+    An error that was raised from another, or while handling it, goes by the first that tells.
+    """
     for types, text in _chain(error):
         if types & _MEMORY_TYPES or _MEMORY_TEXT.search(text):
             return "out_of_memory"

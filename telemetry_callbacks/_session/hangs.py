@@ -35,7 +35,10 @@ _MAX_STACK_CHARACTERS = 64_000
 
 
 class HangWatch:
-    """Watches this rank. While any rank is in a phase that is long by nature, all allow it more time."""
+    """Watches this rank for a hang.
+
+    While any rank is in a phase that is long by nature, all allow it more time.
+    """
 
     def __init__(self, timeout: float, on_hang: Callable[[str], object] | None, guard: Guard) -> None:
         self._timeout, self._on_hang, self._guard = timeout, on_hang, guard
@@ -54,7 +57,10 @@ class HangWatch:
         is_first_step: bool = False,
         part: str | None = None,
     ) -> Event | None:
-        """`part` is the productive part under way. A rollout can take many minutes, with no sign of life."""
+        """Give an event if this rank has stood still for too long.
+
+        `part` is the productive part under way. A rollout can take many minutes, with no sign of life.
+        """
         now = time.monotonic()
         if moved:
             if self._has_said:
@@ -113,7 +119,7 @@ class HangWatch:
 
 
 class HangVerdict:
-    """Rank zero's: gathers the ranks' reports of one hang, and says who holds whom up."""
+    """Gathers the ranks' reports of one hang on rank zero, and says who holds whom up."""
 
     def __init__(self, timeout: float, size: int) -> None:
         self._timeout, self._size = timeout, size
@@ -146,7 +152,10 @@ class HangVerdict:
 
 
 def judge_ranks(stuck: Mapping[int, Stuck], size: int, ended: Collection[int] = ()) -> str:
-    """The ranks furthest back hold the others up. One that has not entered its step is further back."""
+    """Say in sentences which ranks are behind, waiting or silent.
+
+    The ranks furthest back hold the others up. One that has not entered its step is further back.
+    """
     place = {rank: _place(at) for rank, at in stuck.items()}
     rear, front = min(place.values()), max(place.values())
     groups: dict[tuple[bool, int, str, str], list[int]] = {}
@@ -186,7 +195,10 @@ def _sole_holder(stuck: Mapping[int, Stuck], size: int, ended: Collection[int]) 
 
 
 def _compare_collectives(stuck: Mapping[int, Stuck]) -> list[str]:
-    """Ranks of one group must make the same calls in the same order."""
+    """Say which collectives the ranks wait in, and how they differ.
+
+    Ranks of one group must make the same calls in the same order.
+    """
     callers: dict[Collective, list[int]] = {}
     for rank, at in sorted(stuck.items()):
         if at.pending is not None:
@@ -210,7 +222,10 @@ def _in_words(call: Collective) -> str:
 
 
 def _stacks() -> str:
-    """Files, lines and functions only: source text could hold a secret."""
+    """Format the stacks of the job's threads, with files, lines and functions only.
+
+    Source text could hold a secret.
+    """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     lines = []
     for ident, stack in sorted(all_stacks().items(), key=lambda item: names.get(item[0]) != "MainThread"):

@@ -55,11 +55,14 @@ _remembered: dict[str, _Remembered] = {}
 
 
 class _Stopped(BaseException):
-    """Ends the reading from its innermost loop. It is no fault."""
+    """Raised to end the reading from its innermost loop. It is no fault."""
 
 
 class HistoryReader:
-    """`start` follows the journal's `confirm`. Other threads only read the attributes, and call the rest."""
+    """Reads the run's earlier attempts on a thread of its own, and then keeps this one's summaries.
+
+    `start` follows the journal's `confirm`. Other threads only read the attributes, and call the rest.
+    """
 
     def __init__(self, journal: Journal, wants_rolling: bool, wake: Callable[[], None], guard: Guard) -> None:
         self.sources: Sequence[JournalSource] = ()  # the earlier attempts, known well before they are read
@@ -80,7 +83,7 @@ class HistoryReader:
             self._run()
 
     def hurry(self) -> None:
-        """Training is over, so there is nothing to make way for."""
+        """Read at full speed from now on: training is over, so there is nothing to make way for."""
         self._hurried.set()
 
     def stop(self) -> None:
@@ -92,7 +95,10 @@ class HistoryReader:
             self._thread.join(timeout)
 
     def all_sources(self) -> list[JournalSource] | None:
-        """After `stop` and the journal's last write. None if the attempts could not all be found."""
+        """Give the sources of all attempts with this one, or None if they could not all be found.
+
+        Call it after `stop` and the journal's last write.
+        """
         if self.history is None or self._own is None:
             return None
         self.join(_STOP_SECONDS)

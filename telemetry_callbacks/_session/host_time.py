@@ -32,7 +32,9 @@ class WallClockWatch:
 
 
 class CpuWait:
-    """The share of its time that the training thread was ready to run, and found no processor free."""
+    """Measures the share of its time that the training thread was ready to run, and found no
+    processor free.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -43,6 +45,6 @@ class CpuWait:
         self._since_ns, self._waited_ns = self._timeline.now_ns(), clock.current.cpu_wait_ns(self._thread)
 
     def share(self) -> float:
-        """Since the last `restart`. 0 where the system does not say."""
+        """Give the share since the last `restart`, or 0 where the system does not say."""
         waited = clock.current.cpu_wait_ns(self._thread) - self._waited_ns
         return round(min(1.0, max(0, waited) / max(1, self._timeline.now_ns() - self._since_ns)), 4)

@@ -29,18 +29,26 @@ _WRITE_ONCE_PAUSE_SECONDS = 10.0  # each write leaves a file
 
 @dataclass
 class RunFolder:
+    """The name and folder of the run that an attempt writes to, and whether it is a branch of another."""
+
     name: str
     run_dir: str
     is_branch: bool = False  # of the run that its checkpoint came from, whose totals are not its own
 
 
 class Journal:
-    """`open` may come before `confirm`, so that an attempt has a journal before it is sure of its name."""
+    """Chooses an attempt's folder, and writes its journal there on a thread of its own.
+
+    `open` may come before `confirm`, so that an attempt has a journal before it is sure of its name.
+    """
 
     def __init__(
         self, log_dir: str, guard: Guard, on_change: Callable[[], None], on_folder: Callable[[str], None]
     ) -> None:
-        """`on_folder` is called on this thread with each run folder that is chosen, before it is read."""
+        """Make a journal that has no folder yet.
+
+        `on_folder` is called on this thread with each run folder that is chosen, before it is read.
+        """
         self._on_folder = on_folder
         self.place: RunFolder | None = None
         self.confirmed = False  # the place is final
@@ -101,7 +109,7 @@ class Journal:
         self.submit(self._remove)
 
     def close(self, timeout: float) -> bool:
-        """Whether all work was done in time."""
+        """Finish the pending work and end the thread. Give whether all was done in time."""
         self._stopping = True
         self._wake.set()
         self._thread.join(max(0.0, timeout))
@@ -118,7 +126,7 @@ class Journal:
 
     @property
     def outline(self) -> Outline | None:
-        """As of its start, but with all the parts that are written by now."""
+        """The journal's outline as of its start, but with all the parts that are written by now."""
         writer, chosen = self._writer, self._chosen
         if writer is None or chosen is None:
             return None
@@ -248,7 +256,7 @@ class Journal:
         return ""
 
     def _check_suspect(self) -> None:
-        """A job on another host shows itself by going on writing."""
+        """Warn if a job on another host runs under this name, which shows itself by going on writing."""
         if self._suspect is None or self.place is None or time.monotonic() < self._suspect[1]:
             return
         before, self._suspect = self._suspect[0].file, None

@@ -9,7 +9,10 @@ from .._journal import runs, storage
 
 
 def launch_folder(stem: str, log_dir: str, start: Start) -> str:
-    """`stem`, `stem-2`, and so on: the newest if another rank has just begun it, else the next."""
+    """Choose this launch's name among `stem`, `stem-2` and so on.
+
+    It is the newest if another rank has just begun that, and else the next.
+    """
     found = (re.fullmatch(rf"{re.escape(stem)}(?:-(\d+))?", name) for name in storage.sizes(log_dir))
     newest = max((int(match[1] or 1) for match in found if match), default=0)
     if not newest or not _is_this_launch(storage.join(log_dir, _numbered(stem, newest)), start):

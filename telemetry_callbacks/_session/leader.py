@@ -46,7 +46,7 @@ _SLOW_IN = {"data": "in data", "compute": "in compute", "other": "between steps"
 
 
 class _ShareHead(Struct, array_like=True, tag="share"):
-    """A share stays encoded until its window is reduced."""
+    """The key at the head of a share, whose rest stays encoded until its window is reduced."""
 
     key: int
 
@@ -56,7 +56,10 @@ _decode_share = msgspec.msgpack.Decoder(Share).decode
 
 
 class Leader(Connected):
-    """A window is reduced once all ranks are in, or at its deadline without the rest."""
+    """Rank zero's `Peers`, which gathers and reduces what the other ranks send.
+
+    A window is reduced once all ranks are in, or at its deadline without the rest.
+    """
 
     hang_event = alert_names.HANG_RANKS
 
@@ -158,7 +161,10 @@ class Leader(Connected):
         return records
 
     def _reduce(self, own: Share, theirs: dict[int, bytes], *, leave: bool) -> list[JournalRecord]:
-        """With `leave`, a report reduces it instead, from the journals of the ranks that were lost."""
+        """Reduce one window's shares to records.
+
+        With `leave`, a report reduces it instead, from the journals of the ranks that were lost.
+        """
         records: list[JournalRecord] = []
         records += self._reducer.take_sums() if leave else self._reducer.reduce_each(own, self._read(theirs))
         if len(theirs) < self._size - 1 and own.blocks:
@@ -180,7 +186,7 @@ class Leader(Connected):
                 self._guard.fault("Reading another rank's message", error)
 
     def _name_stragglers(self, *, is_last: bool) -> list[JournalRecord]:
-        """Each slow rank, once."""
+        """Give an event for each slow rank that has not been announced yet."""
         at, step = self._compared_until
         events: list[JournalRecord] = []
         stragglers = self._lags.stragglers(so_far=not is_last)
@@ -253,6 +259,9 @@ class Leader(Connected):
         return [Roster([hello.host for hello in hellos], uuids if any(uuids) else [])]
 
     def _narrowed(self, sample: System) -> System:
-        """Another job's GPU on a shared host is not ours to report."""
+        """Keep only this job's devices in a hardware sample.
+
+        Another job's GPU on a shared host is not ours to report.
+        """
         ours = [device for device in sample.devices if device.uuid in self._uuids]
         return replace(sample, devices=ours) if ours else sample

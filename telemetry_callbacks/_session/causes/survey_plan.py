@@ -27,7 +27,10 @@ _SHORTEST_PERIOD, _LONGEST_PERIOD = 5.0, 600.0  # between two records; a tenth o
 
 
 class SurveyPlan:
-    """For the worker thread alone."""
+    """Starts one rank's surveys when they are due, and gives their records.
+
+    It is for the worker thread alone.
+    """
 
     def __init__(
         self,
@@ -50,11 +53,11 @@ class SurveyPlan:
         self._settings: dict[str, Setting] = {}
 
     def describe_job(self, settings: Mapping[str, Setting]) -> None:
-        """Before the first step, from any thread."""
+        """Take the job's settings. Any thread may call it, before the first step."""
         self._job = dict(settings)
 
     def update(self, rank: int, *, is_last: bool) -> list[JournalRecord]:
-        """The records that are due."""
+        """Start or end a survey, and give the records that are due."""
         if self._recorder.first_step is None:
             return []
         records, now = self._new_settings(), time.monotonic()
@@ -75,7 +78,10 @@ class SurveyPlan:
         return records
 
     def _new_settings(self) -> list[JournalRecord]:
-        """A setting that was once on stays so: the job may turn it off again as the fit ends."""
+        """Give a record of the settings that bear on speed and have changed.
+
+        A setting that was once on stays so: the job may turn it off again as the fit ends.
+        """
         found = speed_settings(self._gpu_index())
         if self._survey is not None and self._survey.saw_anomaly_detection:
             found[ANOMALY_DETECTION] = True
@@ -84,7 +90,9 @@ class SurveyPlan:
         return [Settings(new)] if new else []
 
     def _extend(self, rank: int) -> list[JournalRecord]:
-        """The latest survey's shares, of the productive time that no record covers yet."""
+        """Give a record that applies the latest survey's shares to the productive time that
+        none covers yet.
+        """
         recorder, latest = self._recorder, self._latest
         productive = recorder.training_ns()[PRODUCTIVE]
         if latest is None or productive - self._covered_ns < 1000:
@@ -124,13 +132,19 @@ class SurveyPlan:
         self._scheduler.start(self._survey)
 
     def _gpu_index(self) -> int | None:
-        """CUDA can be in use by a job that keeps nothing there, and trains on the CPU."""
+        """Give the CUDA device that the job trains on, or None.
+
+        CUDA can be in use by a job that keeps nothing there, and trains on the CPU.
+        """
         clock = self._timeline.device
         index = clock.index if isinstance(clock, CudaClock) else None
         return index if index is not None and sys.modules["torch"].cuda.memory_reserved(index) else None
 
     def _method(self, gpu_index: int | None) -> SurveyMethod:
-        """Empty where a device may be at work unseen, so that the host's time need not be a wait."""
+        """Choose how to tell the host's time from the device's.
+
+        It is "" where a device may be at work unseen, so that the host's time need not be a wait.
+        """
         if gpu_index is not None:
             return "cuda"
         if isinstance(self._timeline.device, JaxClock):

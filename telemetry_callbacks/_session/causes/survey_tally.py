@@ -50,6 +50,8 @@ class StepLook(NamedTuple):
 
 
 class SurveyTally:
+    """Collects one survey's looks and GPU readings, and turns them into a `Survey`."""
+
     def __init__(self, method: SurveyMethod) -> None:
         self.looks: list[StepLook] = []
         # If no framework is seen at work, nothing says what the step's own work is.
@@ -76,7 +78,10 @@ class SurveyTally:
         return sum(look.ns for look in suspect) > _LARGE_SHARE * total
 
     def result(self) -> Survey | None:
-        """Its times are those that the looks stand for. None if they were too few to tell anything."""
+        """Give the survey's result, or None if the looks were too few to tell anything.
+
+        Its times are those that the looks stand for.
+        """
         looks = _cleared_up(_without_stalls(self.looks))
         total = sum(look.ns for look in looks)
         if len(looks) < FEWEST_LOOKS or not total:
@@ -99,7 +104,10 @@ class SurveyTally:
         )
 
     def _confirmed_share(self) -> float:
-        """The queue can be empty while other streams work, or a look be early. NVML sees all kernels."""
+        """Give the share of the device's seen idleness that NVML confirms.
+
+        The queue can be empty while other streams work, or a look be early. NVML sees all kernels.
+        """
         readings = self._gpu.get("utilization_percent", [])
         idle = 1 - self._busy_ns / max(1, self._watched_ns)
         if len(readings) < _NVML_READINGS or not idle:
@@ -109,7 +117,7 @@ class SurveyTally:
 
 
 def _cleared_up(looks: list[StepLook]) -> list[StepLook]:
-    """Unclear looks count as an operator's, unless their line was all but never seen in one.
+    """Settle the unclear looks: they count as an operator's, unless their line was all but never seen in one.
 
     A long operator is the likelier place to lose a core in, so clear looks are no fair sample of the rest.
     """
@@ -130,7 +138,10 @@ def _cleared_up(looks: list[StepLook]) -> list[StepLook]:
 
 
 def _without_stalls(looks: list[StepLook]) -> list[StepLook]:
-    """A single step that is far longer than the others, as by a full collection, must not stand for all."""
+    """Drop the looks of a single step that is far longer than the others, as by a full collection.
+
+    Such a step must not stand for all.
+    """
     lengths = Counter[int]()
     for look in looks:
         lengths[look.step] += 0 if look.in_part else look.ns

@@ -34,13 +34,15 @@ Activity = Literal["running", "waiting", "joining", "asleep", "starved"]
 
 
 class ThreadReading(NamedTuple):
+    """What a thread was doing at one look, and the processor time that it used meanwhile."""
+
     activity: Activity
     worked_ns: int  # how long it went on without the GIL
 
 
 @functools.cache
 def _c_library() -> ctypes.PyDLL:
-    """Unlike `os` and `time`, it keeps the GIL."""
+    """Load the C library so that its calls keep the GIL, unlike those of `os` and `time`."""
     library = ctypes.PyDLL(None)
     library.pread.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
     return library
@@ -67,7 +69,7 @@ class ThreadProbe:
 
     @classmethod
     def open(cls, native_id: int, resources: contextlib.ExitStack) -> ThreadProbe | None:
-        """None where the system does not tell what a thread is doing."""
+        """Open a probe on a thread, or give None where the system does not tell what a thread is doing."""
         if sys.platform != "linux" or platform.machine() not in _FUTEX_CALLS:
             return None
         clock = (~native_id << 3) | 6  # the kernel's name for a thread's clock, which needs no live pthread
@@ -81,7 +83,7 @@ class ThreadProbe:
         return cls(file, clock)
 
     def actions(self) -> tuple[Action, Action]:
-        """One for the start of a look, and one for its end, by when no frame may be held."""
+        """Give one action for the start of a look, and one for its end, by when no frame may be held."""
         times = self._times = []
         clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))
         worked = map(sub, clock, cycle(islice(times, 1)))
