@@ -47,7 +47,10 @@ _MAX_PAGE_BYTES = 8 << 20  # of journals; with more to read, the charts are left
 
 
 class LiveRun:
-    """Records wait a while for the run's history, so that the first figure sent is cumulative."""
+    """Folds rank zero's records as they come, feeds the sinks, and makes the report at the end.
+
+    Records wait a while for the run's history, so that the first figure sent is cumulative.
+    """
 
     def __init__(
         self, launch: Launch, journal: Journal, options: Options, wake: Callable[[], None], guard: Guard
@@ -95,7 +98,10 @@ class LiveRun:
         self._reader.hurry()
 
     def await_history(self, deadline: float) -> None:
-        """Another process may need hours for it, so that one gets only a moment."""
+        """Wait for the run's history, and go on without it at the deadline.
+
+        Another process may need hours for it, so that one gets only a moment.
+        """
         patience = time.monotonic() + _SUMMARISER_WAIT_SECONDS
         while not self._reader.is_done.wait(0.02) and time.monotonic() < deadline:
             if self._reader.awaits_summariser and time.monotonic() > patience:
@@ -123,7 +129,7 @@ class LiveRun:
         return carry(self._account(), clock.current.wall())
 
     def stage_totals(self) -> StageTotals | None:
-        """For a fit that may follow. None unless this is a stage."""
+        """Give this stage's totals, for a fit that may follow, or None if this is no stage."""
         if self._attempt.start.stage == FIT:
             return None
         return stage_totals(self._account(), self._launch.before_call)
@@ -222,7 +228,10 @@ class LiveRun:
             self._publisher.take_history(history.breakdowns, history.rolling)
 
     def _account(self, attempt: Attempt | None = None, *, afresh: bool = False) -> Account:
-        """Only `afresh` can this attempt lend its typical step to an earlier one that had hardly any."""
+        """Build the run's account so far.
+
+        Only `afresh` can this attempt lend its typical step to an earlier one that had hardly any.
+        """
         known = self._history.breakdowns if self._history else []
         attempts = [*(breakdown.attempt for breakdown in known), attempt or self._attempt]
         return build_account(judge_all(attempts, True, () if afresh else known))
@@ -252,7 +261,7 @@ class LiveRun:
             self._dispatcher.publish(records)
 
     def _page_for_sink(self, report: Report, closing: Close) -> str | None:
-        """On a sink's thread: have the page written ahead of its time, and give it."""
+        """Have the page written ahead of its time, and give it. It runs on a sink's thread."""
         is_done = threading.Event()
         self.stop()
         self._journal.submit(lambda: self._leave_folder(report, page=True))
@@ -305,7 +314,7 @@ class LiveRun:
             summariser.write_page_later(run.folder, self._attempt.start.token)
 
     def _renew_page_of_fit(self, report: Report) -> None:
-        """So that it lists this stage, if that has followed a fit."""
+        """Write the fit's page again so that it lists this stage, if the stage has followed a fit."""
         if not (token := self._attempt.start.beside) or report._run.folder is None:
             return
         fit_dir = fit_folder(report._run.folder)

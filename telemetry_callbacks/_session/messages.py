@@ -28,12 +28,12 @@ class Launch:
 
 
 class Wake:
-    """There is work that should not wait for the next tick."""
+    """Tells the worker that there is work that should not wait for the next tick."""
 
 
 @dataclass(frozen=True)
 class Refresh:
-    """Asks for a snapshot of the present."""
+    """Asks the worker for a snapshot of the present."""
 
     with_totals: bool
     with_summary: bool = False
@@ -42,7 +42,10 @@ class Refresh:
 
 @dataclass(frozen=True)
 class Close:
-    """With `discard`, this was no fit after all, and nothing of it remains."""
+    """Tells the worker to end the attempt within `seconds`.
+
+    With `discard`, this was no fit after all, and nothing of it remains.
+    """
 
     status: Ending
     error: str
@@ -54,7 +57,7 @@ class Close:
 
     @property
     def device_share(self) -> float:
-        """Of the deadline, for a device to finish its work and give up its values."""
+        """The share of the deadline in which a device may finish its work and give up its values."""
         return 0.3 if self.status == "completed" else 0.1
 
     def until(self, share: float = 1.0) -> float:
@@ -70,6 +73,8 @@ Message = JournalRecord | Launch | Wake | Refresh | Close
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The worker's latest figures, which other threads may read."""
+
     timer_seconds: Mapping[str, float] = field(default_factory=dict)  # the built-in timers
     carried: Carried | None = None  # the run's totals, as of the latest request for them
     summary: Record | None = None  # as sinks get it, but of the run so far; only on request

@@ -1,4 +1,4 @@
-"""Which run an attempt belongs to."""
+"""Decides which run an attempt belongs to, and names new runs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MOST_RUNS_SEARCHED = 500
 
 @dataclass(frozen=True)
 class Identity:
-    """What is known of an attempt's run. The first that is set decides."""
+    """What is known of an attempt's run. Of `name`, `family` and `fresh`, the first that is set decides."""
 
     name: str | None  # from the option, a checkpoint or the environment
     family: str | None  # a job that may hold several runs: "slurm-7", "slurm-7-2", ...
@@ -49,7 +49,7 @@ class Identity:
 
     @property
     def likely_name(self) -> str:
-        """Without a look at the log folder."""
+        """The run's name as far as it can be told without a look at the log folder."""
         return self.name or self.family or self.fresh
 
 
@@ -65,7 +65,7 @@ def name_problem(name: str) -> str | None:
 
 
 def usable(name: object) -> str | None:
-    """A name from outside the options, made safe."""
+    """Make a name from outside the options safe to use, or give None if it is no name."""
     if not isinstance(name, str) or not name.strip():
         return None
     return re.sub(r"[^A-Za-z0-9_-]+", "-", name)[:100] if name_problem(name) else name
@@ -99,7 +99,7 @@ def digest(*parts: object) -> str:
 
 
 def command_fingerprint(fit_number: int) -> str:
-    """A hash, as the command line itself may hold secrets."""
+    """Give a hash of the command line, which itself may hold secrets."""
     return digest(sys.argv, fit_number)
 
 
@@ -108,7 +108,7 @@ def fresh_name(now: float, token: str) -> str:
 
 
 def launch_name(fit_number: int, stage: str) -> str:
-    """A name that ranks with no store can all arrive at: from their launcher's address."""
+    """Make a name from the launcher's address, so that ranks with no store all arrive at the same one."""
     cluster = re.sub(r'"task"\s*:\s*\{[^}]*\}', "", os.environ.get("TF_CONFIG", ""))
     launch = [os.environ.get(variable) for variable in _LAUNCH_VARIABLES]
     return f"{_LAUNCH_PREFIX}{digest(launch, cluster, sys.argv[:1], fit_number, stage)}"
@@ -117,7 +117,10 @@ def launch_name(fit_number: int, stage: str) -> str:
 def identify(
     given: str | None, job_folder: str | None, fit_number: int, fresh: str, resuming: bool
 ) -> Identity:
-    """`given` is the name from the option or a checkpoint."""
+    """Gather what names an attempt's run, from the environment and the job.
+
+    `given` is the name from the option or a checkpoint.
+    """
     name = given or usable(os.environ.get(NAME_VARIABLE))
     if job_folder is not None:
         fingerprint = digest(storage.absolute(job_folder))
@@ -138,7 +141,10 @@ def with_saving_run(identity: Identity, log_dir: str, step: int) -> Identity:
 
 
 def as_branch(identity: Identity, log_dir: str) -> Identity | None:
-    """Where the checkpoint's run has gone on without this job: still running, or completed once more."""
+    """Give the identity of a new branch, if the checkpoint's run has gone on without this job.
+
+    That run is then still running, or has completed once more.
+    """
     if identity.name is None or (step := identity.saved_step) is None:
         return None
     if (last := runs.newest(runs.newest_files(storage.join(log_dir, identity.name)))) is None:
@@ -151,7 +157,10 @@ def as_branch(identity: Identity, log_dir: str) -> Identity | None:
 
 
 def choose_name(identity: Identity, log_dir: str, start: Start) -> str:
-    """Reads the log folder where the attempt belongs to a family, or has a launch's name."""
+    """Choose the name of the attempt's run.
+
+    It reads the log folder where the attempt belongs to a family, or has a launch's name.
+    """
     if identity.name is None and identity.family is None and identity.fresh.startswith(_LAUNCH_PREFIX):
         return launch_folder(identity.fresh, log_dir, start)
     if identity.name is not None and start.stage != FIT:
@@ -183,7 +192,10 @@ def _may_continue(attempt: Outline, identity: Identity) -> bool:
 
 
 def _claim(run_dir: str) -> bool:
-    """Of two fits that start at once, only one can make the folder."""
+    """Try to take a run's folder by making it.
+
+    Of two fits that start at once, only one can make the folder.
+    """
     if not storage.is_url(run_dir):
         try:
             os.makedirs(run_dir)

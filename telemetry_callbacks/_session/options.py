@@ -24,6 +24,8 @@ _MAX_LABEL_LENGTH = 1000
 
 @dataclass
 class Options:
+    """The user's options, as `Telemetry` documents them. Making one checks them."""
+
     run_name: str | None
     log_dir: str | os.PathLike[str]
     sinks: Sequence[Sink | str] | None
@@ -59,7 +61,7 @@ class Options:
 
     @property
     def summary_stream(self) -> TextIO:
-        """Under `run`, standard output stays the script's own."""
+        """The stream that the summary is printed to. Under `run`, standard output stays the script's own."""
         return sys.stderr if self.is_automatic else sys.stdout
 
     def __post_init__(self) -> None:
@@ -175,5 +177,8 @@ class Options:
 
 
 def _exact(text: str) -> str:
-    """A subclass, such as an enum's member, may print as something else, and would spoil a checkpoint."""
+    """Give text as a plain `str`.
+
+    A subclass, such as an enum's member, may print as something else, and would spoil a checkpoint.
+    """
     return str.__str__(text)

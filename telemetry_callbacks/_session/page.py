@@ -28,7 +28,11 @@ def read_page(report: Report) -> str:
 
 
 def mark_out_of_date(run_dir: str) -> None:
-    """As an attempt starts, since it may be killed, or run out of time, before it can write a new page."""
+    """Put a banner on the run's page that says that it is out of date.
+
+    An attempt does so as it starts, since it may be killed, or run out of time, before it can write a new
+    page.
+    """
     location = storage.join(run_dir, HTML_NAME)
     with contextlib.suppress(OSError):  # the journal warns of a folder that is out of reach
         page = storage.read(location)

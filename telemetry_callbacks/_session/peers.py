@@ -36,6 +36,8 @@ DROPPED_MESSAGES = "ranks"  # the key of a `Dropped` count
 
 
 class Hello(Struct, array_like=True, tag="hello", gc=False):
+    """The message in which a rank tells rank zero its host, its device and its process."""
+
     host: str
     device_uuid: str
     pid: int = 0
@@ -44,7 +46,7 @@ class Hello(Struct, array_like=True, tag="hello", gc=False):
 
 
 class Stuck(Struct, array_like=True, tag="stuck"):
-    """A rank has made no progress for the hang timeout."""
+    """The message that a rank has made no progress for the hang timeout."""
 
     step: int
     state: State
@@ -53,21 +55,23 @@ class Stuck(Struct, array_like=True, tag="stuck"):
 
 
 class Busy(Struct, array_like=True, tag="busy"):
-    """A rank is in a phase that may take long, such as a save, for which the others may be waiting."""
+    """The message that a rank is in a long phase, such as a save, for which the others may be waiting."""
 
 
 class Moving(Struct, array_like=True, tag="moving"):
-    """No longer stuck or busy."""
+    """The message that a rank is no longer stuck or busy."""
 
 
 class Present(Struct, array_like=True, tag="present"):
-    """The answer to a roll call."""
+    """The message with which a rank answers a roll call."""
 
 
 _Forwardable = System | Pipeline | Event | Note | Dropped | Exit | Causes | Profile | Survey | TraceNews
 
 
 class Forwarded(Struct, array_like=True, tag="forwarded"):
+    """The message that carries one of a rank's journal records to rank zero."""
+
     record: _Forwardable
 
 
@@ -85,7 +89,10 @@ encode_message = msgspec.msgpack.Encoder().encode
 
 
 class Peers:
-    """What the worker may ask of `Alone`, `Follower` and `Leader`. No call but `close` waits."""
+    """The worker's interface to the other ranks, which `Alone`, `Follower` and `Leader` implement.
+
+    No call but `close` waits.
+    """
 
     bulletin = Bulletin()
     hang_event = alert_names.HANG  # the event that `on_hang` hears of
@@ -106,7 +113,7 @@ class Peers:
 
     @property
     def dropped(self) -> int:
-        """Messages for rank zero that were lost."""
+        """The number of messages for rank zero that were lost."""
         return 0
 
     def share(self, records: list[JournalRecord]) -> list[JournalRecord]:
@@ -122,13 +129,13 @@ class Peers:
         self.bulletin = replace(self.bulletin, **news)
 
     def report(self, progress: Stuck | Busy | Moving) -> None:
-        """For rank zero's verdict on a hang."""
+        """Tell rank zero that this rank is stuck, busy or moving again, for its verdict on a hang."""
 
     def call_roll(self) -> None:
-        """This rank is ending badly. Rank zero finds out whether another went before it."""
+        """Have rank zero find out whether another rank ended first, as this one is ending badly."""
 
     def hurry(self) -> None:
-        """The end is near, so the store is polled quickly."""
+        """Poll the store quickly from now on, as the end is near."""
 
     def close(self, timeout: float) -> list[JournalRecord]:
         """Give the last records, without the ranks that have not reported."""
@@ -136,10 +143,12 @@ class Peers:
 
 
 class Alone(Peers):
-    """The only rank, or one with no store to meet the others in."""
+    """The `Peers` of the only rank, or of one with no store to meet the others in."""
 
 
 class Connected(Peers):
+    """The base of `Leader` and `Follower`: a rank that reaches the others through a mailbox."""
+
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
 
@@ -148,7 +157,7 @@ class Connected(Peers):
 
 
 class Follower(Connected):
-    """Every rank but zero."""
+    """The `Peers` of every rank but zero, which sends its records to rank zero."""
 
     def __init__(self, mailbox: Mailbox, world: World, hello: Hello) -> None:
         super().__init__(mailbox)

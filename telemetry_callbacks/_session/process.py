@@ -26,6 +26,8 @@ class _OpenSession(Protocol):
 
 
 class Process:
+    """The state that all fits of this process share: their counts, and which are still open."""
+
     fits = 0
     shared_fits = 0  # those with other ranks, which all count alike
     shared_stages = 0  # counted apart, as one rank may predict alone
@@ -36,7 +38,7 @@ class Process:
 
     @classmethod
     def close_abandoned_fits(cls) -> None:
-        """Before the next one starts, which may patch the same objects."""
+        """Close the fits that were left open, before the next one starts and may patch the same objects."""
         for session in list(cls.live):
             session.close_if_abandoned()
 
@@ -55,7 +57,10 @@ def start_up_seconds(stage: str) -> float:
 
 
 def may_be_reused_ray_worker() -> bool:
-    """Ray gives tasks and actors to idle processes. Ray Train has its workers started for the purpose."""
+    """Whether this process may be a Ray worker that did other work before.
+
+    Ray gives tasks and actors to idle processes. Ray Train has its workers started for the purpose.
+    """
     ray = sys.modules.get("ray._private.worker")
     mode = getattr(getattr(ray, "global_worker", None), "mode", None)
     in_train = getattr(sys.modules.get("ray.train.v2._internal.execution.context"), "_train_context", None)

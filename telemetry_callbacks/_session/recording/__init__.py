@@ -1,1 +1,1 @@
-"""From one rank's clock readings to its journal records."""
+"""Turns one rank's clock readings into its journal records."""

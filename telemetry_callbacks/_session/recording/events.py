@@ -26,7 +26,7 @@ class WindowTimers(Protocol):
 
 
 class Switch(Struct, gc=False):
-    """`state` begins at `ns` on the host's clock."""
+    """Says that `state` begins at `ns` on the host's clock."""
 
     state: State
     ns: int
@@ -38,7 +38,10 @@ class _Unmarked(Struct, gc=False):
 
 
 class BatchEnd(Struct, gc=False):
-    """Follows the switch out of a training batch. The first five fields are values."""
+    """A training batch's loss and amounts.
+
+    It follows the switch out of that batch. The first five fields are values.
+    """
 
     loss: Any
     samples: Any
@@ -52,24 +55,26 @@ class BatchEnd(Struct, gc=False):
 
 
 class StepEnd(_Unmarked):
-    """The last batch turns out to have brought the finished steps to `step`."""
+    """Says that the last batch turned out to bring the finished steps to `step`."""
 
     step: int
 
 
 class Renumber(_Unmarked):
-    """The count of finished steps jumps to `step`, with no batch."""
+    """Says that the count of finished steps jumps to `step`, with no batch."""
 
     step: int
 
 
 class InputTime(_Unmarked):
+    """One duration for the input statistics called `name`."""
+
     name: str  # such as "train/first_batch"
     ns: int
 
 
 class PartChange(_Unmarked):
-    """From the last switch on, compute belongs to this productive part, or to none."""
+    """Says that from the last switch on, compute belongs to this productive part, or to none."""
 
     name: str | None
 
@@ -94,7 +99,7 @@ class Entry(_Unmarked):
 
 
 class Occurrence(_Unmarked):
-    """Becomes an event in the journal, at the present step."""
+    """Something notable, which becomes an event in the journal at the present step."""
 
     name: str
     message: str
@@ -107,7 +112,10 @@ class Alive(_Unmarked):
 
 
 class EvaluationBatch(Struct, gc=False):
-    """The host worked on it from `since_ns` to `until_ns`, after waiting `blocked_ns` for it."""
+    """One batch of an evaluation.
+
+    The host worked on it from `since_ns` to `until_ns`, after waiting `blocked_ns` for it.
+    """
 
     blocked_ns: int
     since_ns: int
@@ -116,6 +124,8 @@ class EvaluationBatch(Struct, gc=False):
 
 
 class Valued(Struct, gc=False):
+    """The base of the events that carry named values, which are read once the device reaches `marker`."""
+
     values: dict[str, Any]
     marker: Marker | None
 
@@ -135,10 +145,12 @@ class StepValues(Valued):
 
 
 class EpochEnd(Valued):
-    pass
+    """Ends an epoch, with its values."""
 
 
 class WindowEnd(Valued):
+    """Ends a window, with its last values and the user's timers."""
+
     timers: WindowTimers
 
 

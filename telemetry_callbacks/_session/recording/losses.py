@@ -28,7 +28,10 @@ def is_loss(name: object) -> bool:
 
 
 class LossWatch:
-    """Each name is a series of its own. The job has diverged while any of them is not finite."""
+    """Gives an event when the loss stops being finite, recovers, or spikes.
+
+    Each name is a series of its own. The job has diverged while any of them is not finite.
+    """
 
     def __init__(self) -> None:
         self.reports_spikes = True

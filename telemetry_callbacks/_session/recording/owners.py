@@ -10,6 +10,8 @@ from ..._core.clock import Marker
 
 
 class CodeLocation(NamedTuple):
+    """A piece of code that time is charged to: a line, a hook, a recompile or the garbage collector."""
+
     kind: str  # "line", "library", "callback", "logger", "recompile" or "garbage_collection"
     name: str
     file: str = ""
@@ -26,6 +28,8 @@ class Sample(NamedTuple):
 
 
 class Span(Struct, gc=False):
+    """A stretch of time that belongs to a piece of code, or the moment of a sample."""
+
     what: CodeLocation | Sample
     start_ns: int
     end_ns: int

@@ -10,7 +10,10 @@ from .events import PartChange, PartTallies, SideTime
 
 
 class PartBook:
-    """Each `work` is the nanoseconds that this rank has computed so far, without its waits for others."""
+    """Adds up one rank's compute by productive part, for each row and window.
+
+    Each `work` is the nanoseconds that this rank has computed so far, without its waits for others.
+    """
 
     def __init__(self) -> None:
         self.is_used = False  # most jobs have no parts, and their steps should not pay for this
