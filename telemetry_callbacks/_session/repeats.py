@@ -1,4 +1,4 @@
-"""Many short fits of one run in one process get a summary and a page now and then, not one each."""
+"""Spaces out the summaries and pages of many short fits of one run in one process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _FIRST_FITS = 5  # these have theirs, however short
 
 
 class Repeats:
-    """One run folder's. What a fit goes without is covered by a later fit's, or made as the process exits."""
+    """Decides which of one run folder's fits get a summary and a page.
+
+    What a fit goes without is covered by a later fit's, or made as the process exits.
+    """
 
     def __init__(self) -> None:
         self.short_fits = 0  # in a row
@@ -21,7 +24,7 @@ class Repeats:
         self._owed: Callable[[], None] | None = None
 
     def is_due(self, completed: bool, length: int) -> bool:
-        """For a fit that ends now, after `length` microseconds."""
+        """Whether a fit that ends now, after `length` microseconds, gets a summary and a page."""
         self.short_fits = self.short_fits + 1 if completed and length < EVERY_SECONDS * 1e6 else 0
         if self.short_fits > _FIRST_FITS and self._seconds_left() > 0:
             return False
@@ -39,7 +42,10 @@ class Repeats:
             self.make_now()
 
     def take_over(self) -> bool:
-        """Another fit has begun, whose report will cover the others. Say whether one was still owed."""
+        """Drop what is owed, as another fit has begun whose report will cover it.
+
+        Say whether anything was owed.
+        """
         owed, self._owed = self._owed, None
         return owed is not None
 

@@ -21,12 +21,17 @@ from ..sinks._registry import FrameworkLoggers, make_sinks
 
 @dataclass
 class ReplayOutcome:
+    """What a replay failed to deliver: records dropped by sink, and the sinks that failed."""
+
     dropped: Counter[str] = field(default_factory=Counter)
     failed: set[str] = field(default_factory=set)
 
 
 def replay(run: Run, sinks: Sequence[Sink | str]) -> ReplayOutcome:
-    """Each attempt opens and closes the sinks, as it did when it ran. This waits for them."""
+    """Send a stored run to sinks, and wait for them.
+
+    Each attempt opens and closes the sinks, as it did when it ran.
+    """
     report = report_on(run)
     breakdowns = report._account.breakdowns
     guard, outcome = Guard(), ReplayOutcome()

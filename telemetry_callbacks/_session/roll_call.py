@@ -17,7 +17,10 @@ _MOST_LOCAL_RANKS = 64
 
 
 class RollCall:
-    """A rank that neither says how it ended nor answers has been killed."""
+    """Finds out which ranks ended before rank zero.
+
+    A rank that neither says how it ended nor answers has been killed.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -43,7 +46,7 @@ class RollCall:
         self._present.add(rank)
 
     def hear_exit(self, exit: Exit) -> list[Exit]:
-        """Gives it back for the journal, unless many like it have come."""
+        """Take a rank's exit, and give it back for the journal unless many like it have come."""
         self._exited.add(exit.rank)
         self._kept[exit.kind] += 1
         return [exit] if self._kept[exit.kind] <= _MOST_OF_A_KIND else []

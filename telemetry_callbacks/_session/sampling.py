@@ -24,6 +24,8 @@ _GLANCE_SECONDS, _GROWTH_BYTES, _MAX_EXTRA_SAMPLES = 0.75, 16 << 20, 60
 
 
 class Sampler:
+    """Samples the hardware and Ray Data's statistics on a thread, and posts them as records."""
+
     def __init__(
         self, options: Options, world: World, post: Callable[[JournalRecord], None], guard: Guard
     ) -> None:
@@ -43,7 +45,10 @@ class Sampler:
                 self._ray = RayDataProbe(options.ray_dataset, guard, job_wide=world.rank == 0)
 
     def start(self, world: World, host: str, where: Callable[[], tuple[int, int]], is_repeat: bool) -> None:
-        """`where` gives the present `at` and step. A repeated fit may be very short, so it waits."""
+        """Start sampling.
+
+        `where` gives the present `at` and step. A repeated fit may be very short, so it waits.
+        """
         self._world, self._host, self._where = world, host, where
         self._delay = min(_SHORTEST_SAMPLE_SECONDS, self._interval or 0) if is_repeat else 0.0
         if world.local_rank:
@@ -57,7 +62,7 @@ class Sampler:
             self._thread.start()
 
     def close(self, timeout: float) -> None:
-        """Only a pipeline's last figures are worth much of a wait."""
+        """Stop sampling. Wait `timeout` for Ray's last statistics, and otherwise 0.25 s at most."""
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join(timeout if self._ray is not None else min(timeout, 0.25))

@@ -73,7 +73,10 @@ class FitStart:
 
 
 class Session:
-    """Made on the training thread, in the first hook. `begin` follows just before the first step."""
+    """One attempt on one rank: it starts the journal, the worker and the samplers, and closes them once.
+
+    It is made on the training thread, in the first hook. `begin` follows just before the first step.
+    """
 
     def __init__(
         self, options: Options, timers: Timers, opening: FitStart, restored: Restored | None
@@ -158,7 +161,7 @@ class Session:
 
     @property
     def shown_run_dir(self) -> str | None:
-        """What the user's `run_dir` means: after a fit, that fit."""
+        """The folder that the user's `run_dir` gives: for a stage after a fit, that fit's."""
         return self.run_dir if self._link.fit is None else self._link.fit.run_dir
 
     @property
@@ -166,7 +169,7 @@ class Session:
         return self._restored is not None
 
     def keep_file(self, name: str, content: bytes) -> None:
-        """In the run's folder, without waiting for it."""
+        """Write a file in the run's folder, without waiting for it."""
 
         def write() -> None:
             with self.guard.outside(f"Writing {name}"):
@@ -176,13 +179,16 @@ class Session:
         self._journal.submit(write)
 
     def find_world(self) -> World:
-        """A process group may come up at any time before the first step."""
+        """Find this process's rank again, and give it.
+
+        A process group may come up at any time before the first step.
+        """
         if not self.begun:
             self.world = self._opening.world or detect_world()
         return self.world
 
     def restore(self, restored: Restored) -> None:
-        """The checkpoint that training is about to resume from."""
+        """Take the state of the checkpoint that training is about to resume from."""
         if not self.begun:
             self._restored = restored
             self._open_provisionally()
@@ -192,7 +198,10 @@ class Session:
         return bool(self.options.run_name or os.environ.get(naming.NAME_VARIABLE))
 
     def resume_weights(self, key: str | None) -> None:
-        """Before `begin`: go on with the run that has called `note_saved_weights` with this key, if any."""
+        """Go on with the run that has called `note_saved_weights` with this key, if any.
+
+        Call it before `begin`.
+        """
         self._weights_key = key
 
     def note_saved_weights(self, key: str) -> None:
@@ -206,7 +215,10 @@ class Session:
         device: DeviceIdentity,
         surroundings: FrameworkLoggers,
     ) -> None:
-        """`settings` describes the job; `docs/journal.md` lists the keys."""
+        """Meet the other ranks and start the sinks and samplers, just before the first step.
+
+        `settings` describes the job; `docs/journal.md` lists the keys.
+        """
         self.find_world()
         self.begun = True
         self._worker.surveys.describe_job(settings)
@@ -229,7 +241,10 @@ class Session:
         self._sampler.start(self.world, self._host, self._where, self._opening.is_repeat)
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint. It waits a moment at most for the worker to bring the totals up to date."""
+        """Give the run's state for a checkpoint.
+
+        It waits a moment at most for the worker to bring the totals up to date.
+        """
         is_current = self.closed or not self.begun or self.world.rank
         snapshot = self._worker.snapshot if is_current else self._worker.refreshed(with_totals=True)
         place, identity = self._journal.place, self._identity(False)
@@ -237,7 +252,10 @@ class Session:
         return to_state(name, snapshot.carried)
 
     def close(self, error: BaseException | None) -> None:
-        """Any thread may call it, at any time. It returns once the attempt has ended."""
+        """End the attempt, with the status that `error` implies.
+
+        Any thread may call it, at any time. It returns once the attempt has ended.
+        """
         status = status_after(error)
         if isinstance(error, UnseenError):
             self.guard.note("The fit ended early, by an exception or Ctrl-C that could not be seen.")
@@ -259,7 +277,9 @@ class Session:
             self.close(error)
 
     def discard(self) -> None:
-        """This was no fit after all, as with a learning-rate search. Nothing of it remains."""
+        """End the attempt and leave nothing of it, as it was no fit after all, such as a learning-rate
+        search.
+        """
         Process.fits -= self.stage == FIT and not self.closed
         self._close(Close("completed", "", _DISCARD_SECONDS, discard=True))
 
@@ -333,7 +353,10 @@ class Session:
                 self._link.end(self._journal.place, self._start(), seconds, self._worker.snapshot.stage)
 
     def _check_abandonment(self) -> None:
-        """On the worker's thread, which cannot wait for itself."""
+        """Keep the notices' deadlines, and close the attempt if its fit was abandoned.
+
+        The closing gets a new thread, since this runs on the worker's, which cannot wait for itself.
+        """
         self.notices.tick()
         if not self.closed and (error := self._opening.find_abandonment()) is not None:
             threading.Thread(target=self.close, args=(error,), name="telemetry-close", daemon=True).start()
@@ -363,7 +386,7 @@ class Session:
             self.close(SystemExit(int(is_short)))
 
     def _catch_up_wandb(self) -> Record | None:
-        """The user is finishing their W&B run. Deliver what is due to it, and give the summary so far."""
+        """Deliver what is due to a W&B run that the user is finishing, and give the summary so far."""
         if self.closed or self.dispatcher is None:
             return None
         self.end_window_early()
@@ -405,7 +428,7 @@ class Session:
         self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher, before_call))
 
     def _open_provisionally(self) -> None:
-        """So that a kill before the first step leaves a trace."""
+        """Open rank zero's journal before the run's name is sure, so that an early kill leaves a trace."""
         if self.world.rank == 0:
             self._journal.open(self._identity(False), self._start())
 

@@ -214,7 +214,7 @@ class Interrupter:
             self._is_installed = True
 
     def interrupt(self) -> None:
-        """From any thread."""
+        """Have the main thread call the action. Any thread may call this."""
         if self._is_installed and (thread := threading.main_thread().ident) is not None:
             signal.pthread_kill(thread, signal.SIGURG)
 

@@ -50,7 +50,10 @@ def seconds_in_stages() -> float:
 
 
 class StageLink:
-    """One attempt's ties to the others of its process. `options` are those that the attempt must use."""
+    """Ties one attempt to the other fits and stages of its process.
+
+    `options` are those that the attempt must use.
+    """
 
     def __init__(self, stage: str, options: Options) -> None:
         self.options = options
@@ -69,20 +72,29 @@ class StageLink:
         return [ended.totals for ended in self._earlier if ended.totals is not None]
 
     def identity_of_stage(self, fresh_name: str) -> naming.Identity:
-        """A stage continues no earlier attempt, so it takes no name from a checkpoint."""
+        """Give a stage's identity.
+
+        A stage continues no earlier attempt, so it takes no name from a checkpoint.
+        """
         job = naming.scheduler_job()
         family = job and f"{job}-{self._stage}"
         return naming.Identity(self._name_for_stage(), family, fresh_name, fingerprint=fresh_name)
 
     def take_in_stages(self, fit_dir: str) -> None:
-        """On the journal's thread, whenever a fit's folder is chosen, before that folder is read."""
+        """Move the earlier stages into the fit's folder.
+
+        It runs on the journal's thread whenever that folder is chosen, before it is read.
+        """
         for ended in self._earlier:
             if (target := stage_folder(fit_dir, ended.stage)) != ended.run_dir:
                 move_attempt(ended.run_dir, target, ended.rank, ended.token)
                 ended.run_dir = target
 
     def end(self, place: RunFolder | None, start: Start, seconds: float, totals: StageTotals | None) -> None:
-        """Once the attempt has closed, `seconds` after the framework was called."""
+        """Remember the attempt for later ones.
+
+        Call it once the attempt has closed, `seconds` after the framework was called.
+        """
         ended = None
         if place is not None:
             where = place.name, place.run_dir, start.token, start.rank
@@ -99,12 +111,18 @@ class StageLink:
         return self.fit is not None and self.fit.options is self._given
 
     def _joins(self, fit: Ended) -> bool:
-        """A stage whose callback names another run, or another log_dir, has nothing to do with the fit."""
+        """Whether this stage belongs with that fit.
+
+        It does not if its callback names another run, or another log_dir.
+        """
         is_named_alike = self._given.run_name in (None, fit.name, fit.options.run_name)
         return is_named_alike and fit.asked_log_dir == self._log_dir
 
     def _takes_in(self, ended: Ended) -> bool:
-        """In a sweep, a stage between two fits goes with the one whose callback it has."""
+        """Whether this fit takes an earlier stage into its folder.
+
+        In a sweep, a stage between two fits goes with the one whose callback it has.
+        """
         if ended.is_beside_a_fit:
             return ended.options is self._given and self._given.run_name is None
         is_named_otherwise = ended.options.run_name not in (None, self._given.run_name)
@@ -119,7 +137,10 @@ class StageLink:
         return given or (earlier[-1].name if earlier else None)
 
     def _options_for_stage(self) -> Options:
-        """A stage saves nothing. After a fit, what was said of batches and sinks was meant for that fit."""
+        """Give the options that a stage runs with.
+
+        A stage saves nothing. After a fit, what was said of batches and sinks was meant for that fit.
+        """
         options = replace(self._given, run_name=None, save_on_preemption=None)
         if self.fit is not None:
             options.sinks, options.log_dir = [], self.fit.run_dir[: -len(self.fit.name) - 1]

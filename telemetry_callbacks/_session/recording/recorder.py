@@ -54,7 +54,10 @@ _Reading = tuple[int, int, int, int]
 
 
 class Recorder:
-    """Every nanosecond since `origin_ns` lands in exactly one state. For the worker thread alone."""
+    """Turns one rank's timeline events into rows, windows and other records.
+
+    Every nanosecond since `origin_ns` lands in exactly one state. For the worker thread alone.
+    """
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class Recorder:
         return {name: sum(spent[state] for state in states) / 1e9 for name, states in self._timers.items()}
 
     def training_ns(self) -> Counter[str]:
-        """By category, since the end of the first step."""
+        """Give the nanoseconds by category since the end of the first step."""
         times = Counter(self.spans.phase_ns)
         for state in range(tl.PHASE):
             times[category_of(state)] += self._spent[state]
@@ -147,7 +150,9 @@ class Recorder:
         return _without_zeros(block)
 
     def _take(self, *, reached: bool) -> list[TimelineEvent]:
-        """The events that the device has `reached`, with their values read; or else all, without tensors."""
+        """Take the events that the device has `reached`, with their values read; or else all, without
+        tensors.
+        """
         waiting = self._events
         events = list(map(deque.popleft, repeat(waiting, len(waiting))))
         # Most events are switches with no marker, so those are passed over in C.
@@ -233,7 +238,10 @@ class Recorder:
                     self._epoch_start = (self.progress_ns, self.step, windows.total_samples)
 
     def _steps_before_loss(self) -> int:
-        """A loss that is logged between two steps is the last one's."""
+        """Give the number of steps finished before the one that a logged loss belongs to.
+
+        A loss that is logged between two steps is the last one's.
+        """
         is_inside = self._batches_in_row or self._state in tl.COMPUTING
         return self.step if is_inside else max(0, self.step - 1)
 
@@ -257,7 +265,10 @@ class Recorder:
         self._out += self.windows.digest(self.at(self.progress_ns), self.step)
 
     def _end_evaluation_batch(self, batch: EvaluationBatch) -> None:
-        """A device that is behind starts on a batch only when it has finished the last."""
+        """Book an evaluation batch's wait and compute.
+
+        A device that is behind starts on a batch only when it has finished the last.
+        """
         reached = batch.marker.reached_ns() if batch.marker is not None else None
         began = max(batch.since_ns, self._evaluated_until)
         self._evaluated_until = max(reached or 0, batch.until_ns, began)

@@ -25,6 +25,8 @@ _MAX_HELD = 20_000
 
 
 class Booked(NamedTuple):
+    """A span's time, once it is known which category and step it cost."""
+
     category: str
     what: CodeLocation | Sample
     ns: int
@@ -36,8 +38,10 @@ def category_of(state: State) -> str:
 
 
 class SpanBook:
-    """A span waits until the state that it ended in is over, as only then are that state's bounds known:
-    it may be backdated, and a device may still have been busy. For the worker thread alone.
+    """Books each span's time to the category that it cost.
+
+    A span waits until the state that it ended in is over, as only then are that state's bounds known: it may
+    be backdated, and a device may still have been busy. For the worker thread alone.
     """
 
     def __init__(self) -> None:
@@ -49,13 +53,19 @@ class SpanBook:
         self._taken: deque[tuple[int, int]] = deque(maxlen=4096)  # start and length of what has an owner
 
     def gather(self) -> None:
-        """After the timeline's events are taken, so that no span comes later than the end of its state."""
+        """Take in the new spans.
+
+        Call it after the timeline's events are taken, so that no span comes later than the end of its state.
+        """
         for span in self.source():
             if len(self.waiting) < _MAX_HELD:
                 heapq.heappush(self.waiting, (span.end_ns, next(self._order), span))
 
     def end_state(self, state: State, host_since: int, since: int, until: int, step: int) -> None:
-        """The host entered `state` at `host_since`, and the device caught up with it at `since`."""
+        """Book the spans that ended within a state that is now over.
+
+        The host entered `state` at `host_since`, and the device caught up with it at `since`.
+        """
         waiting, category = self.waiting, category_of(state)
         while waiting and waiting[0][0] <= until:
             span = heapq.heappop(waiting)[2]
@@ -74,7 +84,9 @@ class SpanBook:
         self._own_time(start_ns, end_ns)
 
     def _own_time(self, start: int, end: int) -> int:
-        """Without the phases and spans inside it, so that no moment has two owners."""
+        """Give a stretch's length without the phases and spans inside it, so that no moment has
+        two owners.
+        """
         taken, own = self._taken, end - start
         if own > 0:
             while taken and taken[-1][0] >= start:
@@ -84,5 +96,5 @@ class SpanBook:
 
 
 def _after(marker: Marker | None, start: int, end: int) -> int:
-    """Time in which the device still had earlier work to do cost nothing."""
+    """Give when a span began to cost time. While the device still had earlier work to do, it cost nothing."""
     return start if marker is None else max(start, marker.reached_ns() or end)

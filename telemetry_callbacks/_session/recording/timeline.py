@@ -52,7 +52,10 @@ def describe(state: State) -> str:
 
 
 class Timeline:
-    """A stack of states: a nested one suspends its parent. For the training thread alone."""
+    """Records what the training thread is doing, as a stack of states: a nested one suspends its parent.
+
+    It is for the training thread alone.
+    """
 
     def __init__(self, now_ns: Callable[[], int]) -> None:
         self.events: deque[TimelineEvent] = deque()
@@ -86,7 +89,10 @@ class Timeline:
         return frame
 
     def leave(self, frame: Frame) -> None:
-        """Frames may end out of order, or twice, as hooks sometimes do."""
+        """End the state that `frame` entered.
+
+        Frames may end out of order, or twice, as hooks sometimes do.
+        """
         stack = self.stack
         if stack[-1] is frame:
             stack.pop()
@@ -118,12 +124,12 @@ class Timeline:
             self.append(Switch(state, self.now_ns(), device.mark() if device else None))
 
     def backdate(self, state: State, since_ns: int) -> None:
-        """The time from `since_ns`, or from the latest event, until now was really spent in `state`."""
+        """Book the time from `since_ns`, or from the latest event, until now to `state`."""
         self.append(Switch(state, since_ns))
         self.append(Switch(self.stack[-1][0], self.now_ns(), self.device.mark() if self.device else None))
 
     def mark(self) -> Marker | None:
-        """The end of the work queued on the device so far."""
+        """Mark the end of the work queued on the device so far."""
         return self.device.mark() if self.device else None
 
     def mute(self) -> None:

@@ -28,7 +28,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _with_hard_values(batches: Sequence[BatchEnd], name: str) -> Sequence[BatchEnd]:
-    """A field mostly holds one type throughout, which one pass in C shows."""
+    """Give the batches whose field `name` is not a plain number yet.
+
+    A field mostly holds one type throughout, which one pass in C shows.
+    """
     values = list(map(attrgetter(name), batches))
     kinds = set(map(type, values))
     if kinds <= set(_PLAIN) or (kinds == {int} and max(map(abs, values)) < _LARGEST_WHOLE):
@@ -39,7 +42,10 @@ def _with_hard_values(batches: Sequence[BatchEnd], name: str) -> Sequence[BatchE
 
 
 class ValueReader:
-    """The worker waits for a read, but never for long: values that do not come in time are left out."""
+    """Reads tensors into floats on a thread of its own.
+
+    The worker waits for a read, but never for long: values that do not come in time are left out.
+    """
 
     def __init__(self, guard: Guard) -> None:
         self.deadline = math.inf  # on `time.monotonic`; any thread may bring it forward
@@ -66,7 +72,9 @@ class ValueReader:
     def read_in_place(
         self, batches: Sequence[BatchEnd], others: Sequence[Valued], *, exist: bool = True
     ) -> None:
-        """Each value becomes a float, or None if it is no number. All of them take one trip to the thread.
+        """Replace each value in these events with a float, or None if it is no number.
+
+        All of them take one trip to the thread.
 
         Tensors that do not `exist` yet, or that their device will not give up, are left out.
         """

@@ -43,6 +43,8 @@ class Means:
 
 
 class WindowBuilder:
+    """Adds up one rank's batches, metrics and input times, and closes them into windows."""
+
     def __init__(self, guard: Guard) -> None:
         self.recorded = Means(guard)
         self.evaluated = Means(guard)
@@ -151,7 +153,7 @@ class WindowBuilder:
         return self._watch.check("", losses, at)
 
     def _behind_mean(self, mean: float) -> float:
-        """Roughly the loss that moved an epoch's running mean there."""
+        """Estimate the loss that moved an epoch's running mean to `mean`."""
         before, self._mean = self._mean, mean
         self._batches_in_mean += 1
         if self._batches_in_mean == 1 or not math.isfinite(before + mean):
@@ -169,7 +171,7 @@ def _plus(a: float | None, b: float | None) -> float | None:
 
 
 def _sum_amounts(column: Sequence[Any]) -> float | None:
-    """None unless every batch's amount is known: a part of the sum would give a wrong rate."""
+    """Add up the batches' amounts, or give None unless all are known: a part would give a wrong rate."""
     if None in column:
         return None
     total = float(sum(column))
