@@ -16,6 +16,8 @@ STATE_VERSION = 1
 
 @dataclass(frozen=True)
 class Restored:
+    """What a checkpoint told of its run: the name, and the totals up to the save."""
+
     run_name: str | None
     carried: Carried | None
 
@@ -28,7 +30,7 @@ def to_state(run_name: str, carried: Carried | None) -> dict[str, Any]:
 
 
 def from_state(state: Mapping[str, Any]) -> Restored:
-    """Whatever cannot be understood is left out: a checkpoint must always load."""
+    """Read a checkpoint's state. Whatever cannot be understood is left out: a checkpoint must always load."""
     carried = None
     if state.get("version") == STATE_VERSION:
         try:
