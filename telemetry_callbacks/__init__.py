@@ -1,6 +1,7 @@
 """One callback that accounts for every second of a training job.
 
-The callbacks are in `telemetry_callbacks.lightning` and `telemetry_callbacks.keras`.
+The callbacks are in `telemetry_callbacks.lightning`, `telemetry_callbacks.keras` and
+`telemetry_callbacks.transformers`.
 """
 
 from __future__ import annotations
