@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m telemetry_callbacks`."""
+
 import sys
 
 from telemetry_callbacks._cli import main
