@@ -43,7 +43,10 @@ examples:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Subcommands inherit this class, so an `epilog` of examples keeps its line breaks."""
+    """An argument parser whose errors take one line.
+
+    Subcommands inherit this class, so an `epilog` of examples keeps its line breaks.
+    """
 
     def __init__(self, **options: Any) -> None:
         options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
@@ -105,7 +108,10 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes standard output again as it exits, and would complain again."""
+    """Point standard output at the null device if it cannot be flushed.
+
+    Python flushes standard output again as it exits, and would complain again.
+    """
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""`analyze`: MaxText and MaxDiffusion metrics files and console logs."""
+"""`analyze`: summarize MaxText and MaxDiffusion metrics files and console logs."""
 
 from __future__ import annotations
 

@@ -18,6 +18,8 @@ BATCH_SIZE, FEATURES = 8, 16
 
 @dataclass
 class Bench:
+    """The framework and the device on which checks run their jobs."""
+
     train: Callable[[PlantedJob], bytes]
     device: CheckedDevice
     log_dir: str | None = None  # the user's, to be tried
@@ -45,7 +47,9 @@ class Bench:
 
 
 class PlantedJob:
-    """A framework calls `fetch` for each batch and `compute` in each step. They spend the planted seconds.
+    """A small training job with planted costs, which a stopwatch times.
+
+    A framework calls `fetch` for each batch and `compute` in each step. They spend the planted seconds.
 
     Where `save_seconds` is set, it saves one checkpoint after the last step, and calls `save` within that.
     """
@@ -72,7 +76,7 @@ class PlantedJob:
 
     @property
     def is_watched(self) -> bool:
-        """If not, the framework gets no callback at all."""
+        """Whether the library is on. If not, the framework gets no callback at all."""
         return bool(self.options.get("enabled", True))
 
     def fetch(self) -> None:
@@ -100,7 +104,7 @@ class PlantedJob:
 
 
 def quiet_options(**options: Any) -> dict[str, Any]:
-    """For a run of its own in the working folder, which sends and prints nothing."""
+    """Give the options for a run of its own in the working folder, which sends and prints nothing."""
     name = f"doctor-{secrets.token_hex(4)}"
     return {
         "run_name": name,

@@ -23,7 +23,10 @@ RESULTS_FILE = "results.jsonl"
 
 
 class ChildMessage(msgspec.Struct, omit_defaults=True):
-    """The first line has the device, or why the framework cannot be used. Each later one has a check."""
+    """One line of a child's results file.
+
+    The first has the device, or why the framework cannot be used. Each later one has a check.
+    """
 
     device: CheckedDevice | None = None
     unusable: str = ""
@@ -53,13 +56,19 @@ def main(suite_name: str, log_dir: str | None = None) -> None:
 
 
 def _deserves_second_try(verdict: Verdict, suite: Suite) -> bool:
-    """A busy machine can spoil a timing. Ranks would have to agree on it, so they never try again."""
+    """Whether a check failed only on timings, and may be run again.
+
+    A busy machine can spoil a timing. Ranks would have to agree on it, so they never try again.
+    """
     wrong = {figure.unit for figure in verdict.figures if not figure.is_right}
     return wrong == {"seconds"} and suite.ranks == 1
 
 
 def _try(check: Callable[[Bench], Verdict], bench: Bench) -> Verdict:
-    """The library keeps its faults from the job, so a warning of one fails the check too."""
+    """Run a check, and turn an error into a verdict.
+
+    The library keeps its faults from the job, so a warning of one fails the check too.
+    """
     warnings = BufferingHandler(sys.maxsize)
     warnings.setLevel(logging.WARNING)
     with Guard().outside("The check") as shield:

@@ -1,1 +1,1 @@
-"""A check takes a `Bench` and gives a `Verdict`. `suites.py` says which ones run where."""
+"""The doctor's checks. Each takes a `Bench` and gives a `Verdict`, and `suites.py` says which run where."""

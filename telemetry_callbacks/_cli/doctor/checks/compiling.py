@@ -1,4 +1,4 @@
-"""`torch.compile`, with a planted compiler, so that neither Triton nor a C++ compiler is needed."""
+"""Checks `torch.compile` with a planted compiler, so that neither Triton nor a C++ compiler is needed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _FIRST_COMPILED_STEP = 15  # after the steps whose excess counts as warm-up anyw
 
 
 def compilation(bench: Bench) -> Verdict:
-    """On a GPU the backward graph compiles on another thread than the forward one."""
+    """Check that compiling is booked as compilation.
+
+    On a GPU the backward graph compiles on another thread than the forward one.
+    """
     graphs = []
 
     def compiler(graph: Any, inputs: Any) -> Any:

@@ -20,7 +20,10 @@ _PLANTED_BYTES = 64 << 20
 
 
 def no_other_context(bench: Bench) -> Verdict:
-    """The job runs on the last GPU, and a careless thread would start the first."""
+    """Check that the library makes no CUDA context on another GPU.
+
+    The job runs on the last GPU, and a careless thread would start the first.
+    """
 
     def started() -> set[int]:
         return set(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
@@ -74,7 +77,10 @@ def _stays_ahead(bench: Bench, *, enabled: bool) -> bool:
 
 
 def values(bench: Bench) -> Verdict:
-    """Each loss is written by a kernel that runs long after the host has recorded it."""
+    """Check that values are read only after the GPU has written them.
+
+    Each loss is written by a kernel that runs long after the host has recorded it.
+    """
     options, loss = quiet_options(), torch.zeros((), device=bench.torch_device)
     with Telemetry(**options) as telemetry:
         for step in range(9):
@@ -88,7 +94,10 @@ def values(bench: Bench) -> Verdict:
 
 
 def graph_capture(bench: Bench) -> Verdict:
-    """The capture stays open while the library reads the events and losses of the steps before it."""
+    """Check that the library does not ruin the capture of a CUDA graph.
+
+    The capture stays open while the library reads the events and losses of the steps before it.
+    """
     options, loss = quiet_options(), torch.zeros((), device=bench.torch_device)
     with torch.cuda.device(bench.torch_device), Telemetry(**options) as telemetry:
         graph = torch.cuda.CUDAGraph()

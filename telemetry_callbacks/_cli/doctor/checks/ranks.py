@@ -1,4 +1,4 @@
-"""A planted straggler between two ranks: over NCCL on two GPUs, and over gloo on the CPU."""
+"""Checks that a planted straggler of two ranks is named: over NCCL on two GPUs, and over gloo on the CPU."""
 
 from __future__ import annotations
 

@@ -21,7 +21,10 @@ class _PlantedError(Exception):
 
 
 def restart(bench: Bench) -> Verdict:
-    """The job fails after 25 steps, and resumes from step 15."""
+    """Check that a failed job and its restart are one run.
+
+    The job fails after 25 steps, and resumes from step 15.
+    """
     options, lengths = quiet_options(), []
     with suppress(_PlantedError), Telemetry(**options) as telemetry:
         for step in range(25):
@@ -53,7 +56,10 @@ def hang(bench: Bench) -> Verdict:
 
 
 def round_trip(bench: Bench) -> Verdict:
-    """The job lasts long enough to add to a journal that is stored already."""
+    """Check that a run can be written to the user's log folder and read back.
+
+    The job lasts long enough to add to a journal that is stored already.
+    """
     import fsspec
 
     telemetry = Telemetry(**quiet_options(log_dir=bench.log_dir, html_report=True))

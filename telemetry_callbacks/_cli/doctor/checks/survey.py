@@ -18,7 +18,10 @@ _TOLERANCE = 0.08  # of the step; sampling alone is off by up to 0.05
 
 
 def idle_share(bench: Bench) -> Verdict:
-    """The profiler comes last, since it can slow a process for good."""
+    """Check the survey's share of idle time against the profiler's.
+
+    The profiler comes last, since it can slow a process for good.
+    """
     loss, options = torch.zeros((), device=bench.torch_device), quiet_options()
 
     def step() -> None:

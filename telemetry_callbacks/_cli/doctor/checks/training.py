@@ -17,7 +17,10 @@ _MOST_COST_SECONDS = 0.001
 
 
 def time(bench: Bench) -> Verdict:
-    """A fetch outlasts a step, so that a device which works ahead hides a part of it, but not all."""
+    """Check the report's times against a stopwatch.
+
+    A fetch outlasts a step, so that a device which works ahead hides a part of it, but not all.
+    """
     job = bench.run(PlantedJob(bench, 20, fetch_seconds=0.05, compute_seconds=0.025, save_seconds=0.2))
     report, computes = job.report(), job.computes()
     planted = [*computes, *job.fetches, *job.saves]
@@ -75,7 +78,10 @@ def cost(bench: Bench) -> Verdict:
 
 
 def timing(name: str, truth: float, measured: float | None, unplanted: float = 0) -> Figure:
-    """`unplanted` is time that the stopwatch saw too, and that may belong to this figure."""
+    """Make a figure for a time, with the range that counts as right.
+
+    `unplanted` is time that the stopwatch saw too, and that may belong to this figure.
+    """
     least, most = (1 - _TOLERANCE) * truth, (1 + _TOLERANCE) * truth + unplanted
     return Figure(name, "seconds", truth, measured, least, most, unplanted)
 

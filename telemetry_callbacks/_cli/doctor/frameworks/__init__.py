@@ -1,5 +1,6 @@
-"""One small training job in each framework. Only a child process imports these modules.
+"""One small training job in each framework.
 
-A module has two functions. `find_device()` gives the `Device` that the framework trains on by default.
-`train(job)` runs a `Job` from a fixed seed, and gives the trained weights as bytes.
+Only a child process imports these modules. Each has two functions. `find_device()` gives the `CheckedDevice`
+that the framework trains on by default. `train(job)` runs a `PlantedJob` from a fixed seed, and gives the
+trained weights as bytes.
 """
