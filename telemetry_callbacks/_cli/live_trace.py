@@ -108,7 +108,7 @@ class _Follower:
 def take_trace(
     run_dir: str, steps: int, ranks: Sequence[int] | None, *, stacks: bool, timeout: float | None
 ) -> tuple[list[str], list[str]]:
-    """The files that the job stored, and notes for the reader."""
+    """Have a running job take a trace. Give the files that it stored, and notes for the reader."""
     attempt = _running_attempt(run_dir)
     size = attempt.start.world_size
     if ranks is not None and max(ranks) >= size:
@@ -155,7 +155,7 @@ def _wait(
     timeout: float | None,
     show: Callable[[str], None],
 ) -> str | None:
-    """Until all ranks have answered and timed their later steps. Otherwise it says why they will not."""
+    """Wait until all ranks have answered and timed their later steps. Otherwise say why they will not."""
     began = heard_at = time.monotonic()
     first_step, answered_at = answers.step, None
     pause = _BUCKET_POLL_SECONDS if storage.is_bucket(run_dir) else _POLL_SECONDS
@@ -222,7 +222,10 @@ def _outcome(run_dir: str, answers: _Answers, problem: str | None) -> tuple[list
 
 
 def _appears(file: str, seconds: float) -> bool:
-    """The process that stores a trace may outlive the job."""
+    """Wait up to `seconds` for a file, and say whether it is there.
+
+    The process that stores a trace may outlive the job.
+    """
     deadline = time.monotonic() + seconds
     while (found := storage.entry(file)) is None and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -27,7 +27,10 @@ def default_folder() -> str:
 
 
 def locate(path: str | None) -> str:
-    """A run's folder, or a file. Of several runs under `path`, the one that was last alive."""
+    """Give the run's folder or the file that `path` means.
+
+    Of several runs under it, that is the one that was last alive.
+    """
     if path == "-":
         return path
     path = default_folder() if path is None else path
@@ -54,7 +57,7 @@ def locate(path: str | None) -> str:
 
 
 def reader(location: str, number: int | None) -> Callable[[], Report]:
-    """For a run's folder that is read again and again. Each time only what is new is read."""
+    """Give a function that reports on a run's folder again and again. Each time only what is new is read."""
     summaries = Summaries(location)
     return lambda: report_on(open_run(location, clock.current.wall(), number, summaries=summaries))
 

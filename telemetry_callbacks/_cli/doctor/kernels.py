@@ -10,7 +10,7 @@ _CALIBRATION_CYCLES = 100_000_000
 
 
 class KernelSpan(NamedTuple):
-    """On the scale of `time.perf_counter`."""
+    """The start and end of some planted work, on the scale of `time.perf_counter`."""
 
     start: float
     end: float
@@ -37,6 +37,8 @@ class Kernels:
 
 
 class Kernel:
+    """One spinning kernel, launched between two timing events."""
+
     def __init__(self, cuda: Any, index: int, cycles: int) -> None:
         self._cuda, self._index = cuda, index
         self._start, self._end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
@@ -50,7 +52,10 @@ class Kernel:
             return not self._end.query()
 
     def span(self) -> KernelSpan:
-        """Waits for the device, and counts back from an event that an idle device reaches at once."""
+        """Wait for the device, and give when the kernel ran.
+
+        It counts back from an event that an idle device reaches at once.
+        """
         with self._cuda.device(self._index):
             self._cuda.synchronize()
             present = self._cuda.Event(enable_timing=True)

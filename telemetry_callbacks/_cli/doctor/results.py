@@ -26,12 +26,16 @@ class Figure(Struct):
 
 
 class Verdict(Struct):
+    """How a check came out: its status, the reason, and the figures that it compared."""
+
     status: Status
     reason: str
     figures: list[Figure] = []
 
 
 class Check(Struct):
+    """A check's verdict under the check's name, as `doctor` prints it."""
+
     name: str  # such as "lightning/gpu/time"
     status: Status
     reason: str
@@ -39,6 +43,8 @@ class Check(Struct):
 
 
 class CheckedDevice(Struct):
+    """The device that a suite trains on."""
+
     kind: str = "cpu"  # or "gpu", "tpu"
     name: str = ""
     cuda_index: int | None = None  # where torch drives it
@@ -49,7 +55,7 @@ def exactly(name: str, truth: float, measured: float | None) -> Figure:
 
 
 def judge(reason: str, *figures: Figure) -> Verdict:
-    """`reason` is the one for a pass."""
+    """Pass if all `figures` are right, with `reason`, and fail otherwise."""
     if wrong := [figure.name for figure in figures if not figure.is_right]:
         return Verdict("failed", f"The report is wrong about: {', '.join(wrong)}.", list(figures))
     return Verdict("passed", reason, list(figures))

@@ -35,14 +35,17 @@ _LONGEST_REASON = 400
 
 
 class Examination:
-    """`devices` gains the name of each accelerator that a suite finds."""
+    """Runs suites in child processes, and collects their checks.
+
+    `devices` gains the name of each accelerator that a suite finds.
+    """
 
     def __init__(self, timeout: float, log_dir: str | None = None) -> None:
         self.devices: set[str] = set()
         self._timeout, self._log_dir = timeout, log_dir
 
     def run(self, suite: Suite) -> Iterator[Check]:
-        """On the framework's default device, and then on the CPU if that was another."""
+        """Run a suite on the framework's default device, and then on the CPU if that was another."""
         if obstacle := self._obstacle(suite):
             yield from _all(suite, ("cpu", "gpu"), "skipped", obstacle)
             return
@@ -83,7 +86,7 @@ class Examination:
         return first.device, checks
 
     def _wait_for_children(self, suite: Suite, environment: dict[str, str], folder: Path) -> str:
-        """Gives the reason for a check that has no result."""
+        """Start a suite's children and wait for them. Give the reason for a check that has no result."""
         command = [*CHILD, suite.name, *([self._log_dir] if self._log_dir else [])]
         deadline, children = time.monotonic() + self._timeout, []
         with ExitStack() as cleanup:
@@ -109,7 +112,7 @@ class Examination:
         return f"The process ended with code {codes[rank]}{': ' if said else '.'}{said}"
 
     def _fit_to_share(self, reason: str, folder: str) -> str:
-        """Without the places that name a user, a host or a bucket."""
+        """Take out of a reason the places that name a user, a host or a bucket."""
         places = {
             (self._log_dir or "").rpartition("://")[2].rstrip("/"): "LOG_DIR",
             folder: ".",

@@ -13,7 +13,10 @@ _STRAGGLERS = ("ranks.ddp_straggler", "ranks.all_reduce_straggler")
 
 @dataclass(frozen=True)
 class Suite:
-    """One child process, or one for each rank. A check is given as "module.function" in `checks`."""
+    """The checks on one framework, which run in one child process, or one for each rank.
+
+    A check is given as "module.function" in `checks`.
+    """
 
     name: str
     framework: str  # a module in `frameworks`
@@ -25,7 +28,7 @@ class Suite:
     sees_every_gpu: bool = False
 
     def checks(self, device_kind: str) -> dict[str, str]:
-        """By the name that the user sees."""
+        """Give the checks for a kind of device, by the name that the user sees."""
         checks = self.on_cpu if device_kind == "cpu" else self.on_accelerator
         return {f"{self.name}/{device_kind}/{check.partition('.')[2]}": check for check in checks}
 

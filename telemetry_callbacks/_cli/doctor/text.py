@@ -41,7 +41,7 @@ def heading(found: dict[str, str]) -> str:
 
 
 def lines(checks: Sequence[Check]) -> Iterator[str]:
-    """Checks that were skipped for one reason share an entry."""
+    """Write checks as lines. Checks that were skipped for one reason share an entry."""
     for _, group in groupby(checks, lambda check: check.reason if check.status == "skipped" else check.name):
         first, *others = group
         status = "FAILED" if first.status == "failed" else first.status

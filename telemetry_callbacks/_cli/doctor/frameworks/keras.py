@@ -1,4 +1,4 @@
-"""Keras's `fit`, on the backend that `KERAS_BACKEND` names."""
+"""Runs the doctor's job with Keras's `fit`, on the backend that `KERAS_BACKEND` names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def find_device() -> CheckedDevice:
 
 
 def _zero_after(action: Callable[[], None]) -> Any:
-    """Calls `action` whenever the step really runs. In a compiled step, the device waits for it."""
+    """Give a zero that calls `action` whenever the step really runs.
+
+    In a compiled step, the device waits for it.
+    """
 
     def call() -> Any:
         action()

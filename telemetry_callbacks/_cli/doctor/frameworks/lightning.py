@@ -1,4 +1,4 @@
-"""A Lightning `Trainer`."""
+"""Runs the doctor's job with a Lightning `Trainer`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A hand-written loop with no framework."""
+"""Runs the doctor's job in a hand-written loop with no framework."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def train(job: PlantedJob) -> bytes:
 
 
 def run_loop(job: PlantedJob, batch: Any, train_step: Callable[[Any], Any]) -> None:
-    """`train_step` gives the loss, or None."""
+    """Run the job's steps under `Telemetry`. `train_step` gives the loss, or None."""
 
     def batches() -> Iterator[Any]:
         for _ in range(job.steps):

@@ -1,4 +1,4 @@
-"""A hand-written torch loop, and the model and data that the frameworks on torch share."""
+"""Runs the doctor's job in a hand-written torch loop, and has the model and data for the others on torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from .python import run_loop
 
 
 def find_device() -> CheckedDevice:
-    """A rank takes its own GPU. A single process takes the last, and never makes it the current one."""
+    """Choose the device to train on.
+
+    A rank takes its own GPU. A single process takes the last, and never makes it the current one.
+    """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if count < int(os.environ.get("WORLD_SIZE", 1)):
         return CheckedDevice()
@@ -38,14 +41,17 @@ def train(job: PlantedJob) -> bytes:
 
 
 def make_network() -> Any:
-    """Its dropout would show a random number that the library had drawn."""
+    """Make a small network from a fixed seed.
+
+    Its dropout would show a random number that the library had drawn.
+    """
     torch.manual_seed(0)
     nn = torch.nn
     return nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.Dropout(0.1), nn.Linear(FEATURES, 1))
 
 
 def make_batch(job: PlantedJob) -> Any:
-    """It is on the device already, since a copy from the host would wait for the device."""
+    """Make one batch. It is on the device already, since a copy from the host would wait for the device."""
     return torch.randn(BATCH_SIZE, FEATURES).to(job.bench.torch_device)
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`."""
+"""Runs the doctor's job with Hugging Face's `Trainer`."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def train(job: PlantedJob) -> bytes:
         return {"features": batch}
 
     class Trainer(transformers.Trainer):  # type: ignore[misc]
+        """A trainer whose save takes the planted time."""
+
         def save_model(self, *args: Any, **kwargs: Any) -> None:
             job.save()
             super().save_model(*args, **kwargs)
