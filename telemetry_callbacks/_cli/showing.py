@@ -1,4 +1,4 @@
-"""Lines of a report on standard output, in colour on a terminal."""
+"""Prints the lines of a report on standard output, in colour on a terminal."""
 
 from __future__ import annotations
 

@@ -21,13 +21,13 @@ _WIDTH_WITHOUT_TERMINAL = 120
 
 
 def tell(message: object) -> None:
-    """One line on standard error, so that standard output holds only the result."""
+    """Print one line on standard error, so that standard output holds only the result."""
     print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
 
 
 @contextmanager
 def destination(path: str) -> Iterator[BinaryIO]:
-    """A file to write, by path or URL, or standard output for "-"."""
+    """Open a file to write, by path or URL, or standard output for "-"."""
     from telemetry_callbacks._journal import storage
 
     if path == "-":
@@ -43,6 +43,8 @@ def console(file: TextIO | None = None) -> Console:
     from rich.console import Console
 
     class PipeConsole(Console):
+        """A console that raises `BrokenPipeError` when its reader has gone, for `main` to handle."""
+
         def on_broken_pipe(self) -> None:
             # rich would exit with 1, which `compare` uses for "slower".
             raise BrokenPipeError

@@ -1,4 +1,4 @@
-"""Times and durations on the command line."""
+"""Parses times and durations on the command line."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _LONGEST_TEXT = 64
 
 
 class TimeArgument(NamedTuple):
+    """A time from the command line: seconds after the Unix epoch, the run's start or its end."""
+
     seconds: float
     after: str  # "epoch", or the run's "start" or "end"
 

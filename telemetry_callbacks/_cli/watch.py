@@ -17,7 +17,10 @@ _REST_PER_READ = 4  # this may be running on the job's own host
 
 
 def watch(read: Callable[[], Figures]) -> None:
-    """Ctrl-C is the ordinary way out, and leaves the latest report on the screen."""
+    """Show a running job's report again and again, until it ends.
+
+    Ctrl-C is the ordinary way out, and leaves the latest report on the screen.
+    """
     figures = read()
     try:
         if figures.status == "running" and sys.stdout.isatty():

@@ -21,7 +21,10 @@ from .torch_taps import TorchTaps
 
 
 class Attachments:
-    """One for the process. It has an action for each module that the start-up module watches for."""
+    """Attaches the measuring to each framework as it is imported.
+
+    There is one for the process, with an action for each module that the start-up module watches for.
+    """
 
     def __init__(self) -> None:
         self._guard = Guard()
@@ -48,7 +51,7 @@ class Attachments:
             }
 
     def attach_to(self, name: str, module: Any) -> None:
-        """Call it once the module has been imported."""
+        """Run the action for a module that has just been imported."""
         if (action := self.actions.get(name)) is not None:
             with self._guard(f"Preparing to measure {name}"):
                 action(module)

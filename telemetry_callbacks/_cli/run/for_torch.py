@@ -44,7 +44,10 @@ def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
     loop = TorchLoop(training, tools, optimizers, on_begin=take_token)
 
     def discard_unless_it_trained() -> None:
-        """It runs before the session's own exit handler, which would keep the attempt."""
+        """Discard an attempt that never trained, at exit.
+
+        It runs before the session's own exit handler, which would keep the attempt.
+        """
         if not training.progress.begun and not hasattr(sys, "last_value"):
             training.close(None, discard=True)
 
@@ -56,7 +59,10 @@ def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
 
 
 def _error_in_flight() -> BaseException | None:
-    """`torch.multiprocessing.spawn` turns a rank's exception into an exit code, so look behind that."""
+    """Give the error that is ending this process.
+
+    `torch.multiprocessing.spawn` turns a rank's exception into an exit code, so look behind that.
+    """
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
         return error.__context__

@@ -29,7 +29,10 @@ _Call = Callable[..., Any]
 
 
 class TorchTaps:
-    """One for the process. Each `tap_` method takes the module that has just been imported."""
+    """Patches torch and its relatives, and passes their calls on to a `TorchLoop`.
+
+    There is one for the process. Each `tap_` method takes the module that has just been imported.
+    """
 
     def __init__(self, patches: Patches, guard: Guard) -> None:
         self._patches, self._guard = patches, guard
@@ -96,7 +99,10 @@ class TorchTaps:
         self._wrap(module.Accelerator, "load_state", self._timed(CHECKPOINT_RESTORE))
 
     def tap_accelerate_loaders(self, module: Any) -> None:
-        """These fetch one batch ahead, so the loader inside them ends before the last batch is used."""
+        """Follow Accelerate's wrappers of a loader.
+
+        They fetch one batch ahead, so the loader inside them ends before the last batch is used.
+        """
         for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
             self._wrap(getattr(module, name, None), "__iter__", self._passing_through)
 
@@ -140,7 +146,9 @@ class TorchTaps:
             loop.close(None)
 
     def _start_afresh(self) -> None:
-        """In a forked child, the parent's optimizers say nothing of what the child is for."""
+        """Forget the parent's loop and optimizers in a forked child, as they say nothing of
+        what it is for.
+        """
         self._loop = None
         self._optimizers = weakref.WeakSet()
         self._follow(threading.get_ident())
@@ -170,7 +178,10 @@ class TorchTaps:
             loop.after_step(optimizer)
 
     def _stepping(self, step: _Call) -> _Call:
-        """For a gradient scaler. A step that it skips is still one, as it is in every framework's count."""
+        """Wrap a gradient scaler's `step`.
+
+        A step that it skips is still one, as it is in every framework's count.
+        """
 
         def scaled_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             self._before_step(optimizer)
@@ -181,7 +192,9 @@ class TorchTaps:
         return scaled_step
 
     def _announcing_loss(self, method: _Call) -> _Call:
-        """For a method that scales or divides the loss on its way to the backward pass."""
+        """Wrap a method that scales or divides the loss on its way to the backward pass, to see the loss
+        first.
+        """
 
         def announcing(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if args and (loop := self._present_loop()) is not None:
@@ -218,7 +231,10 @@ class TorchTaps:
         return timed_fetch
 
     def _passing_through(self, start: _Call) -> _Call:
-        """For a wrapper of a loader whose `__iter__` is a generator. The loader inside is not followed."""
+        """Wrap the `__iter__` of a loader's wrapper, which is a generator.
+
+        The loader inside is not followed.
+        """
         timed_start, timed_fetch = self._starting_pass(start), self._fetching(next)
 
         def batches(loader: Any) -> Iterator[Any]:
@@ -243,5 +259,8 @@ class TorchTaps:
 
 
 def _writes_a_file(args: Any, kwargs: Any) -> bool:
-    """Pickling a tensor, as for a queue or a collective, calls `torch.save` with a buffer."""
+    """Whether a call of `torch.save` writes a file.
+
+    Pickling a tensor, as for a queue or a collective, calls `torch.save` with a buffer.
+    """
     return not isinstance(args[1] if len(args) > 1 else kwargs.get("f"), io.BytesIO)

@@ -125,7 +125,7 @@ def take_token() -> bool:
 
 
 def say_if_nothing_trained() -> None:
-    """Call it as the command ends."""
+    """Tell the user if nothing has trained. Call it as the command ends."""
     try:
         began = os.stat(os.environ[TOKEN_VARIABLE]).st_mtime
     except (KeyError, OSError):
