@@ -42,7 +42,10 @@ _SUSPENSION_SECONDS = 2.0
 
 
 class Worker:
-    """Its public methods are for other threads. `on_standstill` is called after a tick with no progress."""
+    """Runs the thread that drains the timeline, feeds the journal and the ledger, and watches for hangs.
+
+    Its public methods are for other threads. `on_standstill` is called after a tick with no progress.
+    """
 
     def __init__(
         self,
@@ -108,7 +111,10 @@ class Worker:
         return self.snapshot.summary if request.done.wait(timeout) else None
 
     def close(self, closing: Close) -> None:
-        """Safe in a signal handler, and more than once: the first call decides."""
+        """End the attempt, and wait for the worker.
+
+        It is safe in a signal handler, and more than once: the first call decides.
+        """
         self._reader.deadline = min(self._reader.deadline, closing.until(closing.device_share))
         self._inbox.put(closing)
         self._thread.join(closing.left() + 0.1)
@@ -137,7 +143,10 @@ class Worker:
             self._run.join(min(closing.left(), 0.1))
 
     def _await_tick(self) -> Close | None:
-        """Posted records wait for the tick; any other message brings it forward."""
+        """Wait for the next tick, and give the order to close if one has come.
+
+        Posted records wait for the tick; any other message brings it forward.
+        """
         due, worked = time.monotonic() + self._pause, time.process_time()
         while not self._read_inbox(due - time.monotonic()) and time.monotonic() < due:
             pass
@@ -147,7 +156,7 @@ class Worker:
         return self._closing
 
     def _read_inbox(self, timeout: float = 0.0) -> bool:
-        """Whether something urgent has come."""
+        """Take the messages that are waiting, and give whether one was urgent."""
         urgent = False
         while True:
             try:
@@ -267,7 +276,10 @@ class Worker:
         self._inbox.put(Wake())
 
     def _agree_on_name(self) -> None:
-        """Rank zero chooses it, which may need the log folder. The others follow, unless it was given."""
+        """Settle the run's name.
+
+        Rank zero chooses it, which may need the log folder. The others follow, unless it was given.
+        """
         launch, peers, journal = self._launch, self._peers, self._journal
         if launch is not None and not self._is_named and (self._options.run_name or not peers.awaits_name):
             self._is_named, identity = True, launch.identity
@@ -301,7 +313,10 @@ class Worker:
         return [Dropped(counts)]
 
     def _finish(self, closing: Close) -> None:
-        """A fault in one part leaves the later ones to run, so that no sink or thread stays open."""
+        """Record the attempt's end, make the report and close the sinks.
+
+        A fault in one part leaves the later ones to run, so that no sink or thread stays open.
+        """
         end: list[JournalRecord] = []
         with self._guard("Recording the end"):
             end.append(self._record_end(closing))

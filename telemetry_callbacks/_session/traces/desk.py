@@ -37,7 +37,10 @@ _NO_STORE = "The ranks have no store to meet in, so only rank 0 hears of a reque
 
 
 class TraceDesk:
-    """For the worker's thread. The training thread reads `order`, and appends to `answers`."""
+    """Gives and takes the orders for traces on one rank, and follows each trace to its end.
+
+    It is for the worker's thread. The training thread reads `order`, and appends to `answers`.
+    """
 
     def __init__(self, timeline: Timeline, journal: Journal, guard: Guard) -> None:
         self.order: TraceOrder | None = None  # until this rank's training thread has answered it
@@ -78,7 +81,10 @@ class TraceDesk:
     def next_order(
         self, start: Start, slowdowns: int, earlier_traces: Callable[[], int]
     ) -> TraceOrder | None:
-        """On rank zero: a new order for all ranks, if one is due. `slowdowns` are those to be traced."""
+        """Give a new order for all ranks, if one is due.
+
+        Only rank zero calls it. `slowdowns` are those to be traced.
+        """
         self._look_for_request()
         request = self._request
         if request and (request.id == self._answered_request or request.attempt != int(start.token, 16)):
@@ -99,7 +105,10 @@ class TraceDesk:
         return TraceOrder(0, [0], first, warm_up, DEFAULT_STEPS)
 
     def follow(self, peers: Peers, start: Start, at: int) -> list[JournalRecord]:
-        """On every rank: take rank zero's latest order, and give the records of what has happened since."""
+        """Take rank zero's latest order, and give the records of what has happened since.
+
+        Every rank calls it.
+        """
         order = peers.bulletin.trace
         if order is not None and order != self._latest and self.order is None:
             self._rank, self._world_size = start.rank, start.world_size
@@ -109,7 +118,10 @@ class TraceDesk:
         return [] if self._latest is None else self._progress(at)
 
     def finish(self, at: int, deadline: float) -> list[JournalRecord]:
-        """As the fit ends. A child that is not done by the deadline still stores its trace."""
+        """Wait for the traces that are being stored as the fit ends, and give the last records.
+
+        A child that is not done by the deadline still stores its trace.
+        """
         records = self._progress(at)
         while self._keeping and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

@@ -23,13 +23,19 @@ _COSTLIEST, _NAME_LENGTH = 5, 160
 
 
 class Kept(msgspec.Struct):
-    """`figures` is None for a trace that could not be read, or shows nothing of the job's device."""
+    """The child's answer, once it has stored a trace.
+
+    `figures` is None for a trace that could not be read, or shows nothing of the job's device.
+    """
 
     figures: TracedStep | None = None
 
 
 class Keeping:
-    """One child process. `start` and `poll` are for the journal's thread; any thread may read the result."""
+    """Stores and reads one exported trace, in a child process.
+
+    `start` and `poll` are for the journal's thread; any thread may read the result.
+    """
 
     def __init__(self, exported: Exported, file: str) -> None:
         self.exported, self.file = exported, file
@@ -73,7 +79,7 @@ def main() -> None:
 
 
 def traced_step(location: str, steps: int, *, is_on_cpu: bool) -> TracedStep | None:
-    """A mean step of the trace, on a mean device."""
+    """Read a trace, and give the figures of its mean step on a mean device."""
     from ..._interop.traces.idle import QUEUED
     from ..._interop.traces.summary import summarize_trace
 

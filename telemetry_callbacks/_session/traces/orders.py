@@ -10,7 +10,7 @@ from ..._core import categories
 
 
 class TraceOrder(Struct, frozen=True, array_like=True):
-    """Each of `ranks` starts its profiler when step `start` ends."""
+    """Rank zero's order for a trace: each of `ranks` starts its profiler when step `start` ends."""
 
     request: int  # the id of the command's request, or 0 for a slowdown
     ranks: list[int]
@@ -26,7 +26,7 @@ class TraceOrder(Struct, frozen=True, array_like=True):
 
 
 class Exported(NamedTuple):
-    """The profiler has written the `steps` steps after `first_step` into a temporary `folder`."""
+    """A training thread's answer that it has traced the `steps` steps after `first_step` into `folder`."""
 
     order: TraceOrder
     folder: str
@@ -36,5 +36,7 @@ class Exported(NamedTuple):
 
 
 class Refused(NamedTuple):
+    """A training thread's answer that it took no trace, with the reason."""
+
     order: TraceOrder
     reason: str

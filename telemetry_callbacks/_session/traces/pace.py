@@ -19,7 +19,10 @@ _NOTICEABLE = 1.03
 
 
 class RowTimes(NamedTuple):
-    """`compute` leaves out productive parts, such as a rollout, which make steps uneven by design."""
+    """One row's microseconds in each column.
+
+    `compute` leaves out productive parts, such as a rollout, which make steps uneven by design.
+    """
 
     compute: int
     data: int
@@ -39,7 +42,7 @@ class RecentRows:
         self.add = self._blocks.append
 
     def rows(self) -> list[RowTimes]:
-        """Oldest first, or none if they are too few to tell the pace."""
+        """Give the latest rows, oldest first, or none if they are too few to tell the pace."""
         rows: list[RowTimes] = []
         for block in reversed(self._blocks):
             if len(rows) < _MOST_ROWS:
@@ -47,7 +50,7 @@ class RecentRows:
         return rows[-_MOST_ROWS:] if len(rows) >= _FEWEST_ROWS else []
 
     def steps_per_second(self) -> float:
-        """On the high side."""
+        """Estimate the job's steps a second, on the high side."""
         times = sorted(row.total for row in self.rows())
         return 1e6 * self._blocks[-1].stride / max(1, times[len(times) // 4])
 
@@ -71,7 +74,7 @@ class TracedRows:
         self._moved = 0  # out of the open window's time
 
     def correct(self, record: JournalRecord) -> None:
-        """Change a new record in place."""
+        """Take a trace's cost out of a new record, in place."""
         if isinstance(record, Window):
             record.time, self._moved = max(0, record.time - self._moved), 0
         elif isinstance(record, Steps) and self.rows_left:
