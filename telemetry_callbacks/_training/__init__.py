@@ -1,4 +1,7 @@
-"""All that a framework's adapter may use. `docs/architecture.md` says how to write one."""
+"""Serves the training thread.
+
+It exports all that a framework's adapter may use, and `docs/architecture.md` says how to write one.
+"""
 
 from .._core.patches import Patches, Wrapper, around, wrap_for_good
 from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY

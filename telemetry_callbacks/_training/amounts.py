@@ -1,4 +1,4 @@
-"""How many samples, tokens and FLOPs a batch holds."""
+"""Counts the samples, tokens and FLOPs that a batch holds."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class AmountCounter:
         self._counted: TorchFlopCount | None = None  # of the last batch, until `total` takes it
 
     def watch_samplers(self, patches: Patches) -> None:
-        """Call it before any loader is started."""
+        """Start watching torch's batch samplers. Call it before any loader is started."""
         if self._sample_source is None and self._may_patch:
             self._samplers.start(patches)
 
@@ -69,7 +69,7 @@ class AmountCounter:
             reader.expect(self._layout)
 
     def follow(self, loader: Any) -> None:
-        """The coming batches are those of `loader`, which may be `CombinedLoaders`."""
+        """Take the coming batches to be those of `loader`, which may be `CombinedLoaders`."""
         self._combined = loader if isinstance(loader, CombinedLoaders) else None
         loaders = [inner_loader(loader)] if self._combined is None else self._combined.loaders
         self._readers += [BatchReader() for _ in loaders[len(self._readers) :]]
@@ -79,14 +79,17 @@ class AmountCounter:
             reader.expect(self._layout)
 
     def read_with(self, reader: BatchReader, *others: BatchReader) -> None:
-        """The coming batches are those of the loader that `reader` follows, or will.
+        """Count the coming batches with `reader`, which follows their loader, or will.
 
         `others` have read batches that were trained on too, so their doubts still hold.
         """
         self._readers = [reader, *others]
 
     def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
-        """`batch` is None where it cannot be seen. `known` has what the trainer says of it."""
+        """Count one batch.
+
+        `batch` is None where it cannot be seen. `known` has what the trainer says of it.
+        """
         if known is None and not self._has_rules and self._combined is None and batch is not None:
             read = self._readers[0].read(batch)
             return BatchCounts(read.samples, read.tokens, None, read.positions)
@@ -127,7 +130,10 @@ class AmountCounter:
         }
 
     def total(self, measured: Sequence[BatchCounts | None]) -> BatchCounts:
-        """Of the batches that have just been trained on together. None is one that could not be measured."""
+        """Add up the counts of batches that have just been trained on together.
+
+        None is one that could not be measured.
+        """
         if self._rules[2] == "auto":
             return self._total_with_flops([each or _UNKNOWN for each in measured])
         if len(measured) == 1:
@@ -140,7 +146,7 @@ class AmountCounter:
             self._flop_count.start()
 
     def stop_counting_flops(self) -> None:
-        """When the batch's work is over. `total` takes the count."""
+        """Stop counting FLOPs, as the batch's work is over. `total` takes the count."""
         if (count := self._flop_count) is not None:
             self._flop_count, self._counted = None, count
             count.leave()
@@ -213,7 +219,7 @@ def _total(amounts: Sequence[Any]) -> Any:
 
 
 def _read_total(amounts: Sequence[Any]) -> float | None:
-    """Off the training thread."""
+    """Read and add up amounts that were not plain numbers. It runs off the training thread."""
     values = [amount() if callable(amount) else amount for amount in amounts]
     numbers = [number for number in to_floats(values) if number is not None]
     return sum(numbers) if len(numbers) == len(amounts) else None

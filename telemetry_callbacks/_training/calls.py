@@ -23,7 +23,10 @@ def find_frame(method: str, is_owner: Callable[[Any], bool]) -> FrameType | None
 
 
 class FitCall:
-    """`frame` is that of `fit`, on this thread; None where it could not be found."""
+    """Watches one call of a framework's `fit`, to see it end by an error.
+
+    `frame` is that of `fit`, on this thread; None where it could not be found.
+    """
 
     def __init__(self, frame: FrameType | None) -> None:
         self._frame, self._thread = frame, threading.get_ident()
@@ -37,7 +40,10 @@ class FitCall:
     def ending_on_error(
         self, end: Callable[[BaseException], None], expected: Callable[[BaseException], bool] | None = None
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """A wrapper for `patches.wrap`, for what `fit` calls. `fit` itself catches the `expected` errors."""
+        """Make a wrapper for what `fit` calls, which passes an error to `end`.
+
+        `fit` itself catches the `expected` errors.
+        """
 
         def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
             def watched_call(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +60,7 @@ class FitCall:
         return wrapper
 
     def find_abandonment(self) -> BaseException | None:
-        """For `FitStart`: the error of a `fit` that was left past every wrapper, as Ctrl-C can."""
+        """Give the error of a `fit` that was left past every wrapper, as by Ctrl-C. It serves `FitStart`."""
         if self._frame is None or self.is_running:
             return None
         error = handled_exception(self._thread)

@@ -20,12 +20,18 @@ _JAX_EVENTS = "/jax/core/compile/"
 
 @functools.cache
 def _hide_from(dynamo: Any) -> None:
-    """For good. Dynamo would trace our calls in a compiled step, and raise as the worker drains a queue."""
+    """Keep Dynamo from tracing this package, for good.
+
+    It would trace our calls in a compiled step, and raise as the worker drains a queue.
+    """
     dynamo.trace_rules.add(__name__.partition(".")[0])
 
 
 class CompileWatch:
-    """`enter` gives None on a thread whose compiling keeps nobody waiting."""
+    """Listens to torch's and JAX's compilers, and books their time.
+
+    `enter` gives None on a thread whose compiling keeps nobody waiting.
+    """
 
     def __init__(
         self,
@@ -44,7 +50,10 @@ class CompileWatch:
         self._began_ns = 0
 
     def watch_what_is_loaded(self) -> None:
-        """Cheap enough to repeat, as a compiler may be imported later."""
+        """Start listening to each compiler that is imported by now.
+
+        It is cheap enough to repeat, as one may be imported later.
+        """
         for module, watch in (("torch._dynamo", self._watch_torch), ("jax.monitoring", self._watch_jax)):
             if module in sys.modules and module not in self._watched:
                 self._watched.add(module)

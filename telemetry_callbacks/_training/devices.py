@@ -17,6 +17,8 @@ _PLAIN = (float, int, type(None))
 
 
 class Devices:
+    """Gives a fit's timeline the clock of its device, and marks the devices that values lie on."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._jax: JaxClock | None = None
@@ -28,7 +30,10 @@ class Devices:
         return self._session.timeline.device is not None
 
     def follow(self, device: Any) -> None:
-        """A `torch.device`, or None for CUDA's current one if CUDA is in use. The first clock stays."""
+        """Use the clock of a `torch.device`, or for None that of CUDA's current one if CUDA is in use.
+
+        The first clock stays.
+        """
         if self.has_clock:
             return
         if device is None:
@@ -44,7 +49,9 @@ class Devices:
             )
 
     def watch(self, arrays: Any) -> None:
-        """JAX arrays, in any nest, that are ready once the work queued so far is done."""
+        """Use JAX's clock, and show it arrays, in any nest, that are ready once the work queued so far is
+        done.
+        """
         if self._jax is None:
             self._jax = JaxClock(self._session.guard)
             self._session.after_close.append(self._jax.close)

@@ -1,4 +1,4 @@
-"""FLOPs for a batch of any shape, from a few that were counted."""
+"""Estimates the FLOPs of a batch of any shape, from a few that were counted."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _REACH = 2.0  # how far beyond the counted lengths the curve is trusted
 
 
 class BatchShape(NamedTuple):
+    """A batch's number of samples, and the shapes of one sample's arrays."""
+
     samples: float
     of_a_sample: tuple[tuple[int, ...], ...]  # each array's shape without the samples
 
@@ -36,7 +38,10 @@ def batch_shape(shapes: tuple[tuple[int, ...], ...], samples: object) -> BatchSh
 
 
 class FlopModel:
-    """Cost goes with the samples. Products are linear in a sample's length, and attention is quadratic."""
+    """Learns how a batch's FLOPs follow from its shape.
+
+    Cost goes with the samples. Products are linear in a sample's length, and attention is quadratic.
+    """
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -63,7 +68,7 @@ class FlopModel:
         return None
 
     def learn(self, flops: float | None, shapes: list[BatchShape]) -> None:
-        """The count of these batches together, or None if the step cannot be counted."""
+        """Take the counted FLOPs of these batches together, or None if the step cannot be counted."""
         self._counts += 1
         if flops is None:
             self._is_hopeless = True

@@ -27,6 +27,8 @@ class Drawn(Struct, frozen=True, gc=False):
 
 
 class PadToken(NamedTuple):
+    """A pad id, and whether the same id also ends sequences."""
+
     id: int
     ends_sequences: bool  # it is also the end-of-sequence token, and so may be a real one
 
@@ -39,7 +41,7 @@ class CombinedLoaders:
         self.loaders = list(_leaves(nest))
 
     def split(self, batch: Any) -> list[Any] | None:
-        """One batch for each of `loaders`, or None if `batch` has another form."""
+        """Split a combined batch into one for each of `loaders`, or give None if it has another form."""
         parts = list(_split(self._nest, batch))
         return parts if len(parts) == len(self.loaders) else None
 
@@ -116,7 +118,10 @@ def find_pad_token(owners: Iterable[Any]) -> PadToken | None:
 
 
 def _holders(owner: Any) -> Iterator[Callable[[str], Any]]:
-    """Ways to look up a name. Only a tokenizer's or a configuration's properties are run."""
+    """Yield functions that look up a name on `owner` or in what it holds.
+
+    Only a tokenizer's or a configuration's properties are run.
+    """
     owner = getattr(owner, "__self__", owner)  # a collate function may be a method
     is_model = any(kind.__name__ == "Module" for kind in type(owner).__mro__) and hasattr(owner, "modules")
     for each in owner.modules() if is_model else [owner]:

@@ -24,7 +24,10 @@ class BatchLayout(NamedTuple):
 
 
 class Counted(Struct, frozen=True, gc=False):
-    """Each is a number, a tensor or function that is read later, or None. `rows` is known at once."""
+    """One batch's samples, tokens, positions and rows.
+
+    Each is a number, a tensor or function that is read later, or None. `rows` is known at once.
+    """
 
     samples: Any
     tokens: Any
@@ -49,7 +52,7 @@ class BatchReader:
         return self._tokens.source
 
     def follow(self, loader: Any, watch: SamplerWatch) -> None:
-        """The coming batches are this loader's. `expect` must follow."""
+        """Take the coming batches to be this loader's. `expect` must follow."""
         self._tokens.look_again()
         self._next_drawn = watch.draws_of(loader)
         self._is_ray_data = type(loader).__module__.startswith("ray.data.")  # its batches are columns
@@ -78,7 +81,10 @@ class BatchReader:
         )
 
     def _add_up(self, readings: list[Reading], by_axis: SampleCount, drawn: Drawn | None) -> Counted:
-        """For a batch on a device, this runs on the thread that reads values."""
+        """Add up a batch's token readings.
+
+        For a batch on a device, this runs on the thread that reads values.
+        """
         counts = [each() if callable(each) else each for each in readings]
         known = [each for each in counts if each is not None]
         if len(known) < len(counts):
@@ -102,7 +108,10 @@ class BatchReader:
 
 
 def _by_boundaries(sequences: int, drawn: Drawn | None) -> SampleCount:
-    """More sequences than the loader drew are no surprise: its dataset may hold packed rows."""
+    """Count a packed batch's samples by its sequences.
+
+    More sequences than the loader drew are no surprise: its dataset may hold packed rows.
+    """
     if drawn is not None and drawn.is_exact and sequences < drawn.size:
         doubt = f"The loader gave a batch {drawn.size} samples, but it holds {sequences} packed sequences"
         return SampleCount(sequences, sources.DISPUTED, doubt)

@@ -18,6 +18,8 @@ _LASTING_DISPUTE = 8  # after so many batches in a row, the next that looks the 
 
 
 class SampleCount(Struct, frozen=True, gc=False):
+    """A batch's number of samples, where that came from, and any doubt about it."""
+
     size: int | None
     source: str
     doubt: str = ""  # the reason, if the source is a guess or is disputed
@@ -41,7 +43,9 @@ class _Axis(Struct, frozen=True):
 
 
 class _Dispute(Struct):
-    """The loader's size was preferred to `axis`, as with a collate function that joins or repeats samples."""
+    """A case in which the loader's size was preferred to `axis`, as when collating joins or
+    repeats samples.
+    """
 
     axis: _Axis
     usual: int | None
@@ -50,7 +54,10 @@ class _Dispute(Struct):
 
 
 class SampleReader:
-    """Remembers where one loader's batches show their size, and looks again when that place fails."""
+    """Counts the samples in one loader's batches.
+
+    Remembers where one loader's batches show their size, and looks again when that place fails.
+    """
 
     def __init__(self) -> None:
         self.first_axis_is_samples = False  # by the framework's own rule, as in Keras
@@ -124,7 +131,10 @@ class SampleReader:
         return drawn.size / 2 < size <= self._largest_confirmed and (is_list or first_axes == {size})
 
     def _unless_rivals_differ(self, batch: Any, size: int, most: int) -> SampleCount:
-        """With no exact size to hold it against, an axis that fitted by chance shows when others differ."""
+        """Give `size` as the count, unless another axis that fitted as well now differs.
+
+        With no exact size to hold it against, an axis that fitted by chance shows when others differ.
+        """
         for rival in self._rivals:
             other = rival.size_in(batch)
             if other is None or other > most:
@@ -135,7 +145,10 @@ class SampleReader:
         return SampleCount(size, self._judged.source)
 
     def _judge_alone(self, batch: Any) -> SampleCount:
-        """With no loader to ask, an axis is certain only if it is the one that all arrays share."""
+        """Count a batch's samples by its shapes alone.
+
+        With no loader to ask, an axis is certain only if it is the one that all arrays share.
+        """
         axes, self.is_time_major = _axes_of(batch), False
         shapes = [axis.shape for axis in axes if axis.shape]
         agree = len({shape[0] for shape in shapes}) == 1

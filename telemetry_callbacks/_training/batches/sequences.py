@@ -27,6 +27,8 @@ class TokenArrays(NamedTuple):
 
 
 class TokenCount(Struct, frozen=True, gc=False):
+    """The tokens, positions and rows of one run of tokens, and how often a packed sequence starts anew."""
+
     tokens: Any
     positions: int | None  # where padding can be told
     rows: int = 0
@@ -57,7 +59,10 @@ class SequenceCounter:
         return sources.GUESS if is_doubtful else self._source
 
     def count(self, arrays: TokenArrays) -> TokenCount:
-        """Each array but `boundaries` has a row for each of the batch's."""
+        """Count the tokens and the packed sequences in one batch's arrays.
+
+        Each array but `boundaries` has a row for each of the batch's.
+        """
         numpy, mask = sys.modules["numpy"], arrays.mask
         rows, length = (arrays.ids if mask is None else mask).shape
         sequence_ids = arrays.sequence_ids
@@ -107,7 +112,10 @@ class SequenceCounter:
         return real
 
     def _learn_pad(self, arrays: TokenArrays) -> None:
-        """Three equal ids at a row's end are padding, if no loss is taken or the positions stand still."""
+        """Learn the pad id from a batch.
+
+        Three equal ids at a row's end are padding, if no loss is taken or the positions stand still.
+        """
         for end in (slice(-3, None), slice(3)):
             ids = arrays.ids[:, end]
             is_run = (ids == ids[:, :1]).all(1)

@@ -32,7 +32,10 @@ class _TokenHolder(NamedTuple):
 
 
 class TokenReader:
-    """Remembers where one loader's batches hold tokens, and looks again when that place is gone."""
+    """Finds and counts the tokens in one loader's batches.
+
+    Remembers where one loader's batches hold tokens, and looks again when that place is gone.
+    """
 
     def __init__(self) -> None:
         self.counter = SequenceCounter()
@@ -49,11 +52,14 @@ class TokenReader:
         return found[1] or found[0]
 
     def look_again(self) -> None:
-        """The coming batches may have another form, and hold tokens where the last had none."""
+        """Forget where the tokens were.
+
+        The coming batches may have another form, and hold tokens where the last had none.
+        """
         self._places = self._plain_holder = None
 
     def read(self, batch: Any, is_time_major: bool) -> list[Reading]:
-        """One reading for each run of tokens, such as a query and its passage."""
+        """Read a batch, and give one reading for each run of tokens, such as a query and its passage."""
         if self._places == []:
             return []
         if self.counter.plain_masks >= _PLAIN_MASKS and (count := self._by_plain_mask(batch)) is not None:
@@ -67,7 +73,7 @@ class TokenReader:
         return [self._read(arrays, is_time_major) for arrays in found]
 
     def _by_plain_mask(self, batch: Any) -> TokenCount | None:
-        """The quick way for the usual batch, which has one torch mask and nothing that marks sequences."""
+        """Count the usual batch quickly: one that has one torch mask and nothing that marks sequences."""
         if (holder := self._plain_holder) is None:
             return None
         names = holder.names[0]
@@ -130,7 +136,7 @@ class TokenReader:
         return count
 
     def _read_ragged(self, ids: Any, mask: Any) -> Reading:
-        """Lists of rows, and nested tensors."""
+        """Count the tokens in lists of rows, or in a nested tensor."""
         rows = [ids] if not isinstance(ids, list | tuple) or (ids and isinstance(ids[0], int)) else ids
         lengths = [len(row) if isinstance(row, list | tuple) else elements_of(row) for row in rows]
         if not lengths or None in lengths:
@@ -183,7 +189,10 @@ def _parts_at(batch: Any, path: Path) -> Iterator[Any]:
 
 
 def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
-    """`input_ids`, or else all such as `query_input_ids`. A decoder's own inputs are not counted."""
+    """Name the arrays of each run of tokens: `input_ids`, or else all such as `query_input_ids`.
+
+    A decoder's own inputs are not counted.
+    """
 
     def present(*names: str) -> str | None:
         return next((name for name in names if name in keys and fields[name] is not None), None)
@@ -208,7 +217,7 @@ def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
 
 
 def _needed(arrays: TokenArrays, shape: tuple[int, ...]) -> TokenArrays:
-    """Without the arrays of another shape, such as a four-dimensional mask, and those that add nothing."""
+    """Drop the arrays of another shape, such as a four-dimensional mask, and those that add nothing."""
     ids, mask, labels, positions, sequence_ids = (
         each if each is not None and shape_of(each) == shape else None for each in arrays[:5]
     )
@@ -226,7 +235,10 @@ def _as_rows(array: Any, is_time_major: bool) -> Any:
 
 
 def _on_host(array: Any) -> Any:
-    """A NumPy array, a function that gives one on another thread, or `_UNREADABLE`. None stays None."""
+    """Give an array as NumPy's, as a function that gives that on another thread, or as `_UNREADABLE`.
+
+    None stays None.
+    """
     numpy = sys.modules.get("numpy")
     if array is None or type(array).__name__ == "ndarray":
         return array
