@@ -9,7 +9,10 @@ _TRAINING_STATES = frozenset({tl.OTHER, tl.DATA, *tl.COMPUTING})
 
 
 class HeldTime:
-    """It starts as it is made. Meanwhile the timeline's stack is live, so samplers and hang reports work."""
+    """Holds back the timeline's events from when it is made until `release`.
+
+    Meanwhile the timeline's stack is live, so samplers and hang reports work.
+    """
 
     def __init__(self, timeline: tl.Timeline) -> None:
         self.since_ns = timeline.now_ns()

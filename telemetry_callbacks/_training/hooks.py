@@ -18,7 +18,7 @@ _PACKAGE = __name__.partition(".")[0] + "."
 
 
 class Hook:
-    """Brackets each call of one hook."""
+    """Times each call of one hook, between `start` and `stop`."""
 
     __slots__ = ("_culprit", "_guard", "_timeline", "_was_slow")
 
@@ -46,12 +46,16 @@ class Hook:
 
 
 class Hooks:
+    """Finds and wraps the hooks of the job's other callbacks and loggers, so that they are timed."""
+
     def __init__(self, timeline: tl.Timeline, patches: Patches, guard: Guard) -> None:
         self._timeline, self._patches, self._guard = timeline, patches, guard
 
     @guarded
     def find(self, owner: object, name: str, base: str, kind: str = "callback") -> Hook | None:
-        """None for a hook that is ours, or is the empty one of the framework's class `base`."""
+        """Give a timer for one hook, or None if it is ours or the empty one of the framework's
+        class `base`.
+        """
         method = getattr(owner, name, None)
         if not callable(method):
             return None
@@ -70,7 +74,8 @@ class Hooks:
                 self._patches.wrap(owner, name, _timed_by(hook), unseen)
 
     def wrap_dispatch(self, handler: Any, name: str, base: str, kind_of: Callable[[Any], str | None]) -> None:
-        """For a method that takes a hook's name, and calls it on each of `handler.callbacks` in turn.
+        """Time the hooks behind a method that takes a hook's name, and calls it on each of
+        `handler.callbacks`.
 
         The callbacks stay untouched, since some save their attributes in checkpoints. Those of no kind
         are not timed.

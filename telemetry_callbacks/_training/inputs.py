@@ -14,6 +14,8 @@ _EVALUATION_FETCH: Frame = [tl.DATA]
 
 
 class InputTimes:
+    """Times the fetches, transfers and first batches of training and of evaluations."""
+
     def __init__(self, timeline: Timeline) -> None:
         self.awaits_first_batch = False
         self._timeline, self._now_ns = timeline, timeline.now_ns
@@ -67,7 +69,7 @@ class InputTimes:
         self._evaluation.batch_ns = self._now_ns()
 
     def end_evaluation_batch(self, *, counted: bool) -> None:
-        """A sanity check before training is not `counted`."""
+        """Book the input times of an evaluation's batch. A sanity check before training is not `counted`."""
         evaluation, timeline = self._evaluation, self._timeline
         if evaluation.batch_ns is None:
             return

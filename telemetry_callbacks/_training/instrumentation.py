@@ -135,14 +135,20 @@ class Instrumentation:
         self._devices.watch(arrays)
 
     def note_saved_weights(self, key_of_weights: Callable[[], str | None]) -> None:
-        """Call it after a save that has no room for the run's name, for `resume_weights` to find."""
+        """Leave a key to the weights in the run's folder, for `resume_weights` to find.
+
+        Call it after a save that has no room for the run's name.
+        """
         if not self._session.is_named_by_user:
             with self._guard.outside("Reading the saved weights"):
                 if (key := key_of_weights()) is not None:
                     self._session.note_saved_weights(key)
 
     def resume_weights(self, key_of_weights: Callable[[], str | None]) -> None:
-        """Before `begin`, for a model that has been trained: go on with the run that saved these weights."""
+        """Go on with the run that saved the model's weights.
+
+        Call it before `begin`, for a model that has been trained.
+        """
         if not self._session.is_named_by_user:
             with self._guard.outside("Reading the restored weights"):
                 self._session.resume_weights(key_of_weights())

@@ -42,7 +42,10 @@ class Job:
 
 
 def settings_of(job: Job, device: DeviceIdentity, options: Options) -> dict[str, Setting]:
-    """The user's options outrank what the framework says. Only plain, finite values are kept."""
+    """Give the job's settings for the journal.
+
+    The user's options outrank what the framework says. Only plain, finite values are kept.
+    """
     found = {"device": device.name or None, "devices": device.count, "precision": job.precision}
     known_peak = peak_flops(device.name, job.precision) if device.name and job.precision else None
     chosen = {

@@ -56,7 +56,7 @@ class Loop:
         self._loss: Any = None
 
     def expect_resume(self, restored: Restored | None) -> None:
-        """The state that the user has loaded, which the first step's number should agree with."""
+        """Take the state that the user has loaded, which the first step's number should agree with."""
         self._loaded_step = restored.carried.step if restored and restored.carried else None
 
     @guarded

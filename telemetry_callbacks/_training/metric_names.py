@@ -16,7 +16,7 @@ _UNFIT = f"A metric's name must be text of 1 to {MAX_NAME_LENGTH} characters."
 
 
 class MetricNames:
-    """The first `MAX_METRIC_NAMES` names of an attempt. For any thread."""
+    """Keeps the first `MAX_METRIC_NAMES` metric names of an attempt. Any thread may use it."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard

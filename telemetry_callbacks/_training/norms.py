@@ -1,4 +1,4 @@
-"""The norms of a torch model, for any framework that trains one."""
+"""Measures the norms of a torch model, for any framework that trains one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from .._platform.probes.torch_norms import gradient_norm, parameter_count, param
 
 
 class TorchNorms:
-    """They stay tensors, to be read later. `log_norms` is the option of that name."""
+    """Measures a window's gradient and parameter norms.
+
+    They stay tensors, to be read later. `log_norms` is the option of that name.
+    """
 
     count_parameters = staticmethod(parameter_count)
 
@@ -26,7 +29,10 @@ class TorchNorms:
 
     @guarded
     def measure_gradients(self, optimizer: Any, scale: Any = None) -> None:
-        """Just before the optimizer's step. `scale` is the loss scale, if they still carry it."""
+        """Measure the gradients' norm, just before the optimizer's step.
+
+        `scale` is the loss scale, if they still carry it.
+        """
         self._values[metrics.GRAD_NORM] = gradient_norm(optimizer, scale, allow_sharded=self._sharded_too)
 
     @guarded

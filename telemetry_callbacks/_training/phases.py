@@ -1,4 +1,4 @@
-"""From the name that a user gives a phase to its category."""
+"""Turns the name that a user gives a phase into its category."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class UserPhase:
 
 
 class PhaseNames:
+    """Checks the names of the user's phases, gives their categories, and limits their number."""
+
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._is_full = False

@@ -30,7 +30,7 @@ def is_unfinished(checkpoint: str | os.PathLike[str]) -> bool:
 
 
 class _RanksAreMissingError(Exception):
-    """A meeting went on without some of the ranks."""
+    """Raised when a meeting went on without some of the ranks."""
 
 
 class CheckpointFolder:
@@ -45,7 +45,7 @@ class CheckpointFolder:
         return nearest.is_dir() and os.access(nearest, os.W_OK)
 
     def save(self, name: str, write: Callable[[str], object], *, replaces: bool) -> None:
-        """On all ranks together: have `write` make a checkpoint at the path that it is given.
+        """Have `write` make a whole checkpoint at the path that it is given. All ranks call it together.
 
         One that has the name already may be another job's, so it is kept, unless this one `replaces` it.
         No rank returns before the checkpoint is whole, since a launcher ends the others once one exits.

@@ -70,7 +70,10 @@ def _parent_death_signal() -> int:
 
 
 def _is_child_of_simple_launcher() -> bool:
-    """With several processes, `accelerate launch` leaves the work to torchrun's code, which waits 30 s."""
+    """Whether `accelerate launch` runs this process alone.
+
+    With several processes, `accelerate launch` leaves the work to torchrun's code, which waits 30 s.
+    """
     import psutil
 
     with contextlib.suppress(psutil.Error):

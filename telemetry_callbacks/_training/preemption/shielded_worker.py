@@ -44,7 +44,10 @@ def _obey(pickled_flag: bytes) -> NoReturn:
 
 
 def _raise_shield(flag: BufferWrapper) -> None:
-    """A thread decides on each SIGTERM. A handler would run late or never, as a worker is in native code."""
+    """Make this worker ignore SIGTERM while `flag` is set and its parent lives.
+
+    A thread decides on each signal: a handler would run late or never, as a worker is in native code.
+    """
     is_shielded, parent_lives = flag.create_memoryview(), _watch_parent()
 
     def watch(reader: int) -> None:
