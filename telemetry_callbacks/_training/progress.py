@@ -8,7 +8,10 @@ from .preemption import Preemption
 
 
 class Progress:
-    """A view of `Training`, which alone writes it. What is read in every step is a plain attribute."""
+    """Shows adapters where a fit stands.
+
+    Only `Training` writes it. What is read in every step is a plain attribute.
+    """
 
     __slots__ = ("_preemption", "_session", "evaluating", "in_batch", "step", "window_end")
 

@@ -1,4 +1,7 @@
-"""Which function a compiler is compiling again, and why. A reason names an argument, never its value."""
+"""Finds which function a compiler is compiling again, and why.
+
+A reason names an argument, never its value.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ _TORCH_REASONS = [
 
 
 class Recompiles:
-    """Its methods read the compiler's frames as a compilation starts. A first one gives None."""
+    """Names the function and the reason of a recompile, from the compiler's frames as it starts.
+
+    A first compilation gives None.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -73,7 +79,10 @@ class Recompiles:
         return self._culprit(code, reason or "a static argument changed, or the function was made anew")
 
     def _culprit(self, code: CodeType, reason: str) -> CodeLocation:
-        """A library's function, such as an operation outside `jax.jit`, is placed at its caller's line."""
+        """Describe a recompile of `code`.
+
+        A library's function, such as an operation outside `jax.jit`, is placed at its caller's line.
+        """
         file, number = code.co_filename, code.co_firstlineno
         if not is_users(code):
             line, _ = Stacks(self._timeline.outer_lines).of_training(own_stack())

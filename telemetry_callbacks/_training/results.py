@@ -24,7 +24,10 @@ class BatchResult(Struct, frozen=True, gc=False):
 
 
 class StepCorrection(Struct, frozen=True):
-    """More steps were finished than the last `BatchResult` said. A hand-written loop shows this late."""
+    """Says that more steps were finished than the last `BatchResult` did.
+
+    A hand-written loop shows this late.
+    """
 
     step: int
     by_last_batch: bool  # otherwise the count has jumped, with no batch

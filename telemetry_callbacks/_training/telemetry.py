@@ -264,7 +264,7 @@ class Telemetry:
             self._restored = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options, and none of a running attempt."""
+        """Give the state for a pickle or a copy: the options, and none of a running attempt."""
         running = dict.fromkeys(("_session", "_training", "_tools", "_loop", "_fit", "_stage"))
         return {**vars(self), **running, "_guard": Guard()}
 

@@ -1,4 +1,4 @@
-"""Keeping a tensor to read later, with no wait for its device."""
+"""Keeps a tensor to read later, with no wait for its device."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ _MAX_PARTS = 16
 
 
 def detached(value: Any) -> Any:
-    """A value to read later must not keep its autograd graph alive."""
+    """Detach a value that is to be read later, so that it does not keep its autograd graph alive."""
     return value.detach() if getattr(value, "requires_grad", False) else value
 
 
 def snapshot(value: Any) -> Any:
-    """The same for a value that its owner may go on changing in place, such as a running sum."""
+    """Detach and copy a scalar that its owner may go on changing in place, such as a running sum."""
     if type(value) in (float, int):
         return value
     if hasattr(value, "is_cuda"):

@@ -62,13 +62,19 @@ class Tracer:
 
     @classmethod
     def stop_if_left(cls) -> None:
-        """A fit that another thread closed has left its profiler on, for the thread that started it."""
+        """Stop the trace of a fit that has closed.
+
+        A fit that another thread closed has left its profiler on, for the thread that started it.
+        """
         if cls._active is not None and cls._active._session.closed:
             cls._active.close(keep=False)
 
     @classmethod
     def forget_in_child(cls) -> None:
-        """A loader worker that is forked during a trace would record its operators as long as it lives."""
+        """Stop recording in a forked child.
+
+        A loader worker that is forked during a trace would record its operators as long as it lives.
+        """
         cls._lock = threading.RLock()
         tracer, cls._active = cls._active, None
         if tracer is not None and (running := tracer._running) is not None:
@@ -81,7 +87,7 @@ class Tracer:
         self._backend, self._device = backend, device
 
     def after_step(self, step: int) -> None:
-        """While the desk has an order."""
+        """Start, go on with or stop a trace at a step's end. Call it while the desk has an order."""
         order, running = self.desk.order, self._running
         if order is None or order is self._answered or step < order.start or is_capturing():
             return
@@ -97,7 +103,10 @@ class Tracer:
                 self._mark_next_step(step)
 
     def before_evaluation(self) -> None:
-        """It may be long, and would fill the memory with events. A trace with no step yet starts anew."""
+        """Stop a trace before an evaluation, which may be long and would fill the memory with events.
+
+        A trace with no step yet starts anew.
+        """
         if (running := self._running) is not None:
             reason = _YIELDED if running.is_superseded else _NO_STEP if running.restarts > 1 else None
             with self._acting(running.order):
@@ -108,7 +117,10 @@ class Tracer:
             self.after_step(self._timeline.step)
 
     def close(self, *, keep: bool) -> None:
-        """On any thread. Without `keep`, it waits for no device, which may hang after a failure."""
+        """Stop any trace as the fit ends, on any thread.
+
+        Without `keep`, it waits for no device, which may hang after a failure.
+        """
         running = self._running
         if running is not None and not self._is_acting and self._may_stop(running):
             with self._acting(running.order):
@@ -155,7 +167,10 @@ class Tracer:
             self._mark_next_step(step)
 
     def _why_not(self, profiler: FrameworkProfiler, patches: Patches, order: TraceOrder) -> str:
-        """The watch comes first, so that no profiler of the job's can start unseen after the check."""
+        """Give the reason why no trace can start now, or "".
+
+        The watch comes first, so that no profiler of the job's can start unseen after the check.
+        """
         if Tracer._active is not None:
             return _OTHER_FIT
         if not profiler.watch(patches, self._before_another):
@@ -179,7 +194,10 @@ class Tracer:
     def _stop(
         self, reason: str | None, *, keep: bool = True, job_goes_on: bool = False, at_step_end: bool = False
     ) -> None:
-        """`reason` is given if no step was traced. With none, the order stays open."""
+        """Stop the profiler, and answer the order.
+
+        `reason` is the answer if no step was traced. With none, the order stays open.
+        """
         running, self._running = self._running, None
         if running is None:
             return
@@ -218,7 +236,10 @@ class Tracer:
             unless_exported.pop_all()
 
     def _before_another(self, ends_our_session: bool) -> None:
-        """On any thread. It cannot wait for the training thread, which may be waiting for it."""
+        """Give way to a profiler that the job is starting, on any thread.
+
+        It cannot wait for the training thread, which may be waiting for it.
+        """
         with self._lock:
             running = self._running
             if running is None or self._is_acting:

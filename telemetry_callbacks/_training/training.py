@@ -79,7 +79,10 @@ class Training:
     """
 
     def __init__(self, session: Session, last_fit: Restored | None) -> None:
-        """`last_fit` is how the callback's previous fit ended, if it has seen one."""
+        """Set up the parts that record one fit.
+
+        `last_fit` is how the callback's previous fit ended, if it has seen one.
+        """
         self._session, self._timeline, self._guard = session, session.timeline, session.guard
         self._options, self._last_fit = session.options, last_fit
         self._times_parts = self._options.timer_log_level >= 2  # no other timer tells a batch's parts apart
@@ -116,7 +119,10 @@ class Training:
 
     @guarded
     def begin(self, job: Job) -> None:
-        """Just before the first step, once any checkpoint is restored. A second call updates the settings."""
+        """Begin training, just before the first step, once any checkpoint is restored.
+
+        A second call updates the settings.
+        """
         session, chores = self._session, self._chores
         if session.begun:
             for name, value in settings_of(job, self._device, self._options).items():
@@ -147,7 +153,10 @@ class Training:
 
     @guarded
     def start_pass(self, loader: Any = None) -> None:
-        """Before the first fetch of each epoch, or of an evaluation. The `loader` tells each batch's size."""
+        """Start a pass over the data, before the first fetch of each epoch or evaluation.
+
+        The `loader` tells each batch's size.
+        """
         evaluating = self.progress.evaluating
         self._inputs.start_pass(evaluating)
         self._compiles.watch_what_is_loaded()
@@ -161,7 +170,7 @@ class Training:
 
     @guarded
     def end_epoch(self, epoch: int) -> None:
-        """After an epoch's last batch, and after any evaluation that belongs to it."""
+        """End an epoch, after its last batch and any evaluation that belongs to it."""
         self._chores.end_window_if_due()
         self._timeline.append(events.EpochEnd({"perf/epoch": epoch}, None))
         self._chores.count_parameters()
@@ -169,7 +178,7 @@ class Training:
 
     @guarded
     def enter(self, activity: State | UserPhase, since_ns: int | None = None, /) -> Frame | None:
-        """When anything but a batch starts: `FETCH`, `PEERS`, a category or a `UserPhase`.
+        """Start anything but a batch: `FETCH`, `PEERS`, a category or a `UserPhase`.
 
         It gives a token for `leave`. Other threads keep nobody waiting, so their calls book nothing.
         What is over by the time it is known needs no `leave`: an activity that began at `since_ns`,
@@ -204,7 +213,9 @@ class Training:
 
     @guarded
     def leave(self, token: Frame | None, /) -> None:
-        """When what `enter` or `start_batch` began is over, also by an error. Tokens may come in any order.
+        """End what `enter` or `start_batch` began, when it is over, also by an error.
+
+        Tokens may come in any order.
 
         A batch that is left with no `end_batch` to follow counts for nothing.
         """
@@ -221,7 +232,7 @@ class Training:
 
     @guarded
     def start_batch(self, part: int = tl.COMPUTE, /) -> Frame | None:
-        """When work on a batch starts. Pass `FORWARD` if `mark` will tell its parts apart.
+        """Start the work on a batch. Pass `FORWARD` if `mark` will tell its parts apart.
 
         It gives a token for `leave`. Inside an evaluation, batches only give its input statistics.
         """
@@ -246,7 +257,7 @@ class Training:
 
     @guarded
     def mark(self, part: int, loss: Any = None, /) -> None:
-        """Inside a batch, when it goes on with `FORWARD`, `OPTIMIZER`, or `BACKWARD` from `loss`."""
+        """Mark where a batch goes on with `FORWARD`, `OPTIMIZER`, or `BACKWARD` from `loss`."""
         if (batch := self._batch) is not None and batch[0] != part:
             self._timeline.change(batch, part, self._times_parts)
             if loss is not None and self._collectives is not None:
@@ -254,7 +265,10 @@ class Training:
 
     @guarded
     def end_batch(self, result: BatchResult | StepCorrection = _NO_RESULT, /) -> None:
-        """When a batch's result is known. It leaves the batch, unless `leave` has done so already."""
+        """Record a batch's result, when it is known.
+
+        It leaves the batch, unless `leave` has done so already.
+        """
         if isinstance(result, StepCorrection):
             kind = events.StepEnd if result.by_last_batch else events.Renumber
             self._timeline.append(kind(result.step))
@@ -301,7 +315,9 @@ class Training:
 
     @guarded
     def record(self, values: Mapping[str, Any], averaged: bool = True) -> None:
-        """When the job logs scalars, on any thread. They are averaged over the window or the evaluation.
+        """Record scalars when the job logs them, on any thread.
+
+        They are averaged over the window or the evaluation.
 
         Values that are not `averaged`, such as an evaluation's results, belong to the present step.
         They are not copied, so nothing may change them any more.
@@ -321,7 +337,9 @@ class Training:
     def stop_if_preempted(
         self, place: Place = Place.STEP_END, save: Callable[[int], object] | None = None
     ) -> None:
-        """When the fit comes to `place`. After a notice, it saves and exits where a checkpoint is whole.
+        """Tell that the fit has come to `place`.
+
+        After a notice, it saves and exits where a checkpoint is whole.
 
         A job with no `last_save` saves for itself. There the first call makes SIGTERM a notice, and the
         caller reads `progress.is_stopping`, or gives the function that is to `save` in a long wait.
@@ -339,7 +357,10 @@ class Training:
             self._preemption.arrive(place, self.progress.step, save)
 
     def close(self, error: BaseException | None, *, discard: bool = False) -> None:
-        """However the fit ends, on any thread. `discard` leaves no trace of what was no fit after all."""
+        """End the attempt, however the fit ends, on any thread.
+
+        `discard` leaves no trace of what was no fit after all.
+        """
         with self._guard("Closing"):
             if discard:
                 self._session.discard()

@@ -11,7 +11,10 @@ from .._session.recording.timeline import Frame, Timeline
 
 
 class Tuning:
-    """While a search `is_on`, its trial batches, saves and restores are none of the job's own."""
+    """Books a search for a setting as preparation.
+
+    While a search `is_on`, its trial batches, saves and restores are none of the job's own.
+    """
 
     def __init__(self, timeline: Timeline, guard: Guard) -> None:
         self.is_on = False
@@ -28,7 +31,7 @@ class Tuning:
 
     @guarded
     def stop(self, what: str) -> None:
-        """`what` names the search, as in "the learning-rate finder"."""
+        """End a search, and report its time. `what` names the search, as in "the learning-rate finder"."""
         if self.is_on:
             self.is_on = False
             self._timeline.leave(self._frame)

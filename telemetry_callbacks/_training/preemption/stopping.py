@@ -44,7 +44,10 @@ class Place(enum.Enum):
 
 
 def _may_break_into(frame: FrameType | None) -> bool:
-    """A save needs our own bookkeeping in order, and may need a module that is being imported."""
+    """Whether a save may interrupt the code that `frame` is running.
+
+    A save needs our own bookkeeping in order, and may need a module that is being imported.
+    """
     files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)] if frame else [_OWN_CODE]
     return not files[0].startswith(_OWN_CODE) and "<frozen importlib._bootstrap>" not in files
 
@@ -64,7 +67,10 @@ class LastSave:
 
 
 class Preemption:
-    """One fit's answer to a notice. Call it on the training thread."""
+    """Stops one fit after a notice of preemption, and has its checkpoint written.
+
+    Call it on the training thread.
+    """
 
     def __init__(self, session: Session, patches: Patches, timed_as_save: Wrapper) -> None:
         self.is_due = self.is_listening = False
@@ -157,7 +163,10 @@ class Preemption:
                 self._session.timeline.append(Occurrence(PREEMPTION, message))
 
     def _interrupt_if_overdue(self) -> None:
-        """On the worker's thread: wake a training thread that has stayed in one place since a notice."""
+        """Wake a training thread that has stayed in one place since a notice.
+
+        It runs on the worker's thread.
+        """
         if self._is_overdue():
             self._interrupter.interrupt()
 

@@ -100,7 +100,10 @@ def _choosing_a_fork_server(connect: Callable[[Any], Any]) -> Callable[[Any], An
 
 @functools.cache
 def _shielded_fork_server(pid: int) -> Any:
-    """One for each process. Like the usual one, it ends when its owner and its children have."""
+    """Give this process's fork server for shielded workers.
+
+    Like the usual one, it ends when its owner and its children have.
+    """
     from multiprocessing import forkserver
 
     server = forkserver.ForkServer()
