@@ -18,7 +18,10 @@ _UNSEEN = "This version of Ray differs, so the upload of a checkpoint counts as 
 
 
 def time_ray_uploads(patches: Patches, timed: Callable[..., Wrapper]) -> None:
-    """Does nothing outside a Ray worker. `timed` is `Instrumentation.timed`."""
+    """Book the uploads of checkpoints in a Ray worker as saves.
+
+    It does nothing elsewhere. `timed` is `Instrumentation.timed`.
+    """
     for module, name in _REPORTERS:
         if (reporter := getattr(sys.modules.get(module), name, None)) is not None:
             patches.wrap(reporter, "report", timed(CHECKPOINT_SAVE, _has_checkpoint), _UNSEEN)

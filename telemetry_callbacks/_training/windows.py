@@ -20,7 +20,10 @@ _CROWDED_EVENTS = 8_000
 
 
 class WindowChores:
-    """For the training thread. `job` is replaced when training begins, and again when it closes."""
+    """Ends windows and journals late settings, on the training thread.
+
+    `job` is replaced when training begins, and again when it closes.
+    """
 
     def __init__(
         self,
@@ -91,7 +94,9 @@ class WindowChores:
             self._timeline.append(events.Entry(Settings({name: value})))
 
     def count_parameters(self) -> None:
-        """Count them anew: lazy layers get theirs in the first step, and fine-tuning unfreezes some."""
+        """Count the parameters anew: lazy layers get theirs in the first step, and fine-tuning unfreezes
+        some.
+        """
         with self._guard("Counting the parameters"):
             self.describe("parameter_count", self.job.count_parameters())
 
