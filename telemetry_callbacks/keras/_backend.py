@@ -23,6 +23,8 @@ class Inferred(NamedTuple):
 
 
 class Backend:
+    """Taps Keras's step functions to time batches. Each backend's subclass knows the form of its own."""
+
     counts_torch_flops = False
     why_no_flop_count = ""
     fetches_after_batch_begin = False  # in `predict`, between that hook and the step function
@@ -57,10 +59,10 @@ class Backend:
         return "fp32"
 
     def begin(self) -> None:
-        """Just before the first step."""
+        """Prepare the backend, just before the first step."""
 
     def abandon(self) -> None:
-        """The attempt ends, perhaps inside a step."""
+        """Let go of what a step holds, as the attempt ends, perhaps inside a step."""
 
     # Variables
 
@@ -107,7 +109,7 @@ class Backend:
         return test_function
 
     def tap_stage(self, function: StepFunction) -> StepFunction:
-        """For `evaluate` or `predict` outside a fit, where each batch is a step."""
+        """Wrap the step function of `evaluate` or `predict` outside a fit, where each batch is a step."""
         progress = self._training.progress
 
         def stage_function(*args: Any, **kwargs: Any) -> Any:
@@ -131,7 +133,10 @@ class Backend:
         self._training.leave(fetch)
 
     def _infer(self, function: StepFunction, *args: Any) -> Inferred:
-        """This serves a function that is given a list of batches, and one whose batches cannot be seen."""
+        """Run and count one call of a stage's step function.
+
+        This serves a function that is given a list of batches, and one whose batches cannot be seen.
+        """
         is_list = len(args) == 1 and type(args[0]) is list
         counts = [
             self._tools.count(batch) for batch in (args[0] if is_list else [None] * self._planned_batches())

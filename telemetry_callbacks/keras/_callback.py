@@ -31,7 +31,10 @@ else:
 
 
 class TelemetryCallback(Telemetry, _Callback):
-    """Add to `model.fit(callbacks=[...])`. It takes the options of `Telemetry`."""
+    """The callback for Keras 3: add it to `model.fit(callbacks=[...])`.
+
+    It takes the options of `Telemetry`.
+    """
 
     params: dict[str, Any] | None
     _starts_itself = False
@@ -44,7 +47,10 @@ class TelemetryCallback(Telemetry, _Callback):
         return {**super().__getstate__(), "_model": None}
 
     def _implements_train_batch_hooks(self) -> bool:
-        """Keras 2 asks every callback these, and would fail before `set_model` could say what is wrong."""
+        """Say that this callback has no batch hooks.
+
+        Keras 2 asks every callback these, and would fail before `set_model` could say what is wrong.
+        """
         return False
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

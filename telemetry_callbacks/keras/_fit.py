@@ -32,7 +32,10 @@ _LATE_ENDING = (
 
 
 class _Counts(NamedTuple):
-    """At the end of a model's last epoch. Loss scaling and a new optimizer set the two counts apart."""
+    """A model's counts at the end of its last epoch.
+
+    Loss scaling and a new optimizer set the two counts of batches apart.
+    """
 
     epochs: int
     batches: int
@@ -47,7 +50,10 @@ def make_backend(training: Training, tools: Instrumentation, model: Any) -> Back
 
 
 class KerasFit:
-    """One call of `fit`. Keras calls no hook after an exception, so what `fit` calls is wrapped."""
+    """Translates one call of Keras's `fit` for `Training`.
+
+    Keras calls no hook after an exception, so what `fit` calls is wrapped.
+    """
 
     def __init__(
         self,
@@ -91,7 +97,10 @@ class KerasFit:
             )
 
     def _find_first_batch(self, epoch: int, params: Mapping[str, Any]) -> None:
-        """Read the count. It is right only after all `on_train_begin` hooks, which may restore one."""
+        """Find how many batches came before this fit.
+
+        The optimizer's count is right only after all `on_train_begin` hooks, which may restore one.
+        """
         with self._guard("Reading the optimizer's step"):
             self._first_batch = self._backend.learning.count_batches()
         counted, last = self._first_batch, _last_counts.get(self._model)
@@ -179,7 +188,9 @@ class KerasFit:
         self._tools.patches.wrap(iterator, "__next__", wrapper, otherwise)
 
     def _ending_after(self, tell_all: Callable[..., Any]) -> Callable[..., Any]:
-        """The attempt ends after the last callback, which may still wait for a checkpoint."""
+        """Wrap `on_train_end`, so that the attempt ends after the last callback, which may wait
+        for a save.
+        """
 
         def on_train_end(*args: Any, **kwargs: Any) -> None:
             self._ending_on_error(tell_all)(*args, **kwargs)
@@ -196,7 +207,10 @@ class KerasFit:
         return reset_metrics
 
     def _follow_maker(self, name: str, tap: Callable[[Any], Any]) -> None:
-        """A callback may compile the model anew, and have Keras make another function."""
+        """Tap a step function, now and whenever Keras makes it again.
+
+        A callback may compile the model anew, and have Keras make another function.
+        """
 
         def wrapper(make: Callable[..., Any]) -> Callable[..., Any]:
             def make_and_tap(*args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,10 @@ def changed(consequence: str) -> str:
 
 
 def why_unsupported(model: Any) -> str | None:
-    """A model of Keras 2, which lives on as `tf_keras`, has other internals."""
+    """Give a warning if `model` is not one of Keras 3, or else None.
+
+    A model of Keras 2, which lives on as `tf_keras`, has other internals.
+    """
     keras = sys.modules["keras"]
     if hasattr(keras, "ops") and (model is None or isinstance(model, keras.Model)):
         return None
@@ -50,7 +53,10 @@ def why_unsupported(model: Any) -> str | None:
 
 
 def warn_if_old(guard: Guard) -> None:
-    """Keras may be installed without our extra, and so without its lower bound."""
+    """Warn of a Keras that is older than we support.
+
+    Keras may be installed without our extra, and so without its lower bound.
+    """
     version = sys.modules["keras"].__version__
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TESTED:
         guard.warn(
@@ -61,7 +67,10 @@ def warn_if_old(guard: Guard) -> None:
 
 
 def find_call(method: str = "fit") -> Call:
-    """From inside a hook. There is no frame in another of the model's methods, or in a hand-written loop."""
+    """Find the call of `method` that the present hook is in.
+
+    There is no frame in another of the model's methods, or in a hand-written loop.
+    """
     call = Call()
     list_type = sys.modules["keras"].callbacks.CallbackList
     frame = inspect.currentframe()
@@ -131,7 +140,10 @@ def time_callbacks(
     callbacks: list[Any],
     hooks: Sequence[str] = (*HOOKS, "on_batch_begin", "on_batch_end"),
 ) -> None:
-    """Not the hooks that only pass a call on to their alias, nor those of Keras's own history."""
+    """Time the other callbacks' hooks.
+
+    That leaves out those that only pass a call on to their alias, and those of Keras's own history.
+    """
     for callback in callbacks:
         if not is_a(callback, "History"):
             tools.hooks.wrap(callback, hooks, "Callback")
@@ -148,7 +160,10 @@ def updating_optimizer(model: Any) -> Any:
 
 
 def scales_loss(model: Any) -> bool:
-    """Then an update may be skipped, which the optimizer does not count."""
+    """Whether the model scales its loss.
+
+    An update may then be skipped, which the optimizer does not count.
+    """
     return getattr(model, "optimizer", None) is not updating_optimizer(model)
 
 
@@ -158,7 +173,7 @@ def batch_counter(optimizer: Any) -> Any:
 
 
 def rate_source(optimizer: Any) -> Any:
-    """A variable, a schedule or a function."""
+    """Give what holds an optimizer's learning rate: a variable, a schedule or a function."""
     return getattr(optimizer, "_learning_rate", None)
 
 
@@ -177,17 +192,23 @@ def watch_gradients(patches: Patches, optimizer: Any, see: Callable[[list[Any]],
 
 
 def stacks_batches() -> bool:
-    """On JAX, since Keras 3.16. Before, an execution fetches its batches one by one, between its steps."""
+    """Whether Keras stacks the batches of an execution, as it does on JAX since 3.16.
+
+    Before, an execution fetches its batches one by one, between its steps.
+    """
     return hasattr(sys.modules.get("keras.src.trainers.data_adapters.data_adapter_utils"), "PartialBatchList")
 
 
 def logs_so_far(execution: FrameType) -> Any:
-    """Of the last step that such an execution has dispatched, or None."""
+    """Give the logs of the last step that an execution of unstacked batches has dispatched, or None."""
     return execution.f_locals.get("outputs") if execution.f_code.co_name == "iterator_step" else None
 
 
 def is_remainder(batch: Any) -> bool:
-    """On JAX the batches of one execution come stacked, unless they are too few or differ in shape."""
+    """Whether an execution's batches come as a list.
+
+    On JAX the batches of one execution come stacked, unless they are too few or differ in shape.
+    """
     return type(batch).__name__ == "PartialBatchList"
 
 
@@ -199,7 +220,9 @@ def graph_function(function: Any, steps_per_execution: int) -> Any:
 
 
 def fetching_graph(function: Any) -> Any:
-    """Before Keras 3.16, what fetches a batch and makes its step, as one graph. None where they are apart."""
+    """Give the one graph that fetches a batch and makes its step before Keras 3.16, or None if they are
+    apart.
+    """
     found = _captured(function, "multi_step_on_iterator")
     return None if found is None or "get_next_as_optional" in function.__code__.co_names else found
 

@@ -17,6 +17,8 @@ _TRAINABLE, _OPTIMIZER, _METRICS = 0, 2, 3  # parts of the state
 
 
 class JaxBackend(Backend):
+    """The backend for JAX, which reads variables from the step's state and times steps by their arrays."""
+
     def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
         super().__init__(training, tools, model)
         self._jax, self._keras = sys.modules["jax"], sys.modules["keras"]
@@ -68,7 +70,9 @@ class JaxBackend(Backend):
         return super().tap_training(function)
 
     def copy(self, variables: Sequence[Any]) -> list[Any]:
-        """From the state: during an epoch the variables themselves are empty."""
+        """Copy variables' values from the step's state, as during an epoch the variables themselves are
+        empty.
+        """
         try:
             arrays = [self._state[part][index] for part, index in (self._places[id(v)] for v in variables)]
             # One device's copy of a replicated scalar, so that no other process has to take part.
@@ -202,7 +206,10 @@ class JaxBackend(Backend):
             self._measure_gradients = self._jax.jit(self._repeat_for_gradient_norm)
 
     def _repeat_for_gradient_norm(self, state: Any, data: Any) -> Any:
-        """A second, stateless run of the step, so that the program which makes the weights stays as it is."""
+        """Give the gradient's norm from a second, stateless run of the step.
+
+        The program that makes the weights thus stays as it is.
+        """
         norms: list[Any] = []
         with Patches(self._guard) as patches:
             _internals.watch_gradients(patches, self._model.optimizer, lambda g: norms.append(self._norm(g)))

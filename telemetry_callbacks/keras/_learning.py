@@ -18,18 +18,23 @@ _MAX_STRETCHES = 1000
 
 
 class Variables(Protocol):
+    """What `KerasLearning` needs of a backend to read the model's variables."""
+
     def copy(self, variables: Sequence[Any]) -> _Copies:
-        """Their present values, with no wait for the device."""
+        """Copy the variables' present values, with no wait for the device."""
 
     def norms(self) -> dict[str, Any]:
-        """Of the step that just ended."""
+        """Give the norms of the step that just ended."""
 
     def on_host(self) -> AbstractContextManager[Any]:
-        """Keeps this thread's operations out of the accelerator's queue."""
+        """Give a context that keeps this thread's operations out of the accelerator's queue."""
 
 
 class KerasLearning:
-    """Keras logs the loss as a mean over the epoch so far. A window's is the growth of that mean's sums."""
+    """Collects a window's loss, learning rate, norms and metrics.
+
+    Keras logs the loss as a mean over the epoch so far. A window's is the growth of that mean's sums.
+    """
 
     def __init__(self, tools: Instrumentation, model: Any, variables: Variables) -> None:
         self._model, self._variables, self._guard = model, variables, tools.guard
@@ -49,7 +54,10 @@ class KerasLearning:
         self.logs_a_mean = False
 
     def count_batches(self) -> int:
-        """What the optimizer has counted. Between epochs only, as it waits for the device."""
+        """Give the batches that the optimizer has counted.
+
+        Call it only between epochs, as it waits for the device.
+        """
         optimizer = _internals.updating_optimizer(self._model)
         self.accumulation = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         counter = _internals.batch_counter(optimizer)
@@ -85,7 +93,7 @@ class KerasLearning:
             (self._rate,) = self._variables.copy([self._rate_variable])
 
     def after_step(self, logs: Any, stepped: bool) -> Any:
-        """Gives the loss as Keras logs it."""
+        """Keep a step's logs, and give its loss as Keras logs it."""
         self._logs = logs
         if stepped:
             self._used_rate = self._rate
@@ -98,7 +106,9 @@ class KerasLearning:
 
     @guarded
     def set_aside(self) -> None:
-        """Before Keras resets its metrics, for an epoch or for validation."""
+        """Keep the loss's sums and the logs, before Keras resets its metrics for an epoch or
+        for validation.
+        """
         self._cut_sums()
         self._sums_before, self._logs = None, self._logged()
 

@@ -136,7 +136,10 @@ class KerasStops:
         return None
 
     def _can_save(self) -> bool:
-        """A callback may have swapped the weights for the validation. Only Keras's own is undone."""
+        """Whether a checkpoint would hold the weights that are being trained.
+
+        A callback may have swapped the weights for the validation. Only Keras's own is undone.
+        """
         return not self._is_swapped or bool(self._averaging_callbacks())
 
     def _averaging_callbacks(self) -> list[Any]:
@@ -175,7 +178,10 @@ class KerasStops:
             return json.loads(archive.read(_OWED_MEMBER)) if _OWED_MEMBER in archive.namelist() else None
 
     def _catch_up_at_the_end(self) -> None:
-        """A fit that has all of its epochs may still owe its last validation."""
+        """Catch up in a fit that ran no epoch.
+
+        A fit that has all of its epochs may still owe its last validation.
+        """
         if self._arguments is not None:
             self._catch_up(self._callback_list.params.get("epochs") or 0)
 

@@ -26,7 +26,7 @@ _HASHED_WEIGHTS = 4
 
 
 def backup_folder(callbacks: list[Any]) -> str | None:
-    """What all attempts of a job with BackupAndRestore have in common."""
+    """Give the folder of a BackupAndRestore, which all attempts of its job have in common."""
     for callback in callbacks:
         if _internals.is_a(callback, "BackupAndRestore"):
             return str(os.fspath(callback.backup_dir))
@@ -74,7 +74,7 @@ def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:
 
 
 def describe_stage(model: Any, call: _internals.Call, batches: int | None) -> dict[str, Any]:
-    """For `evaluate` or `predict`."""
+    """Give the settings of a call of `evaluate` or `predict`."""
     return {
         "backend": sys.modules["keras"].config.backend(),
         "steps_per_execution": getattr(model, "steps_per_execution", None),
@@ -102,7 +102,7 @@ def _describe_input(call: _internals.Call) -> dict[str, Any]:
 
 
 def _describe_checkpoints(callbacks: list[Any], accumulation: int) -> dict[str, Any]:
-    """Of the callback that a restart would resume from."""
+    """Give the saving interval of the callback that a restart would resume from."""
     for name in _SAVERS:
         for callback in callbacks:
             if _internals.is_a(callback, name):
@@ -113,7 +113,10 @@ def _describe_checkpoints(callbacks: list[Any], accumulation: int) -> dict[str, 
 
 
 def precision_of(model: Any, float32: str | None) -> str | None:
-    """That of the layers with most of the weights: a mixed model often keeps its last layer in float32."""
+    """Give the precision of the layers with most of the weights.
+
+    A mixed model often keeps its last layer in float32.
+    """
     sizes: Counter[str] = Counter()
     _count_by_dtype(model, sizes)
     dtype = sizes.most_common(1)[0][0] if +sizes else model.compute_dtype

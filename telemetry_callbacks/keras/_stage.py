@@ -13,7 +13,10 @@ from ._settings import describe_stage, parameter_count, precision_of
 
 
 class KerasStage:
-    """`stage` is "test" or "predict", by which Keras also names its hooks and the model's step function."""
+    """Translates one call of Keras's `evaluate` or `predict` for `Training`.
+
+    `stage` is "test" or "predict", by which Keras also names its hooks and the model's step function.
+    """
 
     def __init__(
         self,
@@ -55,13 +58,19 @@ class KerasStage:
         backend.steps.start_pass(params.get("steps"), is_last=True)
 
     def end(self, results: dict[str, Any]) -> None:
-        """In our own last hook. The stage closes after every callback's, where that can be seen."""
+        """Record the stage's results, in our own last hook.
+
+        The stage closes after every callback's, where that can be seen.
+        """
         self.training.record(results, averaged=False)
         if not self._follows_callbacks:
             self.training.close(None)
 
     def _tap_callbacks(self, call: _internals.Call) -> None:
-        """Keras calls no hook after an exception, so what the stage calls is wrapped."""
+        """Wrap the callbacks' hooks, so that the stage ends with them.
+
+        Keras calls no hook after an exception, so what the stage calls is wrapped.
+        """
         wrap, stage = self._tools.patches.wrap, self._stage
         late = _internals.changed("an exception ends the stage only at exit or the next one")
         hooks = [f"on_{stage}_{moment}" for moment in ("batch_begin", "batch_end", "end")]

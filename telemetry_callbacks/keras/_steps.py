@@ -13,6 +13,8 @@ from ._learning import KerasLearning
 
 
 class TrainingSteps:
+    """Starts and ends Keras's executions as batches of `Training`, and counts the steps in them."""
+
     def __init__(self, training: Training, learning: KerasLearning) -> None:
         self.batches = 0  # over the whole run
         self.passes = 0
@@ -45,7 +47,10 @@ class TrainingSteps:
         self._batch = self._training.start_batch()
 
     def leave(self) -> None:
-        """The execution's work is over. Without `end`, as after an error, it counts for nothing."""
+        """Leave the batch, as the execution's work is over.
+
+        Without `end`, as after an error, it counts for nothing.
+        """
         self._training.leave(self._batch)
 
     def end_inference(self, batches: int, counts: Sequence[BatchCounts | None]) -> None:

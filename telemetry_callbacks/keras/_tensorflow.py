@@ -27,6 +27,8 @@ _UNSEEN = "A batch could not be seen, so its input wait counts as part of its st
 
 
 class TensorFlowBackend(Backend):
+    """The backend for TensorFlow, which taps the step's iterator to time fetches and see batches."""
+
     why_no_flop_count = "cannot count TensorFlow: give a number or a function."
     fetches_after_batch_begin = True
 
@@ -138,7 +140,10 @@ class TensorFlowBackend(Backend):
         return [self._tools.count(part) for part in parts]
 
     def _call(self, function: StepFunction, iterator: Any, traces: _Retraces) -> Any:
-        """Keras picks its path by the iterator's type, so the iterator is tapped and not replaced."""
+        """Call a step function, and time the fetch inside it.
+
+        Keras picks its path by the iterator's type, so the iterator is tapped and not replaced.
+        """
 
         def get_next(advance: Callable[[], Any]) -> Any:
             optional = self._tools.fetch(advance)
@@ -251,7 +256,10 @@ class TensorFlowBackend(Backend):
         return tf.linalg.global_norm([tf.cast(value, tf.float32) for value in values])
 
     def _summed(self, tensor: Any) -> Any:
-        """An embedding's gradient may name a row several times, which must be added before squaring."""
+        """Give a gradient's values, with a sparse one's repeated rows added up.
+
+        An embedding's gradient may name a row several times, which must be added before squaring.
+        """
         tf = self._tf
         if not isinstance(tensor, tf.IndexedSlices):
             return tf.convert_to_tensor(tensor)
@@ -260,7 +268,10 @@ class TensorFlowBackend(Backend):
 
 
 class _Retraces:
-    """Where a call traced, or gave XLA a new shape, its excess over the last plain call is compilation."""
+    """Books the time that TensorFlow spends tracing again.
+
+    Where a call traced, or gave XLA a new shape, its excess over the last plain call is compilation.
+    """
 
     def __init__(
         self, training: Training, tools: Instrumentation, graph: Any, compiles_each_shape: bool

@@ -15,6 +15,8 @@ from ._backend import Backend, StepFunction
 
 
 class TorchBackend(Backend):
+    """The backend for torch, whose step function is given its batches as a list."""
+
     counts_torch_flops = True
 
     def __init__(self, training: Training, tools: Instrumentation, model: Any) -> None:
@@ -27,7 +29,10 @@ class TorchBackend(Backend):
 
     @property
     def _is_compiled(self) -> bool:
-        """Then nothing of ours may run inside the step: it would be traced, and split the graph."""
+        """Whether the step is compiled.
+
+        Nothing of ours may then run inside it: it would be traced, and split the graph.
+        """
         return bool(self._model.jit_compile and not self._model.run_eagerly)
 
     def torch_device(self) -> Any:
