@@ -1,4 +1,4 @@
-"""The hot path: what happens around each batch."""
+"""Times and counts each of Lightning's training batches. This is the hot path."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ class Batches:
 
     @guarded
     def start_pass(self) -> None:
-        """The loader's `__iter__` runs between here and the first fetch, with no action of its own."""
+        """Start a pass over the training loader, and the wait for its first batch.
+
+        The loader's `__iter__` runs between here and the first fetch, with no action of its own.
+        """
         if self._active:
             if _internals.skips_backward(self._trainer):
                 self._forward_pass = self._training.enter(EVALUATION)
@@ -89,7 +92,10 @@ class Batches:
 
     @guarded
     def start_forward(self) -> None:
-        """A batch begins with it, and an optimizer may run it again."""
+        """Mark a forward pass, unless it is the batch's first.
+
+        A batch begins with one, and an optimizer may run it again.
+        """
         if self._has_run_forward:
             self._training.mark(FORWARD)
         self._has_run_forward = True

@@ -20,7 +20,9 @@ from ._stage import LightningStage
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Those of the packages in use, since LightningCLI accepts only its own; both if neither is yet.
+    """Give the `Callback` classes of the Lightning packages in use, or of both if neither is yet.
+
+    LightningCLI accepts only its own.
 
     Importing the other package would take seconds, and send Lightning's messages to that one's logger.
     """
@@ -42,7 +44,10 @@ else:
 
 
 class TelemetryCallback(Telemetry, _Callback):
-    """Add to `Trainer(callbacks=[...])`. It takes the options of `Telemetry`."""
+    """The callback for Lightning: add it to `Trainer(callbacks=[...])`.
+
+    It takes the options of `Telemetry`.
+    """
 
     _starts_itself = False
     _fit: LightningFit | None = None

@@ -18,6 +18,8 @@ from ._tuning import time_searches
 
 
 class LightningFit:
+    """Translates one call of Lightning's `fit` for `Training`."""
+
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any, module: Any) -> None:
         self.training, self.tools = training, tools
         self.started = False
@@ -78,7 +80,7 @@ class LightningFit:
             _internals.time_signal_broadcast(tools, trainer)
 
     def start_validation(self) -> None:
-        """Only needed where the validation loop's own `run` could not be timed."""
+        """Enter evaluation, where the validation loop's own `run` could not be timed."""
         if not self.training.progress.evaluating:
             self._evaluation = self.training.enter(EVALUATION)
 

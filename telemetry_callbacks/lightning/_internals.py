@@ -15,7 +15,9 @@ def changed(consequence: str) -> str:
 
 
 def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
-    """What the "save_checkpoint" action leaves out: restoring, deleting, and the wait for the last write."""
+    """Time what the "save_checkpoint" action leaves out: restoring, deleting, and the wait for the last
+    write.
+    """
 
     def is_resuming(checkpoint_path: Any = None, *_: Any, **__: Any) -> bool:
         return bool(checkpoint_path or trainer.ckpt_path)
@@ -99,14 +101,20 @@ def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any)
 
 
 def time_validation(tools: Instrumentation, trainer: Any) -> None:
-    """The validation loader's `__iter__` and first prefetch precede every validation hook."""
+    """Time the validation loop's whole `run` as evaluation.
+
+    The validation loader's `__iter__` and first prefetch precede every validation hook.
+    """
     loop = getattr(trainer.fit_loop.epoch_loop, "val_loop", None)
     otherwise = changed("starting the validation loader counts as `other`")
     tools.patches.wrap(loop, "run", tools.timed(EVALUATION), otherwise)
 
 
 def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
-    """Before each fetch the ranks share a SIGTERM flag, and so wait there for rank zero."""
+    """Time Lightning's broadcast between batches as a wait for other ranks.
+
+    Before each fetch the ranks share a SIGTERM flag, and so wait there for rank zero.
+    """
     otherwise = (
         "This Lightning shows no wait for rank zero between batches, so any such wait counts as `other`."
     )
@@ -116,7 +124,7 @@ def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
 
 
 def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable[[], None]) -> None:
-    """The strategy hears of an exception last."""
+    """Call `action` after all hooks for an exception, by way of the strategy, which hears of it last."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def on_exception(exception: BaseException) -> None:
@@ -133,7 +141,10 @@ def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable
 
 
 def on_error_in_child(tools: Instrumentation, trainer: Any, action: Callable[[BaseException], None]) -> None:
-    """Under `ddp_spawn` and `ddp_fork`, only the parent's callbacks hear of an exception."""
+    """Pass the error of a spawned rank to `action`.
+
+    Under `ddp_spawn` and `ddp_fork`, only the parent's callbacks hear of an exception.
+    """
 
     def wrapper(original: Callable[[], Any]) -> Callable[[], Any]:
         def run_stage() -> Any:
@@ -169,12 +180,15 @@ def logger_step(trainer: Any) -> int:
 
 
 def _spoilt(result: Any) -> Any:
-    """Zero while an epoch's running sum is finite, and NaN after."""
+    """Give zero while an epoch's running sum of a loss is finite, and NaN after."""
     return result.value * 0 if result.is_tensor and "loss" in result.meta.name.lower() else None
 
 
 class LoggedScalars:
-    """What the user passed to `self.log`. The public properties can start a collective, so these are read."""
+    """Reads what the user passed to `self.log`.
+
+    It reads private parts, as the public properties can start a collective.
+    """
 
     def __init__(self, trainer: Any, guard: Guard) -> None:
         self._trainer, self._guard = trainer, guard
@@ -182,7 +196,7 @@ class LoggedScalars:
         self._sent: dict[str, Any] = dict(self._all())
 
     def has(self, name: str) -> bool:
-        """From any thread."""
+        """Whether the user logs a value of this name. Any thread may ask."""
         return name in self._step_names or name in self._sent
 
     def step_values(self) -> dict[str, Any]:
@@ -210,7 +224,7 @@ class LoggedScalars:
         }
 
     def last_step_values(self) -> dict[str, Any]:
-        """The same once the epoch's results have been reset."""
+        """Give what `step_values` does, once the epoch's results have been reset."""
         self.step_values()
         return {name: detached(value) for name, value in self._all().items() if name in self._step_names}
 

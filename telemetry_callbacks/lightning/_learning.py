@@ -14,7 +14,10 @@ _HIDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 
 
 class LightningLearning:
-    """With several optimizers, the figures are the first one's."""
+    """Collects a window's learning rate and norms.
+
+    With several optimizers, the figures are the first one's.
+    """
 
     def __init__(self, progress: Progress, tools: Instrumentation, trainer: Any, module: Any) -> None:
         self._progress, self._trainer, self._module = progress, trainer, module
@@ -63,6 +66,9 @@ class LightningLearning:
 
     @guarded
     def measure_parameters(self) -> None:
-        """Also after the last step: by the fit's end, the model may have left its device."""
+        """Measure the parameters' norm.
+
+        It is also called after the last step: by the fit's end, the model may have left its device.
+        """
         self.is_last_step = False
         self._norms.measure_parameters(self._module.parameters())

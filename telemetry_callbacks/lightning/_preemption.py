@@ -148,7 +148,10 @@ class LightningStops:
         self._in_validation, self._weights = False, None
 
     def _can_save(self) -> bool:
-        """A callback may have swapped the weights for the validation. Only Lightning's own is undone."""
+        """Whether a checkpoint would hold the weights that are being trained.
+
+        A callback may have swapped the weights for the validation. Only Lightning's own is undone.
+        """
         return not self._has_swapped_weights() or (self._in_fetch and bool(self._averaging_callbacks()))
 
     def _has_swapped_weights(self) -> bool:

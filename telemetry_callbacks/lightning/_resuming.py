@@ -24,7 +24,10 @@ _UNSEEN = changed("a resume may skip a validation, or load an unfinished checkpo
 
 
 class Resuming:
-    """Make it before the checkpoint is read. It calls `before_step_end` if that is still to be done."""
+    """Resumes a fit from a preemption's checkpoint, and finishes the step that was saved.
+
+    Make it before the checkpoint is read. It calls `before_step_end` if that is still to be done.
+    """
 
     def __init__(self, tools: Instrumentation, trainer: Any, before_step_end: Callable[[], None]) -> None:
         self._tools, self._trainer, self._before_step_end = tools, trainer, before_step_end
@@ -77,7 +80,10 @@ class Resuming:
         return load_state_dict
 
     def _enter_loop_even_if_done(self) -> None:
-        """A fit that has all of its steps may still owe its last validation."""
+        """Make Lightning enter its fit loop once, even if it counts as done.
+
+        A fit that has all of its steps may still owe its last validation.
+        """
         fit_loop = self._trainer.fit_loop
         kind = type(fit_loop)
 

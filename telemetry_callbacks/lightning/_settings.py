@@ -29,7 +29,10 @@ def describe_job(trainer: Any) -> dict[str, Any]:
 
 
 def describe_stage(trainer: Any, loaders: list[Any], batches: list[float]) -> dict[str, Any]:
-    """For validation, testing or prediction. `batches` has each loader's length, which may be infinite."""
+    """Give the settings of a validation, test or prediction.
+
+    `batches` has each loader's length, which may be infinite.
+    """
     return {
         **_describe_ranks(trainer),
         "total_steps": sum(batches),
@@ -47,7 +50,7 @@ def _describe_ranks(trainer: Any) -> dict[str, Any]:
 
 
 def _planned_steps(trainer: Any) -> int | None:
-    """Worked out here, since `estimated_stepping_batches` may communicate."""
+    """Work out the fit's planned steps. Lightning's `estimated_stepping_batches` may communicate."""
     limits = [trainer.max_steps] if trainer.max_steps > 0 else []
     batches, epochs = trainer.num_training_batches, trainer.max_epochs
     # With manual optimisation a batch may make any number of steps.

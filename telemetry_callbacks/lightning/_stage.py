@@ -28,7 +28,10 @@ _WORDS = {"validate": ("val", "validation"), "test": ("test", "test"), "predict"
 
 
 class LightningStage:
-    """Times each batch by the profiler's actions, and counts it in the callback's hooks."""
+    """Translates one call of Lightning's `validate`, `test` or `predict` for `Training`.
+
+    Times each batch by the profiler's actions, and counts it in the callback's hooks.
+    """
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any, stage: str) -> None:
         self.training, self.tools = training, tools
@@ -53,7 +56,7 @@ class LightningStage:
             self._time_prediction_writers()
 
     def begin(self) -> None:
-        """Once the loaders are set up, before the first batch."""
+        """Begin the stage, once the loaders are set up and before the first batch."""
         trainer, settings, precision = self._trainer, {}, None
         with self._guard("Describing the job"):
             self._loaders = _flattened(getattr(trainer, f"{self._short_name}_dataloaders"))
@@ -107,7 +110,9 @@ class LightningStage:
         self.training.leave(work)
 
     def _time_loader_set_up(self, loop: Any) -> None:
-        """Making the loaders and starting their workers precede every hook of the loop."""
+        """Time the making of the loaders and the start of their workers, which precede every hook of the
+        loop.
+        """
         otherwise = _internals.changed("starting the loader counts as preparation")
         for name in ("setup_data", "reset"):
             self.tools.patches.wrap(loop, name, self.tools.timed(DATA_LOADING), otherwise)

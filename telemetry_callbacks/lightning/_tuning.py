@@ -15,7 +15,10 @@ _UNSEEN = "Lightning has changed, so a finder's search may count as a step."
 
 
 def time_searches(tools: Instrumentation, trainer: Any) -> None:
-    """A finder may search at the fit's start or at any epoch's. The Tuner adds one for its own call."""
+    """Book the searches of Lightning's finders as tuning.
+
+    A finder may search at the fit's start or at any epoch's. The Tuner adds one for its own call.
+    """
 
     def as_tuning(what: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def wrapper(search: Callable[..., Any]) -> Callable[..., Any]:
