@@ -30,7 +30,10 @@ _STATE_KEY = "telemetry_callbacks"
 
 
 class TelemetryCallback(Telemetry, _Callback):
-    """Add to `Trainer(callbacks=[...])`. It takes the options of `Telemetry`."""
+    """The callback for Hugging Face: add it to `Trainer(callbacks=[...])`.
+
+    It takes the options of `Telemetry`.
+    """
 
     _starts_itself = False
     _fit: TrainerFit | None = None
@@ -79,12 +82,18 @@ class TelemetryCallback(Telemetry, _Callback):
             fit.send_logged(logs or {})
 
     def _fit_of(self, state: Any) -> TrainerFit | None:
-        """Another trainer may share this callback, and evaluate in the midst of the fit."""
+        """Give the open fit if `state` is its trainer's.
+
+        Another trainer may share this callback, and evaluate in the midst of the fit.
+        """
         fit = self._fit
         return fit if fit is not None and fit.trainer.state is state else None
 
     def _attach(self, method: str, state: Any) -> Any:
-        """Hooks are not given their trainer, and none comes before a restore or after an exception."""
+        """Find the trainer on the stack, wrap it and give it.
+
+        Hooks are not given their trainer, and none comes before a restore or after an exception.
+        """
         self._is_attached = True
         if not self._options.enabled:
             return None
@@ -118,7 +127,10 @@ class TelemetryCallback(Telemetry, _Callback):
 
     @guarded
     def _open_stage(self, trainer: Any, stage: str) -> TrainerStage | None:
-        """None inside a fit, of which an evaluation is a part."""
+        """Open a stage for an evaluation or prediction.
+
+        Give None inside a fit, of which an evaluation is a part.
+        """
         args, callbacks = trainer.args, trainer.callback_handler.callbacks
         if self not in callbacks:
             return None

@@ -33,7 +33,10 @@ _NOT_FORWARDED = frozenset(
 
 
 class SIGTERMException(Exception):
-    """Never raised. By this name, an attempt's ending is known to be a preemption."""
+    """Stands for a preemption that Transformers has handled itself.
+
+    It is never raised: by this name, an attempt's ending is known to be a preemption.
+    """
 
 
 def callback_kind(callback: object) -> str | None:
@@ -43,6 +46,8 @@ def callback_kind(callback: object) -> str | None:
 
 
 class TrainerFit:
+    """Translates one call of `Trainer.train` for `Training`."""
+
     def __init__(
         self,
         training: Training,

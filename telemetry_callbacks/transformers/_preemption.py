@@ -126,7 +126,9 @@ class TrainerStops:
         self._training.stop_if_preempted(Place.BUSY)
 
     def _start_counting_labels(self) -> None:
-        """The ranks add up their labels, which ends the wait. An evaluation's batch does so too."""
+        """End the wait for input as the ranks add up their labels, unless that is for an
+        evaluation's batch.
+        """
         if not self._in_evaluation:
             self._get_busy()
 
@@ -257,7 +259,10 @@ class TrainerStops:
             )
 
     def _replacing_resumed(self, save: Callable[[Any, None], None]) -> Callable[..., None]:
-        """The Trainer would write over the checkpoint that it resumed from, and a kill would ruin that."""
+        """Make a `_save_checkpoint` that replaces the resumed checkpoint in one move.
+
+        The Trainer would write over the checkpoint that it resumed from, and a kill would ruin that.
+        """
 
         def save_whole(*_: Any, **__: Any) -> None:
             state, progress = self._trainer.state, self._training.progress

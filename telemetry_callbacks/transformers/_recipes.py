@@ -25,7 +25,10 @@ _ROLLOUT = UserPhase(parts.ROLLOUT, productive=True)
 
 
 class Recipe:
-    """A trainer whose step trains on the batch that it is given."""
+    """Counts and times the step of a trainer that trains on the batch that it is given.
+
+    Subclasses serve TRL's trainers.
+    """
 
     why_no_flop_count = ""
 
@@ -74,7 +77,7 @@ class Recipe:
 
 
 class Preferences(Recipe):
-    """KTO, and the base of the other trainers that can score their batches with a reference model."""
+    """The recipe for KTO, and the base of those for other trainers that score with a reference model."""
 
     def tap(self) -> None:
         super().tap()
@@ -112,7 +115,9 @@ class Preferences(Recipe):
 
 
 class Pairs(Preferences):
-    """DPO and reward modelling, whose batches hold all chosen rows and then all rejected ones."""
+    """The recipe for DPO and reward modelling, whose batches hold all chosen rows and then all
+    rejected ones.
+    """
 
     def count(self, batch: Any) -> BatchCounts | None:
         if isinstance(batch, Mapping) and "attention_mask" in batch:
@@ -121,7 +126,10 @@ class Pairs(Preferences):
 
 
 class Rollouts(Preferences):
-    """GRPO and RLOO. Their step is given prompts, and trains on a slice of the latest rollout instead."""
+    """The recipe for GRPO and RLOO.
+
+    Their step is given prompts, and trains on a slice of the latest rollout instead.
+    """
 
     why_no_flop_count = "cannot count steps of which some generate. Give a number or a function."
     _unseen_slices = 0  # of the latest rollout. With `num_iterations`, each is trained on again
@@ -231,7 +239,10 @@ class Rollouts(Preferences):
         patches.shadow(trainer, "reward_funcs", timed)
 
     async def _await_reward(self, member: str, function: _Call, /, *args: Any, **kwargs: Any) -> Any:
-        """TRL awaits these all at once, on a thread of its own."""
+        """Await and time one asynchronous reward function.
+
+        TRL awaits these all at once, on a thread of its own.
+        """
         since = self._tools.now_ns()
         rewards = await function(*args, **kwargs)
         self._tools.add_side_time(member, since)

@@ -11,7 +11,7 @@ from .._training import Instrumentation, Training, around
 
 
 class SaveChores:
-    """Uploads by callbacks, the last deletion, the wait for the hub, and DeepSpeed's restore."""
+    """Times the uploads by callbacks, the last deletion, the wait for the hub, and DeepSpeed's restore."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class SaveChores:
 
     @property
     def _has_just_saved(self) -> bool:
-        """Otherwise, time booked as a save would pass for a checkpoint of this step."""
+        """Whether the Trainer has saved at the present step.
+
+        Otherwise, time booked as a save would pass for a checkpoint of this step.
+        """
         return bool(self._saved_step == self._trainer.state.global_step)
 
     def _note_save(self) -> None:
@@ -56,6 +59,9 @@ class SaveChores:
         self._finishing_ns = self._tools.now_ns()
 
     def _book_deletion(self) -> None:
-        """All checkpoints but the best go between the last log, or its loading, and `on_train_end`."""
+        """Book the Trainer's last deletion of checkpoints as a save.
+
+        All checkpoints but the best go between the last log, or its loading, and `on_train_end`.
+        """
         if self._trainer.state.best_model_checkpoint is not None and self._has_just_saved:
             self._training.enter(CHECKPOINT_SAVE, self._finishing_ns or self._tools.now_ns())

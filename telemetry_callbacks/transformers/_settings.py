@@ -34,7 +34,7 @@ def describe_job(trainer: Any) -> dict[str, Any]:
 
 
 def describe_stage(trainer: Any, loader: Any) -> dict[str, Any]:
-    """For one pass of `evaluate` or `predict` over `loader`."""
+    """Give the settings of one pass of `evaluate` or `predict` over `loader`."""
     from transformers.trainer_utils import has_length
 
     return {
@@ -64,7 +64,10 @@ def _generator(trainer: Any) -> str | None:
 
 
 def data_parallel_size(trainer: Any) -> int:
-    """Ranks that share a batch, as in tensor or context parallelism, count once."""
+    """Give the number of different batches that the job runs at once.
+
+    Ranks that share a batch, as in tensor or context parallelism, count once.
+    """
     names = ("get_tp_size", "get_cp_size", "get_sp_size")
     size: int = trainer.args.world_size
     for name in names:
@@ -73,12 +76,15 @@ def data_parallel_size(trainer: Any) -> int:
 
 
 def sequence_shards(trainer: Any) -> int:
-    """DeepSpeed's loader cuts each sequence before the step sees it. Context parallelism cuts later."""
+    """Give the number of ranks that each sequence is cut across before the step sees it.
+
+    DeepSpeed's loader cuts each sequence before the step sees it. Context parallelism cuts later.
+    """
     return int(getattr(trainer, "get_sp_size", lambda: 1)())
 
 
 def formula_for(trainer: Any, note: Callable[[str], None]) -> Callable[[Any], Any] | None:
-    """Gives a batch's FLOPs, where a step is one plain pass through the whole model."""
+    """Give a function from a batch to its FLOPs, where a step is one plain pass through the whole model."""
     from_trl = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
     others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     objection = ""
@@ -90,7 +96,7 @@ def formula_for(trainer: Any, note: Callable[[str], None]) -> Callable[[Any], An
 
 
 def _mapped_devices(model: Any) -> set[Any]:
-    """Those that `device_map` has spread the model over."""
+    """Give the devices that `device_map` has spread the model over."""
     return set((getattr(model, "hf_device_map", None) or {}).values()) - {"cpu", "disk"}
 
 

@@ -25,7 +25,10 @@ from ._settings import data_parallel_size, describe_stage, precision_of
 
 
 class TrainerStage:
-    """The Trainer has no hook around a fetch, so that is the time between two batches."""
+    """Translates one call of the Trainer's `evaluation_loop` outside a fit for `Training`.
+
+    The Trainer has no hook around a fetch, so that is the time between two batches.
+    """
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
         self.training, self.trainer = training, trainer
@@ -93,7 +96,7 @@ class TrainerStage:
 
     @guarded
     def _end_batch(self) -> None:
-        """After the ranks have gathered the batch's outputs."""
+        """End a batch, after the ranks have gathered its outputs."""
         counts, state = self._counts, self.trainer.accelerator.gradient_state
         if counts is not None and counts.samples and state.end_of_dataloader and state.remainder > 0:
             # Accelerate fills the ranks' last batches with repeats, whose outputs it then drops.

@@ -1,4 +1,7 @@
-"""The hot path. Hooks see no batch, and run in the callbacks' order, so the work itself is wrapped."""
+"""Times and counts the Trainer's batches.
+
+This is the hot path. Hooks see no batch, and run in the callbacks' order, so the work itself is wrapped.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,10 @@ _Call = Callable[..., Any]
 
 
 class TrainerSteps:
-    """A batch lasts from `training_step` until the callbacks are told of its end."""
+    """Wraps the Trainer's fetches, batches and steps for `Training`.
+
+    A batch lasts from `training_step` until the callbacks are told of its end.
+    """
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
         self._training, self._trainer, self._guard = training, trainer, tools.guard
@@ -80,7 +86,10 @@ class TrainerSteps:
         self._training.leave(self._batch)
 
     def window_values(self, is_last: bool) -> dict[str, Any]:
-        """By the fit's end, the best checkpoint may have replaced the parameters."""
+        """Give a window's learning rate and norms, without the parameters' for the last.
+
+        By the fit's end, the best checkpoint may have replaced the parameters.
+        """
         if not is_last:
             self._measure_parameters()
         values = {metrics.LEARNING_RATE: self._rate, metrics.GRAD_NORM: detached(self._gradient_norm)}
@@ -106,7 +115,10 @@ class TrainerSteps:
         return marked_backward
 
     def _keeping_norm(self, clip: _Call) -> _Call:
-        """The Trainer has the norm worked out anyway, unscaled and across shards."""
+        """Wrap `clip_grad_norm_` to keep its result.
+
+        The Trainer has the norm worked out anyway, unscaled and across shards.
+        """
 
         def clip_and_keep(*args: Any, **kwargs: Any) -> Any:
             norm = self._gradient_norm = clip(*args, **kwargs)
