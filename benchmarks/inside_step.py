@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import itertools
+import math
 import random
 import statistics
 import time
@@ -145,13 +146,13 @@ def replay(shape, seconds):
                     stream.synchronize()
             whole = now() - began
         report = load_report("telemetry/run").to_dict()
-    share = report["step_breakdown"]["host_seconds"] / report["seconds"]["productive"]
+    share = (report["step_breakdown"]["host_seconds"] or math.nan) / report["seconds"]["productive"]
     return share, 1 - stream.busy_seconds / whole
 
 
 def simulated(chosen, seconds, device):
     for name in filter(chosen, SHAPES):
-        estimate, truth = replay(SHAPES[name], 2 * seconds)
+        estimate, truth = replay(SHAPES[name], 3 * seconds)
         print(
             f"{name:34} empty {truth:.1%}, estimated {estimate:.1%}: {100 * (estimate - truth):+.1f} points"
         )
@@ -175,11 +176,11 @@ def cost(chosen, seconds, device):
 
     extra, looks, end = [], [], time.monotonic() + 8 * seconds
     while time.monotonic() < end:
-        before = steps(5)
+        before = steps(15)
         bursts.start(burst := survey.StepSurvey(timeline, "cpu", None, survey_plan.FIRST_INTERVAL, Guard()))
-        during = steps(10)
+        during = steps(30)
         bursts.cancel(burst)
-        extra.append(during - before - steps(5))
+        extra.append(during - before - steps(15))
         looks.append(len(burst.tally.looks))
     bursts.close()
     each = statistics.median(extra) / statistics.mean(looks)
