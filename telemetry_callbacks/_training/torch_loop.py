@@ -26,7 +26,6 @@ from . import (
     Job,
     TorchNorms,
     Training,
-    detached,
     loader_settings,
     snapshot,
 )
@@ -64,6 +63,7 @@ class TorchLoop:
         self._since_ns = self._now_ns()  # when it began, or else when the last activity ended
         self._has_worked = self._may_have_skipped = False
         self._backwards = 0
+        self._after_backward = FORWARD  # OPTIMIZER where batches have one backward pass, as most do
         self._loss: Any = None
         # The step in progress. Optimizers are known by their ids, so that none is kept alive.
         self._stepped: set[int] = set()
@@ -128,7 +128,7 @@ class TorchLoop:
     def see_loss(self, loss: Any) -> None:
         """Keep a batch's first loss, as it was before any scaling."""
         if self._loss is None and getattr(loss, "ndim", None) == 0:
-            self._loss = detached(loss)
+            self._loss = loss.detach()
 
     @guarded
     def start_backward(self, loss: Any) -> bool:
@@ -137,8 +137,8 @@ class TorchLoop:
             return False
         if not self._has_worked or self._batch is None:
             self._work()
-        if self._loss is None:
-            self.see_loss(loss)
+        if self._loss is None and getattr(loss, "ndim", None) == 0:
+            self._loss = loss.detach()
         self._backwards += 1
         self._in_backward = True
         self._training.mark(BACKWARD)
@@ -146,7 +146,7 @@ class TorchLoop:
 
     def end_backward(self) -> None:
         self._in_backward = False
-        self._training.mark(OPTIMIZER if self._step_depth else FORWARD)
+        self._training.mark(OPTIMIZER if self._step_depth else self._after_backward)
 
     @guarded
     def before_step(self, optimizer: Any) -> None:
@@ -157,7 +157,8 @@ class TorchLoop:
             self._end_batch()
         if not self._has_worked or self._batch is None:
             self._work()
-        self._training.mark(OPTIMIZER)
+        if self._after_backward != OPTIMIZER or not self._backwards:
+            self._training.mark(OPTIMIZER)
         if not self._stepped and optimizer.param_groups:
             rate = optimizer.param_groups[0].get("lr")
             self._rate = rate if type(rate) is float else snapshot(rate)
@@ -208,7 +209,7 @@ class TorchLoop:
     @guarded
     def _take_batch(self, current: Pass, batch: Any) -> None:
         self._passes.add_batch(current, batch)
-        self._start_batch()
+        self._batch, self._since_ns = self._training.start_batch(FORWARD), self._now_ns()
 
     @guarded
     def _end_pass(self, current: Pass) -> None:
@@ -284,6 +285,7 @@ class TorchLoop:
         self._training.end_batch(BatchResult(counts, step, self._loss))
         passes.waiting, self._stepped, self._batch, self._loss = [], set(), None, None
         self._has_worked = self._may_have_skipped = False
+        self._after_backward = OPTIMIZER if self._backwards == 1 else FORWARD
         self._backwards, self._since_ns = 0, self._now_ns()
 
     def _begin(self) -> None:

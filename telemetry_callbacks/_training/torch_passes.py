@@ -86,6 +86,8 @@ class Passes:
             if current.reader is not self._reader:
                 self._read_with(current.reader)
             self.waiting.append((current, self._tools.count(batch)))
+            if len(self.waiting) > 2 * _MOST_FETCHES_IN_DOUBT:  # so this pass no longer feeds steps
+                current.kind, self.waiting = "evaluation", []
         elif self._spare:
             self._read_with(current.reader)
             self._spare = [(current, self._tools.count(batch))]

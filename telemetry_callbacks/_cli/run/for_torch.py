@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import sys
+from contextlib import ExitStack
 
 from ..._session.exit_watch import ExitWatch
 from ..._session.process import Process, may_be_reused_ray_worker
@@ -41,7 +42,10 @@ def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
             "save_on_preemption",
             "save_on_preemption does nothing here: only the script knows how to save a plain torch loop.",
         )
-    loop = TorchLoop(training, tools, optimizers, on_begin=take_token)
+    with ExitStack() as on_fault:
+        on_fault.callback(training.close, None, discard=True)  # with no steps to see, it would report a hang
+        loop = TorchLoop(training, tools, optimizers, on_begin=take_token)
+        on_fault.pop_all()
 
     def discard_unless_it_trained() -> None:
         """Discard an attempt that never trained, at exit.

@@ -23,6 +23,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from telemetry_callbacks import Telemetry
+from telemetry_callbacks._session.process import Process
+from telemetry_callbacks._training.torch_loop import TorchLoop
+from telemetry_callbacks._training.torch_passes import Passes
 from tests.support.accounting import exactly, report, spent
 
 
@@ -385,6 +388,30 @@ def test_the_usual_calls_are_saves_and_a_pickle_is_none(script, clock, monkeypat
         save()
     assert pickle.loads(pickle.dumps(torch.save)) is torch.save
     assert script.counts() == (4, 16)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (TorchLoop, "__init__"),
+        (TorchLoop, "_begin"),
+        (TorchLoop, "_end_batch"),
+        (Passes, "before_fetch"),
+        (Passes, "add_batch"),
+        (Passes, "end_pass"),
+    ],
+)
+def test_a_fault_of_ours_does_not_reach_training(clock, request, monkeypatch, caplog, owner, name):
+    monkeypatch.delenv("TELEMETRY_CALLBACKS_STRICT")
+    monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)
+    script, began = Script(clock, request.getfixturevalue("under_run")), clock.ns
+    for batch in script.loader(3):
+        script.train_on(batch)
+    script.evaluate(script.loader(2))
+    torch.save(script.slow_state(), "model.pt")
+    script.end()
+    assert clock.ns - began == 23e9 and "ZeroDivisionError" in caplog.text
+    assert not Process.live
 
 
 def test_a_script_that_only_predicts_leaves_nothing(script):
