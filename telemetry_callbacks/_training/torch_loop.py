@@ -43,7 +43,10 @@ _NO_LOADER = (
 
 
 class TorchLoop:
-    """For the main thread. `optimizers` is a weak set of those that the script has made."""
+    """Works out batches and steps from the calls of a plain torch loop.
+
+    It is for the main thread. `optimizers` is a weak set of those that the script has made.
+    """
 
     def __init__(
         self, training: Training, tools: Instrumentation, optimizers: Any, on_begin: Callable[[], object]
@@ -132,7 +135,10 @@ class TorchLoop:
 
     @guarded
     def start_backward(self, loss: Any) -> bool:
-        """Say whether `end_backward` should follow. Recomputing activations nests one pass in another."""
+        """Start a backward pass, and say whether `end_backward` should follow.
+
+        Recomputing activations nests one pass in another.
+        """
         if self._in_backward:
             return False
         if not self._has_worked or self._batch is None:
@@ -187,7 +193,7 @@ class TorchLoop:
 
     @guarded
     def _see_drop(self, current: Pass) -> None:
-        """The pass's iterator is being freed, as it is at a `break`."""
+        """End an evaluation whose iterator is being freed, as it is at a `break`."""
         is_ours = self._tools.on_training_thread() and not (self.is_fetching or self._progress.closed)
         if is_ours and not self._has_worked and self._passes.ends_an_evaluation(current):
             self._end_unworked_batch()
@@ -255,7 +261,9 @@ class TorchLoop:
         self._since_ns = self._now_ns()
 
     def _work(self) -> None:
-        """The first backward pass or step since a fetch shows that this is training."""
+        """Take the open batch for training, as the first backward pass or step since a fetch
+        shows it to be.
+        """
         self._has_worked, was_evaluating = True, self._progress.evaluating
         if not self._passes.is_settled:
             self._may_have_skipped = self._passes.see_training(self._last_was_fed or not self._has_begun)
@@ -313,7 +321,7 @@ class TorchLoop:
         self._training.leave(preparing)
 
     def _parameters(self) -> list[Any]:
-        """Those that the optimizers train, once each."""
+        """List the parameters that the optimizers train, once each."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
 

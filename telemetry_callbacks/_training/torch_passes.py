@@ -54,7 +54,10 @@ class Passes:
         self._spare: list[tuple[Pass, BatchCounts | None]] = []  # of a pass that seemed to be evaluation
 
     def before_fetch(self, current: Pass, has_gradients: bool) -> None:
-        """Call it with no batch open. `iter(loader)` counts as a fetch that gives nothing."""
+        """Decide whether the coming fetch is training, evaluation or in doubt.
+
+        Call it with no batch open. `iter(loader)` counts as a fetch that gives nothing.
+        """
         self._spare = self._spare if current is self._evaluated else []
         if current.kind == "evaluation" or not has_gradients:
             self._end_doubt()
@@ -94,7 +97,10 @@ class Passes:
             self._read_with(self._trained_reader)
 
     def end_pass(self, current: Pass) -> None:
-        """Call it with no batch open, when a pass is exhausted or `ends_an_evaluation`."""
+        """Settle what a pass was, now that it is over.
+
+        Call it with no batch open, when a pass is exhausted or `ends_an_evaluation`.
+        """
         if current in self._in_doubt and current.fetches:
             self._decide_for_evaluation(current)
         elif self._in_doubt == [current]:
@@ -103,11 +109,16 @@ class Passes:
             self.end_evaluation()
 
     def ends_an_evaluation(self, dropped: Pass) -> bool:
-        """A single batch may yet be trained on, as after `next(iter(loader))`."""
+        """Whether the end of a dropped pass is the end of an evaluation.
+
+        A single batch may yet be trained on, as after `next(iter(loader))`.
+        """
         return dropped is self._evaluated or (dropped in self._in_doubt and dropped.fetches > 1)
 
     def see_training(self, needs_batch: bool) -> bool:
-        """Call it at a backward pass or a step. It says whether `waiting` may hold skipped batches.
+        """Take the waiting batches for training, at a backward pass or a step.
+
+        Say whether `waiting` may hold skipped batches.
 
         That is so where a pass seemed to be evaluation, and yet nothing else can have fed this step.
         """
@@ -121,7 +132,10 @@ class Passes:
         return takes_spare
 
     def settle(self) -> None:
-        """Call it with no batch open, as the attempt ends."""
+        """Settle any pass in doubt, and end any evaluation.
+
+        Call it with no batch open, as the attempt ends.
+        """
         self._end_doubt()
         self.end_evaluation()
 
@@ -137,7 +151,7 @@ class Passes:
             self._evaluation = self._training.enter(EVALUATION)
 
     def _end_doubt(self) -> None:
-        """The script has turned to something else, with no backward pass."""
+        """Settle the passes in doubt, as the script has turned to something else with no backward pass."""
         doubted = self._in_doubt
         if any(each.fetches > 1 for each in doubted):
             self._decide_for_evaluation(doubted[-1])
