@@ -40,7 +40,7 @@ class Progress:
 
     @property
     def in_custom_phase(self) -> bool:
-        return any(str(state).startswith(CUSTOM_PREFIX) for (state,) in self._session.timeline.stack)
+        return any(str(frame[0]).startswith(CUSTOM_PREFIX) for frame in self._session.timeline.stack)
 
     @property
     def is_stopping(self) -> bool:

@@ -169,3 +169,12 @@ def test_a_jump_of_the_wall_clock_moves_no_duration(clock):
                 clock.sleep(1)
                 clock.epoch += -3600 if step % 2 else 100
     assert spent() == exactly(productive=10)
+
+
+def test_a_tracked_loader_may_end_inside_a_productive_phase(clock):
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(3):
+            with telemetry.step(step), telemetry.phase("rollout", productive=True):
+                for _ in telemetry.track(batches(clock, 2, 0.25)):
+                    clock.sleep(1)
+    assert spent() == exactly(productive=6, data_loading=1.5)
