@@ -1,6 +1,7 @@
 """Rules of the design that the import contracts cannot state."""
 
 import ast
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,29 @@ def test_an_adapter_imports_at_most_six_internal_modules(adapter):
         for alias in node.names
     }
     assert "_training" in modules and len(modules) <= 6, modules
+
+
+@pytest.fixture(scope="module")
+def definitions():
+    """The file, name and docstring of every class in the package, and of every module, with no name."""
+    return [
+        (path.relative_to(PACKAGE).as_posix(), getattr(node, "name", ""), ast.get_docstring(node))
+        for path in sorted(PACKAGE.rglob("*.py"))
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Module | ast.ClassDef)
+    ]
+
+
+def test_every_module_and_public_class_has_a_docstring(definitions):
+    assert [(path, name) for path, name, text in definitions if not text and not name.startswith("_")] == []
+
+
+def test_no_class_name_has_two_meanings(definitions):
+    places = defaultdict(list)
+    for path, name, _ in definitions:
+        if name not in ("", "TelemetryCallback", "_Callback"):
+            places[name.lstrip("_")].append(path)
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 class Loader:

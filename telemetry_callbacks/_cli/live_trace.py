@@ -89,7 +89,7 @@ class _Answers:
         return "Timing the steps after the trace"
 
 
-class _Follower:
+class _JournalTail:
     """Reads what is added to one attempt's journal, from a little before its present end."""
 
     def __init__(self, run_dir: str, attempt: Outline) -> None:
@@ -117,7 +117,7 @@ def take_trace(
         tell(f"tracing the first {DEFAULT_RANKS} of {size:,} ranks; --ranks chooses others")
     chosen = list(ranks or range(min(size, DEFAULT_RANKS)))
     request = TraceRequest(1 + secrets.randbits(48), int(attempt.file.token, 16), chosen, steps, int(stacks))
-    answers, follower = _Answers(request, attempt.end_step or 0), _Follower(run_dir, attempt)
+    answers, follower = _Answers(request, attempt.end_step or 0), _JournalTail(run_dir, attempt)
     for record in follower.new_records():
         answers.add(record)
     if answers.hang:
@@ -150,7 +150,7 @@ def _running_attempt(run_dir: str) -> Outline:
 def _wait(
     run_dir: str,
     attempt: Outline,
-    follower: _Follower,
+    follower: _JournalTail,
     answers: _Answers,
     timeout: float | None,
     show: Callable[[str], None],

@@ -22,7 +22,7 @@ from ..peers import Alone, Peers
 from ..recording.timeline import Timeline
 from .keeping import Keeping
 from .orders import Exported, Refused, TraceOrder
-from .pace import RecentRows, TracedRows
+from .pace import RecentPace, TracedRows
 
 _MAX_SLOWDOWN_TRACES = 3  # in a run
 _LOOK_SECONDS, _BUCKET_LOOK_SECONDS = 1.0, 10.0
@@ -46,7 +46,7 @@ class TraceDesk:
         self.order: TraceOrder | None = None  # until this rank's training thread has answered it
         self.answers: deque[Exported | Refused] = deque()
         self._timeline, self._journal, self._guard = timeline, journal, guard
-        self._recent = RecentRows()
+        self._recent = RecentPace()
         self._latest: TraceOrder | None = None
         self._rows: TracedRows | None = None  # of the latest order
         self._keeping: list[Keeping] = []

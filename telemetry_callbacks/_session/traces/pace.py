@@ -34,7 +34,7 @@ class RowTimes(NamedTuple):
         return self.compute + self.data + self.other
 
 
-class RecentRows:
+class RecentPace:
     """Keeps the latest blocks as they are, so that a job which takes no trace pays nothing for each step."""
 
     def __init__(self) -> None:
