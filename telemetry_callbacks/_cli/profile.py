@@ -10,6 +10,7 @@ from typing import Any
 from telemetry_callbacks._cli import times
 from telemetry_callbacks._cli.terminal import PROGRAM, destination, reading
 from telemetry_callbacks._core.errors import InputError
+from telemetry_callbacks._core.text import well_formed
 
 _DESCRIPTION = """\
 Say where a device's time went in Chrome traces of torch or JAX, and what to fix first.
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if args.html:
         from telemetry_callbacks._report.profile.page import render_profile
 
-        page = render_profile(profile, traces).encode(errors="replace")
+        page = well_formed(render_profile(profile, traces)).encode()
         with destination(args.html) as file:
             file.write(page)
     if args.json:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from telemetry_callbacks._cli import times
 from telemetry_callbacks._cli.terminal import PROGRAM, destination, tell
 from telemetry_callbacks._core.errors import InputError
+from telemetry_callbacks._core.text import well_formed
 
 if TYPE_CHECKING:
     from telemetry_callbacks._report.model import Report
@@ -154,7 +155,7 @@ def _write_files(report: Report, args: argparse.Namespace) -> None:
     if args.html:
         from telemetry_callbacks._report.model import render_html
 
-        page = render_html(report, args.html).encode(errors="replace")
+        page = well_formed(render_html(report, args.html)).encode()
         with destination(args.html) as file:
             file.write(page)
     if args.trace:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from telemetry_callbacks._cli import times
 from telemetry_callbacks._cli.terminal import PROGRAM, console, destination, tell
 from telemetry_callbacks._core.errors import InputError
-from telemetry_callbacks._core.text import without_password
+from telemetry_callbacks._core.text import well_formed, without_password
 
 if TYPE_CHECKING:
     from telemetry_callbacks._report.fleet.row import RunRow
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         pieces = page.render_page(rows, summary, now, args.html)
         with destination(args.html) as file:
             for piece in pieces:
-                file.write(piece.encode(errors="replace"))
+                file.write(well_formed(piece).encode())
     if args.json:
         export.write_json(rows, summary, sys.stdout)
     elif args.csv:

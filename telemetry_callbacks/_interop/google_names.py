@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from .._core import categories as c
+from .._core.text import well_formed
 
 # Categories that travel as custom events under their own names.
 _OWN_EVENTS = frozenset(
@@ -55,11 +56,6 @@ def accelerator_type(device: str) -> str:
     return device
 
 
-def encodable(text: str) -> str:
-    """Without lone surrogates, which neither UTF-8 nor protobuf can carry."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
 def goodput_log(run_name: str) -> str:
     return f"goodput_{run_name}"
 
@@ -78,7 +74,7 @@ def event_name(category: str) -> str:
     name = category.removeprefix(c.CUSTOM_PREFIX)
     if name.lower() in _OWN_EVENTS or name.startswith(c.CUSTOM_PREFIX):
         name = category
-    return encodable(name[:256])
+    return well_formed(name)[:256]
 
 
 def event_category(name: str) -> str:

@@ -15,11 +15,11 @@ from .._core import clock
 from .._core.errors import InputError
 from .._core.extras import require
 from .._core.records import JournalRecord, Steps
-from .._core.text import printable
+from .._core.text import printable, well_formed
 from . import google_client
 from .google_attempts import split_attempts
 from .google_entries import EntrySorter
-from .google_names import encodable, goodput_log, log_path
+from .google_names import goodput_log, log_path
 from .google_rows import journal_records
 from .json_objects import json_objects
 from .text_files import EXPECTED_FORM, CutShortError, read_blocks
@@ -107,7 +107,7 @@ def _run(collector: EntrySorter, notes: list[str], nothing: str) -> GoogleRun:
 
 
 def _quoted(text: str) -> str:
-    return msgspec.json.encode(encodable(text)).decode()
+    return msgspec.json.encode(well_formed(text)).decode()
 
 
 def _fetched(client: Any, project: str, query: str) -> Iterator[Any]:

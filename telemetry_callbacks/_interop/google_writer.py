@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core import categories as c
-from .google_names import encodable, event_name
+from .._core.text import well_formed
+from .google_names import event_name
 
 # (id, payload). Ids are unique in the attempt, and the same whenever it is sent.
 Keyed = tuple[str, dict[str, Any]]
@@ -41,7 +42,7 @@ class GoodputWriter:
     """
 
     def __init__(self, job_name: str, start_step: int, start_time: float) -> None:
-        self._job = encodable(job_name)
+        self._job = well_formed(job_name)
         self._next_step = start_step
         self._start_time = start_time
         self._started = False

@@ -16,6 +16,7 @@ from msgspec import inspect
 
 from .._core import row_math
 from .._core.records import Beat, Begin, End, JournalRecord, RankSums, Reduced, Start, Steps, System, Window
+from .._core.text import well_formed
 
 _encode = msgspec.json.Encoder().encode
 # Not strict, so that "nan" and "inf" read back as floats.
@@ -166,7 +167,7 @@ def _spelt_out(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, str):
-        return value.encode(errors="replace").decode()
+        return well_formed(value)
     if isinstance(value, dict):
         return {_spelt_out(key): _spelt_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from .._core.text import well_formed
 from .._journal import storage
 from .._report.model import Report, render_html
 
@@ -18,7 +19,7 @@ _OUT_OF_DATE = (
 
 def write_page(report: Report) -> None:
     assert report._run.folder is not None
-    page = render_html(report).encode(errors="replace")
+    page = well_formed(render_html(report)).encode()
     storage.write_whole(storage.join(report._run.folder, HTML_NAME), page)
 
 

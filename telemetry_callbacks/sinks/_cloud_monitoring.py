@@ -12,8 +12,9 @@ from typing import Any
 from .._core import clock
 from .._core.categories import PRODUCTIVE
 from .._core.extras import require
+from .._core.text import well_formed
 from .._interop import google_client
-from .._interop.google_names import accelerator_type, badput_source, encodable
+from .._interop.google_names import accelerator_type, badput_source
 from ._base import Record, RunInfo, SetupError
 from ._details import TOTALS, Totals
 from ._google_delivery import Delivery, GoogleSink, Request, check_client, check_text
@@ -78,7 +79,7 @@ class CloudMonitoringSink(GoogleSink):
             raise SetupError(google_client.NO_PROJECT)
         place = {
             "location": self._location or os.environ.get("TELEMETRY_GCP_LOCATION") or _machine_zone(),
-            "workload_id": encodable(run.name[:256]),
+            "workload_id": well_formed(run.name)[:256],
             "replica_id": self._replica_id,
         }
         labels = {"accelerator_type": self._accelerator_type or accelerator_type(run.device) or "unknown"}

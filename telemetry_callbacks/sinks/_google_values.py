@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .._interop.google_names import encodable
+from .._core.text import well_formed
 from ._scalars import number
 
 # An entry may take about 256 kB in the service's own encoding, which is larger than JSON.
@@ -22,10 +22,11 @@ def plain(value: object, depth: int = 0) -> Any:
     if value is None or isinstance(value, bool) or (type(value) is int and abs(value) < 2**53):
         return value
     if isinstance(value, str):
-        cut = len(value) - _TEXT_CHARACTERS
-        return encodable(f"{value[:_TEXT_CHARACTERS]}... ({cut} more characters)" if cut > 0 else str(value))
+        text = well_formed(value)
+        cut = len(text) - _TEXT_CHARACTERS
+        return f"{text[:_TEXT_CHARACTERS]}... ({cut} more characters)" if cut > 0 else str(text)
     if isinstance(value, Mapping) and depth < _DEPTH:
-        return {encodable(str(key)[:500]): plain(item, depth + 1) for key, item in value.items()}
+        return {well_formed(str(key))[:500]: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and depth < _DEPTH:
         return [plain(item, depth + 1) for item in value]
     figure = number(value)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from .._core import metrics as m
 from .._core.extras import require
+from .._core.text import well_formed
 from .._interop.google_client import LogEntry
-from .._interop.google_names import encodable
 from ._base import Record, RunInfo, SetupError
 from ._google_delivery import Delivery, GoogleSink, check_client, check_text
 from ._google_log import LogConnection, utc
@@ -153,11 +153,11 @@ def _training_points(record: Record) -> Iterator[tuple[str, dict[str, Any]]]:
         elif key == m.MFU and value is not None:
             value *= 100
         payload = {"values": [value], "step_index": record.step, "unit": _UNITS.get(name, "1")}
-        yield encodable(name[:256]), payload
+        yield well_formed(name)[:256], payload
 
 
 def _hardware_points(record: Record) -> Iterator[tuple[str, dict[str, Any]]]:
-    host = encodable(record.labels.get("host", ""))
+    host = well_formed(record.labels.get("host", ""))
     labels = {"hostname": host, "process_index": record.labels.get("rank", "0"), "unit": "%"}
     devices: dict[tuple[str, str], dict[int, float | None]] = {}
     for key in sorted(record.values):

@@ -147,7 +147,7 @@ def test_values_that_json_lacks_read_back():
     json.loads(line, parse_constant=pytest.fail)
     read = codec.decode(line).values
     assert math.isnan(read.pop("nan"))
-    assert read == {"up": math.inf, "down": -math.inf, "null": 1.0, "half ?": 2.0}
+    assert read == {"up": math.inf, "down": -math.inf, "null": 1.0, r"half \ud800": 2.0}
 
 
 @pytest.mark.parametrize("content", [b"", b"\0" * 100, b"[" * 100_000, b"x" * (17 << 20)], ids=len)

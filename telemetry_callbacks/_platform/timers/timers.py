@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from ..._core.text import well_formed
 from ..ranks.world import detect_world
 from . import spread
 from .context import Context
@@ -152,7 +153,7 @@ class Timers:
         if self._user_names >= MAX_NAMES:
             self._context.guard.warn("timer names", _TOO_MANY)
             return self._ignored
-        if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
+        if not isinstance(name, str) or well_formed(name) != name:
             self._context.misuse(TypeError, f"A timer's name must be text, not {name!r}.")
             return self._ignored
         self._user_names += 1

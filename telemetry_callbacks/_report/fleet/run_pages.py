@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from ..._core.guard import Guard
+from ..._core.text import well_formed
 from ..._journal import storage
 from ..._journal.loading import open_run
 from ..build import report_on
@@ -58,4 +59,4 @@ def _own_page(row: RunRow, destination: str) -> str | None:
 
 def _write_page(row: RunRow, now: float, location: str) -> None:
     report = report_on(open_run(row.run_dir, now, row.run))
-    storage.write_whole(location, render_html(report, location).encode(errors="replace"))
+    storage.write_whole(location, well_formed(render_html(report, location)).encode())

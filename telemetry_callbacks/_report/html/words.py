@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._core import categories
 from ..._core import text as _text
 from ..._core.records import FIT
-from ..._core.text import byte_size, counted
+from ..._core.text import byte_size, counted, well_formed
 
 ABSENT = "\N{EN DASH}"
 _MAX_NAME = 200
@@ -95,7 +95,7 @@ def category(name: str, compiler_ran: bool = True, stage: str = FIT) -> Category
         title = "Trace of a slowdown" if name == categories.SLOWDOWN_TRACE else "Requested trace"
         return Category(title, "other", "What the profiler cost when telemetry-callbacks ran it")
     if name.startswith(categories.CUSTOM_PREFIX):
-        tone = f"custom{zlib.crc32(name.encode(errors='replace')) % _CUSTOM_TONES}"
+        tone = f"custom{zlib.crc32(well_formed(name).encode()) % _CUSTOM_TONES}"
         return Category(label(name.removeprefix(categories.CUSTOM_PREFIX)), tone, "Your own phase")
     return Category(label(name.replace("_", " ").capitalize()), _FINDING_TONES.get(name, "other"), "")
 

@@ -54,7 +54,7 @@ def test_odd_values_arrive_with_the_good_ones(either_server):
     assert before == after == {"learning/loss": 0.5}
     assert values.pop("huge").endswith("(284000 more characters)")
     expected = {"nan": "NaN", "low": "-Infinity", "numpy": 0.5, "tensor": 2, "vector": "<Tensor>"}
-    assert values == {**expected, "text": "hi ?", "good": 1}
+    assert values == {**expected, "text": r"hi \ud800", "good": 1}
 
 
 def test_large_records_and_batches_are_split(server):

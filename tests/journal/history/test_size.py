@@ -35,7 +35,7 @@ def test_odd_names_and_values_survive_the_short_form(tmp_path):
     (tmp_path / "lines").write_bytes(codec.Encoder().encode([r.Scalars(0, 0, values), sums] * 3))
     *_, scalars, read_sums = records(tmp_path / "lines")
     assert math.isnan(scalars.values.pop("nan"))
-    assert (scalars.values, read_sums) == ({"up": math.inf, "half ?": 2.0, "values": 1.0}, sums)
+    assert (scalars.values, read_sums) == ({"up": math.inf, r"half \ud800": 2.0, "values": 1.0}, sums)
 
 
 def test_reading_can_begin_anywhere_and_a_lost_names_line_costs_only_a_stretch():
