@@ -76,7 +76,8 @@ def main():
     operations = operations_for(STEP_SECONDS)
     with scratch_folder():
         fit([], 2, block=1)  # so that no fork repeats what Lightning imports in a fit
-    importlib.import_module("torch.utils.tensorboard")  # as a TensorBoardLogger does
+    importlib.import_module("tensorboard.summary.writer.record_writer")  # or else the pass would come in this
+    gc.unfreeze()  # the benchmarks hide large imports from the collector, and a user does not
     readings = {"no callback": [], "ours": []}
     for turn in range(1 if args.quick else args.rounds):
         for name, each in readings.items():
