@@ -32,11 +32,12 @@ class Patches:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
-    def wrap(self, target: Any, name: str, wrapper: Wrapper, otherwise: str) -> bool:
+    def wrap(self, target: Any, name: str, wrapper: Wrapper, otherwise: str, *, direct: bool = False) -> bool:
         """Wrap a method of one instance, or of a class. If there is none, `otherwise` goes into the notes.
 
         `target` may be None, for an owner that could not be found. Once the patch is undone, whoever
-        still holds the wrapped method gets the original's behaviour from it.
+        still holds the wrapped method gets the original's behaviour from it. A `direct` wrapper, for what
+        runs in every step, saves the call that this takes, and so must be harmless after its fit.
         """
         is_special = name.startswith("__")
         with _Layer.lock:
@@ -44,7 +45,7 @@ class Patches:
             if target is None or not callable(original) or not (is_special or hasattr(target, "__dict__")):
                 self._guard.note(otherwise)
                 return False
-            replacement, bypass = _switchable(wrapper(original), original)
+            replacement, bypass = (_direct if direct else _switchable)(wrapper(original), original)
             if isinstance(target, type):
                 self._add(_Layer(target, name, replacement, original, bypass))
             elif is_special:
@@ -149,6 +150,14 @@ def _switchable(
 
     patched.__wrapped__ = original
     return patched, bypass
+
+
+def _direct(
+    replacement: Callable[..., Any], original: Callable[..., Any]
+) -> tuple[Callable[..., Any], Callable[[Any], None]]:
+    """Give `replacement` itself, with the original's signature, and a switch that does nothing."""
+    vars(replacement)["__wrapped__"] = original
+    return replacement, lambda original: None
 
 
 def around(before: Callable[[], object] | None = None, after: Callable[[], object] | None = None) -> Wrapper:

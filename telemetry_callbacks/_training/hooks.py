@@ -106,7 +106,7 @@ class Hooks:
 
             return timed_dispatch
 
-        self._patches.wrap(handler, name, wrapper, "Callbacks cannot be timed.")
+        self._patches.wrap(handler, name, wrapper, "Callbacks cannot be timed.", direct=True)
 
 
 class _Timed(list[Any]):

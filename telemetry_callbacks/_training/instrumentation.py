@@ -71,11 +71,11 @@ class Instrumentation:
 
         return wrapper
 
-    def fetch(self, advance: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    def fetch(self, advance: Callable[[], _Result]) -> _Result:
         """Call `advance`, and book the call as a wait for the next batch."""
         token = self._enter(DATA)
         try:
-            return advance(*args, **kwargs)
+            return advance()
         finally:
             self._leave(token)
 

@@ -25,17 +25,17 @@ class _Ignored(str):
 
 
 class _Action:
-    __slots__ = ("name", "start", "stop")
+    """A `with` block that calls `start` and `stop`. What `start` gives is the block's value."""
 
-    def __init__(self, name: str, start: Callable[[], object], stop: Callable[[], object]) -> None:
-        self.name, self.start, self.stop = name, start, stop
+    # Python calls what is in these slots, with no frame of this class between.
+    __slots__ = ("__enter__", "__exit__")
 
-    def __enter__(self) -> str:
-        self.start()
-        return self.name
+    def __init__(self, start: Callable[[], Any], stop: Callable[[], object]) -> None:
+        def leave(kind: object, error: object, trace: object) -> None:
+            stop()
 
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        self.stop()
+        self.__enter__ = start
+        self.__exit__: Callable[..., Any] = _Ignored.__exit__ if stop is nothing else leave
 
 
 class _Actions:
@@ -84,6 +84,8 @@ def tap_profiler(
     own_start, own_stop = profiler.start, profiler.stop
     is_untouched = not vars(profiler).keys() & {"start", "stop", "profile"}
     is_idle = is_untouched and type(profiler).__name__ == "PassThroughProfiler"
+    if is_idle:
+        own_start = own_stop = id  # which does nothing either, but in C
 
     def start(action_name: str) -> None:
         own_start(action_name)
@@ -96,15 +98,18 @@ def tap_profiler(
         own_stop(action_name)
 
     @remembered
-    def profile(action_name: str) -> AbstractContextManager[str]:
+    def profile(action_name: str) -> AbstractContextManager[Any]:
         """What `Profiler.profile` does, without the generator that it makes for each call."""
         calls = ours(action_name)
         if is_idle:
-            return _Ignored(action_name) if calls is None else _Action(action_name, *calls)
+            return _Ignored(action_name) if calls is None else _Action(*calls)
         first, last = (own_start, own_stop) if calls is None else (start, stop)
-        return _Action(
-            action_name, functools.partial(first, action_name), functools.partial(last, action_name)
-        )
+
+        def enter() -> str:
+            first(action_name)
+            return action_name
+
+        return _Action(enter, functools.partial(last, action_name))
 
     tools.patches.shadow(profiler, "start", start)
     tools.patches.shadow(profiler, "stop", stop)

@@ -5,7 +5,6 @@ This is the hot path. Hooks see no batch, and run in the callbacks' order, so th
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from .._core.guard import guarded
 from .._training import (
     BACKWARD,
     COMPUTE,
+    FETCH,
     FORWARD,
     OPTIMIZER,
     BatchCounts,
@@ -33,6 +33,7 @@ from ._recipes import recipe_for
 from ._settings import formula_for
 
 _Call = Callable[..., Any]
+_DIFFERS = "This Transformers differs, so {}."
 
 
 class TrainerSteps:
@@ -56,22 +57,22 @@ class TrainerSteps:
         self._loss = self._gradient_norm = None
 
     def wrap(self, target: Any, name: str, wrapper: Callable[[_Call], _Call], otherwise: str) -> None:
-        self._tools.patches.wrap(target, name, wrapper, f"This Transformers differs, so {otherwise}.")
+        self._tools.patches.wrap(target, name, wrapper, _DIFFERS.format(otherwise))
 
     def tap(self) -> None:
-        trainer, handler = self._trainer, self._trainer.callback_handler
-        self.wrap(trainer, "get_batch_samples", self._fetching, "input wait is inside `other`")
-        self.wrap(trainer, "training_step", self._stepping, "steps are not timed")
-        self.wrap(trainer.accelerator, "backward", self._going_backward, "backward counts as forward")
-        self.wrap(handler, "on_substep_end", around(self._end_batch), "steps are not timed")
-        self.wrap(handler, "on_step_end", around(self._end_step, self._go_on), "steps are not counted")
+        trainer, handler, wrap = self._trainer, self._trainer.callback_handler, self._wrap_directly
+        wrap(trainer, "get_batch_samples", self._fetching, "input wait is inside `other`")
+        wrap(trainer, "training_step", self._stepping, "steps are not timed")
+        wrap(trainer.accelerator, "backward", self._going_backward, "backward counts as forward")
+        wrap(handler, "on_substep_end", around(self._end_batch), "steps are not timed")
+        wrap(handler, "on_step_end", self._ending_step, "steps are not counted")
         self._tapped_ns = self._tools.now_ns()
         self._has_own_loop = find_frame("_inner_training_loop", lambda owner: owner is trainer) is None
         with self._guard("Timing the parts of the step"):
             self._recipe.tap()
         self._go_on()
         if self._norms.wanted:
-            self.wrap(trainer.accelerator, "clip_grad_norm_", self._keeping_norm, "there is no gradient norm")
+            wrap(trainer.accelerator, "clip_grad_norm_", self._keeping_norm, "there is no gradient norm")
             if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.device.type == "xla":
                 self._norms.wanted = False
                 self._guard.note("With DeepSpeed, FSDP or XLA, there is no norm of the parameters.")
@@ -95,8 +96,30 @@ class TrainerSteps:
         values = {metrics.LEARNING_RATE: self._rate, metrics.GRAD_NORM: detached(self._gradient_norm)}
         return self._norms.take() | values
 
+    def _wrap_directly(
+        self, target: Any, name: str, wrapper: Callable[[_Call], _Call], otherwise: str
+    ) -> None:
+        self._tools.patches.wrap(target, name, wrapper, _DIFFERS.format(otherwise), direct=True)
+
     def _fetching(self, get_batch_samples: _Call) -> _Call:
-        return functools.partial(self._tools.fetch, get_batch_samples)
+        def fetch(*args: Any, **kwargs: Any) -> Any:
+            token = self._training.enter(FETCH)
+            try:
+                return get_batch_samples(*args, **kwargs)
+            finally:
+                self._training.leave(token)
+
+        return fetch
+
+    def _ending_step(self, tell_callbacks: _Call) -> _Call:
+        def on_step_end(*args: Any, **kwargs: Any) -> Any:
+            self._end_step()
+            control = tell_callbacks(*args, **kwargs)
+            if self._has_own_loop:
+                self._go_on()
+            return control
+
+        return on_step_end
 
     def _stepping(self, training_step: _Call) -> _Call:
         def step(*args: Any, **kwargs: Any) -> Any:

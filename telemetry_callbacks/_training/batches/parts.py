@@ -9,6 +9,7 @@ from typing import Any
 
 _MAX_DEPTH, _MAX_PARTS = 6, 64
 _ITEMS_OF_A_LIST = 8  # the first few tell enough
+_CONTAINERS = (dict, list, tuple, Mapping)  # the last is slow to test for
 PLAIN = (str, bytes, int, float, type(None))
 WRONG_PATH = (LookupError, AttributeError, TypeError, RuntimeError)  # from a batch of another form
 
@@ -29,7 +30,7 @@ def part_at(batch: Any, path: Path) -> Any:
     for key in path:
         if type(key) is _Attribute:
             batch = getattr(batch, key)
-        elif isinstance(batch, (dict, list, tuple)) or isinstance(batch, Mapping):  # noqa: SIM101  # quicker
+        elif isinstance(batch, _CONTAINERS):
             batch = batch[key]
         else:
             raise TypeError("an array where a container was")  # indexing it would run on the device

@@ -66,8 +66,16 @@ class BatchReader:
     def read(self, batch: Any) -> Counted:
         drawn = self._next_drawn()
         by_axis = self._samples.count(batch, drawn)
-        self._tokens.counter.may_be_time_major = bool(by_axis.doubt)
-        readings = self._tokens.read(batch, self._samples.is_time_major)
+        tokens = self._tokens
+        if tokens.has_none:
+            return Counted(self._settle(by_axis), None, None, by_axis.size)
+        plain = tokens.by_plain_mask(batch)
+        if plain is not None and self._layout.sequence_shards == 1:
+            return Counted(self._settle(by_axis), plain.tokens, plain.positions, by_axis.size)
+        tokens.counter.may_be_time_major = bool(by_axis.doubt)
+        readings: list[Reading] = (
+            tokens.read(batch, self._samples.is_time_major) if plain is None else [plain]
+        )
         if not readings:
             return Counted(self._settle(by_axis), None, None, by_axis.size)
         first, is_whole = readings[0], self._layout.sequence_shards == 1

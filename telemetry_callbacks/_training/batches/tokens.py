@@ -39,6 +39,7 @@ class TokenReader:
 
     def __init__(self) -> None:
         self.counter = SequenceCounter()
+        self.has_none = False  # this pass's batches hold no tokens, and need not be read
         self._places: list[_TokenHolder] | None = None
         self._plain_holder: _TokenHolder | None = None  # the only one, if nothing in it marks sequences
         self._own_source: str | None = None
@@ -57,24 +58,22 @@ class TokenReader:
         The coming batches may have another form, and hold tokens where the last had none.
         """
         self._places = self._plain_holder = None
+        self.has_none = False
 
     def read(self, batch: Any, is_time_major: bool) -> list[Reading]:
         """Read a batch, and give one reading for each run of tokens, such as a query and its passage."""
-        if self._places == []:
-            return []
-        if self.counter.plain_masks >= _PLAIN_MASKS and (count := self._by_plain_mask(batch)) is not None:
-            return [count]
         found = self._arrays_in(batch) if self._places else None
         if found is None:
             self._places = _find_places(batch)
+            self.has_none = not self._places
             runs = [names for holder in self._places for names in holder.names]
             self._plain_holder = self._places[0] if len(runs) == 1 and not any(runs[0][3:]) else None
             found = self._arrays_in(batch) or []
         return [self._read(arrays, is_time_major) for arrays in found]
 
-    def _by_plain_mask(self, batch: Any) -> TokenCount | None:
+    def by_plain_mask(self, batch: Any) -> TokenCount | None:
         """Count the usual batch quickly: one that has one torch mask and nothing that marks sequences."""
-        if (holder := self._plain_holder) is None:
+        if (holder := self._plain_holder) is None or self.counter.plain_masks < _PLAIN_MASKS:
             return None
         names = holder.names[0]
         try:
