@@ -1,8 +1,8 @@
 """What the callback adds to the first step of a process's first Lightning fit, with default options.
 
 Each fit is a fork of this process. As training starts, a full pass of Python's collector is made to be a
-few thousand objects away, fewer in each round. Times are the processor time of all threads, which bounds what
-they can take from the step, and which a busy machine does not spoil.
+few thousand objects away, fewer in each round. The processor time is that of all threads. It bounds what
+they can take from the step, and a busy machine does not spoil it.
 """
 
 import argparse
@@ -24,7 +24,8 @@ OBJECTS_TO_A_PASS = 8_400
 
 
 class Reading(NamedTuple):
-    seconds: float  # without the step's own operations
+    wall_seconds: float  # both without the step's own operations
+    processor_seconds: float
     full_collections: int
 
 
@@ -37,7 +38,8 @@ class WatchedModel(Model):
 
     def on_train_batch_start(self, batch, batch_idx):
         collections = gc.get_stats()[-1]["collections"]
-        self.readings.append(Reading(time.process_time() - sum(self.worked), collections))
+        worked = sum(self.worked)
+        self.readings.append(Reading(time.perf_counter() - worked, time.process_time() - worked, collections))
 
 
 class NearAFullCollection(pl.Callback):
@@ -82,13 +84,15 @@ def main():
     for turn in range(1 if args.quick else args.rounds):
         for name, each in readings.items():
             each.append(in_a_fork(name == "ours", operations, OBJECTS_TO_A_PASS * turn // args.rounds))
-    base = statistics.median(reading.seconds for reading in readings["no callback"])
     for name, each in readings.items():
-        added = [(reading.seconds - base) * 1e3 for reading in each]
-        print(
-            f"{name}: {statistics.median(added):+.0f} ms in the median, {max(added):+.0f} ms at worst; "
-            f"a full collection in {sum(reading.full_collections > 0 for reading in each)} of {len(each)}"
-        )
+        print(f"{name}: a full collection in {sum(one.full_collections > 0 for one in each)} of {len(each)}")
+        for clock in ("wall_seconds", "processor_seconds"):
+            base = statistics.median(getattr(reading, clock) for reading in readings["no callback"])
+            added = [(getattr(reading, clock) - base) * 1e3 for reading in each]
+            print(
+                f"  {clock.partition('_')[0]} time: {statistics.median(added):+.0f} ms in the median, "
+                f"{max(added):+.0f} ms at worst"
+            )
 
 
 if __name__ == "__main__":
