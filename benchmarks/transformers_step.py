@@ -22,6 +22,7 @@ import transformers
 from telemetry_callbacks.transformers import TelemetryCallback
 from tests.support.processes import free_port
 
+step_clock = time.perf_counter
 BLOCK, WARM_BLOCKS = 50, 1
 BATCH = {
     "input_ids": torch.ones(2, 4, dtype=torch.long),
@@ -44,7 +45,7 @@ def fit(callbacks, steps):
 
     def collate(indices):
         if indices[0] % BLOCK == 0:
-            stamps.append((time.perf_counter(), time.process_time() - time.thread_time()))
+            stamps.append((step_clock(), time.process_time() - time.thread_time()))
         return BATCH
 
     arguments = transformers.TrainingArguments(

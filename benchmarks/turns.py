@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import statistics
 import time
-from types import SimpleNamespace
 
 from lightning.pytorch.callbacks import ThroughputMonitor
 from pytscope.integrations import huggingface as pytscope_for_transformers
@@ -56,7 +55,7 @@ def train_in_turns(job, make_callback, blocks, pipe):
         return time.perf_counter()
 
     # The jobs' loaders read this clock at the start of each block.
-    _fits.time = transformers_step.time = SimpleNamespace(**vars(time) | {"perf_counter": end_turn})
+    _fits.step_clock = transformers_step.step_clock = end_turn
     with _fits.scratch_folder():
         job([make_callback()] if make_callback else [], blocks * _fits.BLOCK)
 
