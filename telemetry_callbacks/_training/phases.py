@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from .._core import categories
 from .._core.guard import Guard
@@ -25,8 +25,7 @@ _MAX_NAME = 200
 _UNNAMED = f"{categories.CUSTOM_PREFIX}unnamed"
 
 
-@dataclass(frozen=True)
-class UserPhase:
+class UserPhase(Struct, frozen=True):
     """An activity for `Training.enter` that the user has named. The name is not checked yet."""
 
     name: str

@@ -356,16 +356,16 @@ class Training:
         if not self.progress.in_batch:
             self._preemption.arrive(place, self.progress.step, save)
 
+    @guarded
     def close(self, error: BaseException | None, *, discard: bool = False) -> None:
         """End the attempt, however the fit ends, on any thread.
 
         `discard` leaves no trace of what was no fit after all.
         """
-        with self._guard("Closing"):
-            if discard:
-                self._session.discard()
-            else:
-                self._session.close(error)
+        if discard:
+            self._session.discard()
+        else:
+            self._session.close(error)
 
     def _continue_last_fit(self, step: int) -> None:
         """Join the run of the callback's previous fit, if this one goes on from its steps."""

@@ -86,6 +86,7 @@ class Batches:
             self._ran, self._has_run_forward = True, False
             self._work = self._training.start_batch(FORWARD)
 
+    @guarded
     def end_work(self) -> None:
         work, self._work = self._work, None
         self._training.leave(work)
