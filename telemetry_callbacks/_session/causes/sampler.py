@@ -5,6 +5,8 @@ signal handler, so debuggers, coverage and Dynamo never meet it.
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import random
 import sys
@@ -115,6 +117,11 @@ def looks(
             _restore_switch_interval()
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _gap(interval: float, jitter: random.Random) -> int:
     return round(interval * (0.5 + jitter.random()) * 1e9)
 
@@ -153,7 +160,7 @@ class _Scale:
             for name in ("stat", "schedstat"):
                 self._files.append(os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY))
         self._cores = os.sched_getaffinity(0) if self._files else set()
-        self._avoided, self._has_met_a_crowd = -1, False
+        self._avoided = -1
 
     def step_aside(self) -> None:
         """Keep the sampler off the watched thread's core.
@@ -162,14 +169,11 @@ class _Scale:
         """
         with contextlib.suppress(OSError, ValueError, IndexError):
             core = int(read_start(self._files[0]).rpartition(b")")[2].split()[_CORE_FIELD])
-            # To move to a busy core means to wait there, with the GIL.
-            if core != self._avoided and not self._has_met_a_crowd and (others := self._cores - {core}):
+            if core != self._avoided and (others := self._cores - {core}):
                 self._avoided = core
-                began = time.perf_counter_ns()
-                os.sched_setaffinity(0, others)  # of this thread alone
-                if time.perf_counter_ns() - began > _LATE_NS:
-                    self._has_met_a_crowd = True
-                    os.sched_setaffinity(0, self._cores)
+                # Of this thread alone. Unlike `os`, ctypes gives up the GIL while we wait for the new core.
+                mask = sum(1 << other for other in others).to_bytes(max(others) // 64 * 8 + 8, "little")
+                _libc().sched_setaffinity(0, len(mask), mask)
 
     def weigh(self, elapsed: int, collecting: int, late: int) -> int:
         self._lateness += ((late > _LATE_NS) - self._lateness) / 32

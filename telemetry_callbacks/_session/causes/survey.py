@@ -34,7 +34,7 @@ FIRST_LOOKS, _MOST_LOOKS = 200, 1000  # the rest are for a step in which the fir
 _SHORT_OPERATOR_NS = 60_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
-_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 4
+_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 6
 _line_and_offset = itemgetter(1, 2)
 
 
@@ -97,7 +97,7 @@ class StepSurvey(Burst):
             self.is_over = True
             return
         reading = self._probe.reading() if self._probe else None
-        self._keep_pace(reading)
+        self._keep_pace()
         self._sort(look, moment, reading)
         if self._gpu_index is not None:
             self._watch_gpu(moment)
@@ -107,11 +107,11 @@ class StepSurvey(Burst):
             else:
                 self.is_over = True
 
-    def _keep_pace(self, reading: ThreadReading | None) -> None:
+    def _keep_pace(self) -> None:
         """Look less often while the host has no idle core, where a look can cost the job its own for
         milliseconds.
         """
-        is_crowded = reading is not None and reading.activity == "starved"
+        is_crowded = self._probe is not None and self._probe.met_a_crowd
         self._crowding += (is_crowded - self._crowding) / _CROWDING_LOOKS
         self.interval = self._calm_interval * (1 + _CROWDED_SLOWER * self._crowding)
 
@@ -127,7 +127,7 @@ class StepSurvey(Burst):
         self.saw_anomaly_detection |= is_detecting_anomalies()
         stack = self._step_stack(moment)
         site = self._site_of(stack)
-        tally.framework_looks += site.has_framework or is_busy
+        tally.framework_looks += site.has_framework or is_busy or self._gpu_index is not None
         if moment.part is not None:
             ns = sum(ns for _, ns in look.parts)
             tally.looks.append(StepLook(moment.step, ns, site.line, in_part=True))

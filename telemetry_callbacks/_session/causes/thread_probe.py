@@ -21,10 +21,11 @@ from typing import Literal, NamedTuple
 from .frames import Action, keep
 
 LONG_OPERATOR_NS = 150_000
-# A look does not sleep while it has the GIL: on a crowded host it would wake milliseconds late.
+# A look first watches without sleeping, since on a crowded host it would wake late, and it has the GIL.
 _WATCH_NS = 200_000
-# Unless the process has a single core, which the watched thread then needs.
-_NAP_MICROSECONDS = (40, 60, 80, 160)
+# A thread that has not moved by then may need our core, so the look sleeps after all.
+_NAP_MICROSECONDS = (80, 160, 320)
+_CROWDED_NS = 700_000
 _FUTEX_CALLS = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}
 _TIMEOUT_FIELD = 4
 _SET_TIMER_SLACK = 29  # for prctl
@@ -62,7 +63,7 @@ class ThreadProbe:
         self._file, self._clock = file, clock
         self._text = ctypes.create_string_buffer(256)
         self._times: list[int] = []
-        self._has_one_core = len(os.sched_getaffinity(os.getpid())) == 1
+        self._span: list[int] = []
         library = _c_library()
         self._nap, self._read = library.usleep, library.pread
         library.prctl(_SET_TIMER_SLACK, 1000, 0, 0, 0)  # of this thread alone, whose naps are that short
@@ -88,16 +89,21 @@ class ThreadProbe:
         clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))
         worked = map(sub, clock, cycle(islice(times, 1)))
         reads = starmap(self._read, repeat((self._file, self._text, len(self._text) - 1, 0)))
-        if self._has_one_core:
-            pauses: Action = map(self._nap, _NAP_MICROSECONDS)
-        else:
-            now = starmap(time.perf_counter_ns, repeat(()))
-            pauses = takewhile(_WATCH_NS.__gt__, map(sub, now, cycle(islice(now, 1))))
+        now, span = starmap(time.perf_counter_ns, repeat(())), self._span
+        span.clear()
+        spins = takewhile(_WATCH_NS.__gt__, map(sub, now, cycle(islice(span, 1))))
+        pauses = chain(spins, map(self._nap, _NAP_MICROSECONDS))
         polls = zip(pauses, reads, map(itemgetter(0), repeat(self._text)))  # noqa: B905
         still_running = takewhile(b"r".__eq__, map(itemgetter(2), polls))
         watching = zip(still_running, takewhile(LONG_OPERATOR_NS.__gt__, worked))  # noqa: B905
         start, end = (keep(times, time.clock_gettime_ns, self._clock) for _ in range(2))
-        return start, chain(watching, end)
+        began_now, ended_now = (keep(span, time.perf_counter_ns) for _ in range(2))
+        return start, chain(began_now, watching, end, ended_now)
+
+    @property
+    def met_a_crowd(self) -> bool:
+        """Whether the latest look had to wait for a core, for itself or for the thread."""
+        return self._span[1] - self._span[0] > _CROWDED_NS
 
     def reading(self) -> ThreadReading:
         """What the latest actions saw."""
