@@ -47,7 +47,9 @@ def step_seconds(model, callbacks, steps: int, fetch_seconds: float) -> list[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    rounds, steps = (1, 10) if parser.parse_args().quick else (30, 50)
+    parser.add_argument("--rounds", type=int, default=30)
+    args = parser.parse_args()
+    rounds, steps = (1, 10) if args.quick else (args.rounds, 50)
     model = keras.Sequential([keras.Input((WIDTH,)), *(keras.layers.Dense(WIDTH) for _ in range(3))])
     model.compile(keras.optimizers.SGD(1e-4), "mse")
     compute = min(step_seconds(model, [Synchronous()], steps, 0))
@@ -55,7 +57,12 @@ def main() -> None:
     fetch = 1.2 * compute
     with tempfile.TemporaryDirectory() as folder:
         options = {"log_dir": folder, "sinks": [], "print_summary": False, "html_report": False}
-        kinds = {"none": list, "ours": lambda: [TelemetryCallback(**options)]}
+        kinds = {
+            "none": list,
+            "ours": lambda: [TelemetryCallback(**options)],
+            # Each of these short fits holds the first burst of sampling, which a long job has once.
+            "steady": lambda: [TelemetryCallback(find_causes=False, **options)],
+        }
         times = {name: [] for name in kinds}
         for turn in range(rounds):
             for name in reversed(kinds) if turn % 2 else kinds:
@@ -64,6 +71,7 @@ def main() -> None:
     synchronous = statistics.mean(step_seconds(model, [Synchronous()], steps, fetch))
     print(f"compute {compute * 1e3:.1f} ms, fetch {fetch * 1e3:.1f} ms; a step alone {base * 1e3:.2f} ms")
     print(f"TelemetryCallback: {slowdown(times['ours'], times['none'])}")
+    print(f"The same between bursts of sampling: {slowdown(times['steady'], times['none'])}")
     print(f"A batch-end hook: {synchronous / base - 1:+.0%}")
 
 
