@@ -10,7 +10,7 @@ from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
 from .last_save import restart_step
 from .restart_history import has_unknown_resumes
-from .schema import ProgressFigures
+from .schema import Figures, ProgressFigures
 from .stop_history import open_stop
 
 _ATTEMPTS_TO_LEARN_FROM = 8
@@ -40,6 +40,12 @@ def total_steps(account: Account) -> int | None:
 
 def current_step(account: Account) -> int:
     return next((b.end_step for b in reversed(account.breakdowns) if b.end_step is not None), 0)
+
+
+def steps_gained(report: Figures) -> int:
+    """Count the steps that the productive time covers. A run need not start at step 0."""
+    starts = [attempt.start_step for attempt in report.attempts if attempt.start_step is not None]
+    return max(0, report.steps - min(starts, default=0))
 
 
 def remaining_time(account: Account) -> tuple[float, float] | None:

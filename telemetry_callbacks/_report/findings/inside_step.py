@@ -9,6 +9,7 @@ from msgspec import structs
 from ..._core import speed_settings
 from ..._core.categories import PRODUCTIVE
 from ..._core.text import duration
+from ..progress import steps_gained
 from ..schema import Finding
 from ..step_breakdown import (
     BLAMED_SECONDS,
@@ -113,7 +114,7 @@ def _many_launches(case: FindingInputs, found: SurveyedSeconds, others: Sequence
 
 
 def _evidence(case: FindingInputs, found: SurveyedSeconds) -> str:
-    productive, steps = case.account.totals[PRODUCTIVE] / 1e6, max(1, case.report.steps)
+    productive, steps = case.account.totals[PRODUCTIVE] / 1e6, max(1, steps_gained(case.report))
     what = "Python ran and no operator did for about"
     if found.method != "cpu":
         what = "the GPU had no work for at least" if found.method == "cuda" else "the device had no work for"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ..._core import categories
 from ..._core.text import duration
+from ..progress import steps_gained
 from ..schema import Figures
 from .phrases import cause_in_words
 
@@ -39,9 +40,9 @@ def step_sentences(report: Figures) -> list[str]:
     share, sentences = f"{parts.host_seconds / productive:.0%} of it", []
     if report.step_parts is not None:
         share += ", leaving aside its timed parts"
-    if report.settings.get("backend") == "jax" and report.steps:
+    if report.settings.get("backend") == "jax" and (steps := steps_gained(report)):
         outside = sum(report.seconds.get(name, 0) for name in (categories.OTHER, categories.DATA_LOADING))
-        between = duration((parts.host_seconds + outside) / report.steps)
+        between = duration((parts.host_seconds + outside) / steps)
         sentences.append(f"The device had no work for {share}. Between dispatches it waits {between} a step.")
     elif _is_on_device(report):
         sentences.append(f"The GPU had no work for at least {share}.")

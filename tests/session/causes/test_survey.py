@@ -17,6 +17,7 @@ from benchmarks._step_models import healthy_models, perceptron
 from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._cli import main
 from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._core.text import duration
 from telemetry_callbacks._session.causes.scheduler import BurstScheduler
 from telemetry_callbacks._session.causes.survey import StepSurvey
 from telemetry_callbacks._session.recording import timeline as tl
@@ -57,6 +58,13 @@ def test_a_fault_inside_the_step_is_named_by_its_line(fault):
     truth = sum(model.faults.seconds)
     assert 0.6 * (truth - elsewhere) <= cause["seconds"] <= 1.4 * truth
     assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"] < figures["seconds"]["productive"]
+
+
+def test_the_length_of_a_step_is_right_in_a_run_that_starts_late():
+    model, batch = faults.Faulty(faults.sleeps), torch.randn(256, 512)
+    run_steps(model, batch, 150, first=100_000)
+    [finding] = findings("host_bound")
+    assert f"of a step of {duration(report()['seconds']['productive'] / 150)}." in finding["evidence"]
 
 
 class Kept(Sink):
@@ -101,10 +109,10 @@ def test_a_healthy_model_has_no_line_blamed_and_a_tiny_one_is_told_so(name, is_s
     assert figures["step_breakdown"]["small_model"] is is_small
 
 
-def run_steps(model, batch, steps, **options):
+def run_steps(model, batch, steps, first=0, **options):
     optimizer = model.optimizer()
     with Telemetry(**quiet(**options)) as telemetry:
-        for step in range(steps):
+        for step in range(first, first + steps):
             with telemetry.step(step):
                 optimizer.zero_grad()
                 model(batch + torch.rand(1)).backward()
