@@ -88,7 +88,7 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
         or not any(owner_of(path) == Owner.FRAMEWORK for path in called)
     ) and Owner.US not in owners[:depth]
     is_python = depth == 0 and bytecode.is_between_calls(code, offset)
-    is_plain = is_python or bool(called) or (len(name) == 1 and hasattr(builtins, name[0]))
+    is_plain = is_own and (is_python or bool(called) or (len(name) == 1 and hasattr(builtins, name[0])))
     site = site._replace(is_own=is_own, is_foreign=is_foreign, is_python=is_python, is_plain=is_plain)
     return _with_loop(site, inside, owners, depth)
 
