@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from .._core.guard import guarded
-from .._platform.probes.identity import started_jax_devices
+from .._platform.probes.identity import JaxActivity, started_jax_devices
 from .._platform.ranks.world import torch_distributed
 from .._session.state import Restored
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
@@ -48,7 +48,9 @@ class Loop:
         self._undecided = False  # a batch has ended, and may have finished its step
         self._counted_ahead = False
         self._aborted = False  # the last batch raised
-        self._in_step = self._has_seen_arrays = False
+        self._in_step = False
+        # Dropped once the loop has recorded one of its arrays, or has been told to.
+        self._unseen_jax: JaxActivity | None = JaxActivity()
         self._batch: Frame | None = None
         self._fetched: list[BatchCounts | None] = []
         self._readers: dict[int, BatchReader] = {}  # by the loader's id, since a loop may zip several
@@ -254,7 +256,7 @@ class Loop:
         """Follow the device of the recorded values: nothing else shows where the steps run."""
         found = [value for value in islice(values.values(), MAX_METRIC_NAMES) if type(value) is not float]
         if "jax" in sys.modules and (arrays := [v for v in found if hasattr(v, "block_until_ready")]):
-            self._has_seen_arrays = True
+            self._unseen_jax = None
             self._tools.follow_arrays(arrays)
         else:
             for value in found:
@@ -269,6 +271,7 @@ class Loop:
             )
 
     def _at_window_end(self, is_last: bool) -> dict[str, Any]:
-        if not self._has_seen_arrays and started_jax_devices():
+        if self._unseen_jax is not None and self._unseen_jax.has_made_arrays():
+            self._unseen_jax = None
             self._guard.warn("dispatch times", _DISPATCH_TIMES)
         return {}

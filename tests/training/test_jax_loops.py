@@ -20,8 +20,12 @@ for records in ("array", "nothing"):
             with telemetry.step(step):
                 loss = jnp.ones(4).sum()
                 telemetry.record({"loss": loss} if records == "array" else {})
+with Telemetry(**quiet(run_name="not JAX", log_every_n_steps=5)) as telemetry:
+    for step in range(20):
+        with telemetry.step(step):
+            torch.ones(4).sum()
 """
 
 
-def test_a_loop_that_records_no_array_is_warned_once_as_its_first_window_ends():
+def test_only_a_jax_loop_that_records_no_array_is_warned_once_as_its_first_window_ends():
     assert run_python("-c", LOOPS).stdout.splitlines() == ["nothing 5 True"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 from .cuda import started_cuda, working_index
@@ -45,6 +46,20 @@ def started_jax_devices() -> list[Any]:
     # Asking JAX itself would start its backends, and break a later `jax.distributed.initialize`.
     bridge = sys.modules.get("jax._src.xla_bridge")
     return sys.modules["jax"].local_devices() if getattr(bridge, "backends_are_initialized", bool)() else []
+
+
+class JaxActivity:
+    """Tells whether JAX has computed anything since this was made, which its having devices does not."""
+
+    def __init__(self) -> None:
+        self._earlier = weakref.WeakValueDictionary({id(array): array for array in self._live_arrays()})
+
+    def has_made_arrays(self) -> bool:
+        return any(self._earlier.get(id(array)) is not array for array in self._live_arrays())
+
+    @staticmethod
+    def _live_arrays() -> list[Any]:
+        return sys.modules["jax"].live_arrays() if started_jax_devices() else []
 
 
 def started_tensorflow_gpus() -> list[Any]:
