@@ -121,9 +121,9 @@ def test_one_callback_for_two_trainers_makes_two_runs(clock):
     assert len(list(Path("telemetry").iterdir())) == 2
 
 
-def test_validation_alone_is_no_run(clock):
+def test_calls_outside_a_fit_or_stage_start_no_run(clock):
     ours = unnamed()
-    trainer(ours).validate(Model(), loader(2), verbose=False)
+    trainer(ours)
     with ours.phase("before"), ours.timers("t"):
         ours.record({"x": 1})
     assert not Path("telemetry").exists()

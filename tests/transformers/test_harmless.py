@@ -61,7 +61,9 @@ def test_weights_are_bit_identical_and_no_class_is_patched():
     for callbacks in ([], [unnamed(log_every_n_steps=2)], [unnamed(flops_per_batch="auto")]):
         job = trainer(*callbacks, spy, gradient_accumulation_steps=2, **SAVING, **EVALUATING)
         results.append((job.train().training_loss, weights(job)))
-        assert patched(job) == ({"_load_from_checkpoint", "_inner_training_loop"} if callbacks else set())
+        assert patched(job) == (
+            {"_load_from_checkpoint", "_inner_training_loop", "evaluation_loop"} if callbacks else set()
+        )
     assert results[0] == results[1] == results[2]
     assert classes[0] == classes[1] == classes[2]
 
@@ -156,7 +158,7 @@ def test_early_stopping_completes_and_evaluation_alone_is_no_attempt():
         **EVALUATING,
     )
     job.evaluate()
-    assert not Path("telemetry").exists()
+    assert only_report()["stage"] == "validate"
     job.train()
     job.predict(Rows(2))
     assert attempts(only_report()) == [("completed", 0, 3)]

@@ -41,7 +41,10 @@ class CudaQueue:
         others = [
             other for other in range(cuda.device_count()) if other != index and cuda.memory_reserved(other)
         ]
-        self._streams = [self._gpu.last_stream, *map(cuda.current_stream, others)]
+        self._streams = [
+            self._gpu.last_stream or cuda.current_stream(index),
+            *map(cuda.current_stream, others),
+        ]
         with self._lock, self._gpu.surviving(), cuda.stream(self._streams[0]):
             self._may_ask &= not cuda.is_current_stream_capturing()
 

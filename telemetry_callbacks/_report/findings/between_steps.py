@@ -13,8 +13,10 @@ from .stragglers import waits_between_steps
 
 
 def between_steps_findings(case: FindingInputs) -> Iterator[Finding]:
-    # What a script does once it has trained, such as sampling or plotting, lies between no steps.
-    ends = [each.open_row for each in case.account.breakdowns if each.status == "completed" and each.open_row]
+    # Under `run` a plain loop is watched until its process exits. What it does once it has trained, such as
+    # sampling or plotting, lies between no steps.
+    watched = [each for each in case.account.breakdowns if each.attempt.start.framework == "torch"]
+    ends = [each.open_row for each in watched if each.status == "completed" and each.open_row]
     other = max(0.0, case.spent.recurring[c.OTHER] - sum(sum(row.other) for row in ends) / 1e6)
     unrecorded = sum(breakdown.attempt.unrecorded for breakdown in case.account.breakdowns) / 1e6
     avoidable = other - unrecorded - c.FRAMEWORK_SECONDS_PER_STEP * case.spent.steps
