@@ -13,14 +13,14 @@ from telemetry_callbacks._journal import runs, storage
 from telemetry_callbacks._journal.loading import open_run
 from telemetry_callbacks._journal.summaries import Summaries
 from telemetry_callbacks._report.build import report_from_records, report_on
-from telemetry_callbacks._report.fleet.folders import DEFAULT_LOG_DIR, is_folder, run_folders
+from telemetry_callbacks._report.fleet.folders import is_folder, run_folders
 from telemetry_callbacks._report.model import Report
 
 _MAX_OTHER_FOLDERS = 20_000
 
 
 def default_folder() -> str:
-    path = "." if storage.has_journal(os.getcwd()) else DEFAULT_LOG_DIR
+    path = "." if storage.has_journal(os.getcwd()) else storage.DEFAULT_LOG_DIR
     if not os.path.isdir(path):
         raise InputError(f"There is no ./{path} here. Give a run's folder, or the log_dir that holds it.")
     return path

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 from .._core.errors import InputError
 from .._core.text import printable
 
+DEFAULT_LOG_DIR = "telemetry"
 # What a mounted bucket answers to an append or a rename that it does not have.
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.EXDEV})
 _FILE_NAME = re.compile(r"attempt-(\d+)-([0-9a-f]+)(?:\.part-(\d+))?\.jsonl")

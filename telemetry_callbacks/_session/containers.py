@@ -11,7 +11,6 @@ from .._core.guard import Guard
 from .._core.text import printable
 from .._journal import storage
 
-DEFAULT_LOG_DIR = "telemetry"
 # The names that charts and manuals give to the downward API's `spec.nodeName`.
 _NODE_VARIABLES = ("NODE_NAME", "K8S_NODE_NAME", "KUBE_NODE_NAME", "KUBERNETES_NODE_NAME", "MY_NODE_NAME")
 # Kubernetes, AWS Batch, SageMaker and Vertex AI start each attempt in a new container.
@@ -36,19 +35,19 @@ def dies_with_container(folder: str) -> bool:
 
 def lasting_log_dir(log_dir: str, checkpoint_folders: Iterable[str | None]) -> str | None:
     """Give a place beside the checkpoints, if they are kept while the default `log_dir` would be lost."""
-    if log_dir != DEFAULT_LOG_DIR or not dies_with_container(log_dir):
+    if log_dir != storage.DEFAULT_LOG_DIR or not dies_with_container(log_dir):
         return None
     for folder in filter(None, checkpoint_folders):
         # Never inside it, since scripts often take a checkpoint folder's newest entry for a checkpoint.
         parent = os.path.dirname(storage.absolute(folder))
         if storage.is_url(parent) or (not storage.is_url(folder) and _is_on_a_volume(parent)):
-            return storage.join(parent, DEFAULT_LOG_DIR)
+            return storage.join(parent, storage.DEFAULT_LOG_DIR)
     return None
 
 
 def warn_of_gaps(log_dir: str, is_named: bool, ranks: int, guard: Guard) -> None:
     """Tell the user what would keep this attempt and the next from being one run, or hide a bad node."""
-    if log_dir == DEFAULT_LOG_DIR and dies_with_container(log_dir):
+    if log_dir == storage.DEFAULT_LOG_DIR and dies_with_container(log_dir):
         guard.warn(
             "log_dir in a container",
             "The journal is on the container's own disk, which a restart discards. Set log_dir to a mounted "

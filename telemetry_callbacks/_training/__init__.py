@@ -3,6 +3,7 @@
 It exports all that a framework's adapter may use, and `docs/architecture.md` says how to write one.
 """
 
+from .._core.kinds import is_a
 from .._core.patches import Patches, Wrapper, around, wrap_for_good
 from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
 from .._platform.probes.flop_layers import flop_formula
@@ -71,6 +72,7 @@ __all__ = [
     "find_frame",
     "flop_formula",
     "is_unfinished",
+    "is_a",
     "loader_settings",
     "shield_workers",
     "snapshot",

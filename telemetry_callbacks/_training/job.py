@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._core.kinds import is_a
 from .._core.records import Ending, Setting
 from .._platform.probes.identity import DeviceIdentity
 from .._platform.probes.peaks import peak_flops
@@ -72,6 +73,6 @@ def loader_settings(loader: Any) -> dict[str, Setting]:
     found: dict[str, Setting] = {
         name: value for name in names if isinstance(value := getattr(loader, name, None), int)
     }
-    if any(kind.__name__ == "IterableDataset" for kind in type(getattr(loader, "dataset", None)).__mro__):
+    if is_a(getattr(loader, "dataset", None), "IterableDataset"):
         found["iterable_dataset"] = True
     return found

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from .._core.guard import Guard
-from .._training import Instrumentation, Patches
+from .._training import Instrumentation, Patches, is_a
 
 # With `evaluate`, the step and the loader, these are the calls that an error nearly always leaves `fit` by.
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end")
@@ -147,10 +147,6 @@ def time_callbacks(
     for callback in callbacks:
         if not is_a(callback, "History"):
             tools.hooks.wrap(callback, hooks, "Callback")
-
-
-def is_a(thing: Any, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type(thing).__mro__)
 
 
 def updating_optimizer(model: Any) -> Any:

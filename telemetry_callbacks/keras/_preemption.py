@@ -14,7 +14,7 @@ from typing import Any
 
 from .._core.guard import guarded
 from .._journal import storage
-from .._training import Instrumentation, LastSave, Place, Training, around
+from .._training import Instrumentation, LastSave, Place, Training, around, is_a
 from . import _internals
 
 _NAME = "step-{step:09d}.keras"
@@ -143,7 +143,7 @@ class KerasStops:
         return not self._is_swapped or bool(self._averaging_callbacks())
 
     def _averaging_callbacks(self) -> list[Any]:
-        return [callback for callback in self._callbacks if _internals.is_a(callback, "SwapEMAWeights")]
+        return [callback for callback in self._callbacks if is_a(callback, "SwapEMAWeights")]
 
     def _write(self, path: str) -> None:
         """Save on every rank, as reading the weights may be a collective. Rank zero's file is kept."""

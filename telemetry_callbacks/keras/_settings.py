@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from typing import Any
 
-from .._training import JIT_DISABLED, RUN_EAGERLY, loader_settings
+from .._training import JIT_DISABLED, RUN_EAGERLY, is_a, loader_settings
 from . import _internals
 
 _INPUT_KINDS = {
@@ -28,7 +28,7 @@ _HASHED_WEIGHTS = 4
 def backup_folder(callbacks: list[Any]) -> str | None:
     """Give the folder of a BackupAndRestore, which all attempts of its job have in common."""
     for callback in callbacks:
-        if _internals.is_a(callback, "BackupAndRestore"):
+        if is_a(callback, "BackupAndRestore"):
             return str(os.fspath(callback.backup_dir))
     return None
 
@@ -36,7 +36,7 @@ def backup_folder(callbacks: list[Any]) -> str | None:
 def checkpoint_folder(callbacks: list[Any]) -> str | None:
     """Give the folder that a ModelCheckpoint saves into, up to any part that changes from save to save."""
     for callback in callbacks:
-        if _internals.is_a(callback, "ModelCheckpoint"):
+        if is_a(callback, "ModelCheckpoint"):
             return os.path.dirname(os.fspath(callback.filepath).partition("{")[0]) or None
     return None
 
@@ -105,7 +105,7 @@ def _describe_checkpoints(callbacks: list[Any], accumulation: int) -> dict[str, 
     """Give the saving interval of the callback that a restart would resume from."""
     for name in _SAVERS:
         for callback in callbacks:
-            if _internals.is_a(callback, name):
+            if is_a(callback, name):
                 if callback.save_freq == "epoch":
                     return {"checkpoint_every_n_epochs": 1}
                 return {"checkpoint_every_n_train_steps": max(1, callback.save_freq // accumulation)}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from .._core.guard import guarded
-from .._training import BatchCounts, Instrumentation, TorchNorms, Training, torch_float32_precision
+from .._training import BatchCounts, Instrumentation, TorchNorms, Training, is_a, torch_float32_precision
 from . import _internals
 from ._backend import Backend, StepFunction
 
@@ -41,7 +41,7 @@ class TorchBackend(Backend):
 
     def layout(self) -> dict[str, int]:
         # With ModelParallel a batch is a DTensor, which has the global shape.
-        is_global = _internals.is_a(self._keras.distribution.distribution(), "ModelParallel")
+        is_global = is_a(self._keras.distribution.distribution(), "ModelParallel")
         size = self._training.progress.ranks
         return {"devices": size, "data_parallel_size": 1 if is_global else size}
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._core.guard import guarded
-from .._training import Instrumentation, LastSave, Patches, Place, Training, WeightSample, around
+from .._training import Instrumentation, LastSave, Patches, Place, Training, WeightSample, around, is_a
 from ._internals import changed, saves_asynchronously
 from ._resuming import BATCH_PROGRESS, OWED_KEY, VALIDATION_PROGRESS, Resuming
 
@@ -159,7 +159,7 @@ class LightningStops:
 
     def _averaging_callbacks(self) -> list[Any]:
         callbacks = self._trainer.callbacks
-        return [c for c in callbacks if any(kind.__name__ == "WeightAveraging" for kind in type(c).__mro__)]
+        return [c for c in callbacks if is_a(c, "WeightAveraging")]
 
     def _write(self, path: str) -> None:
         trainer = self._trainer

@@ -18,6 +18,7 @@ from .._training import (
     Job,
     TorchNorms,
     Training,
+    is_a,
 )
 from . import _internals
 from ._profiler import Calls, nothing, tap_profiler
@@ -120,7 +121,7 @@ class LightningStage:
     def _time_prediction_writers(self) -> None:
         writing = self.tools.timed(WRITING_RESULTS)
         for callback in self._trainer.callbacks:
-            if any(kind.__name__ == "BasePredictionWriter" for kind in type(callback).__mro__):
+            if is_a(callback, "BasePredictionWriter"):
                 for name in ("write_on_batch_end", "write_on_epoch_end"):
                     self.tools.patches.wrap(
                         callback, name, writing, _internals.changed("writing is not timed")

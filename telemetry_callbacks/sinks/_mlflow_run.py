@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .._core.kinds import is_a
 from .._core.text import printable
 from ._base import RetryableError, RunInfo, SetupError
 
@@ -32,7 +33,7 @@ class RefusedRequest(Exception):
 
 
 def is_mlflow_logger(logger: object) -> bool:
-    return any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__)
+    return is_a(logger, "MLFlowLogger")
 
 
 def run_of_job(logger: Any) -> MLflowRun | None:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from .._core import alert_names, metrics
 from .._core.extras import require
 from .._core.guard import Guard
+from .._core.kinds import is_a
 from .._core.text import printable
 from ._alerts import AlertFilter, slack_text
 from ._base import PartlyDropped, Record, RunInfo, Sink
@@ -37,7 +38,7 @@ _FINISHED_EARLY = "Training went on after `wandb.finish()`, so W&B lacks the lat
 
 
 def is_wandb_logger(logger: object) -> bool:
-    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
+    return is_a(logger, "WandbLogger")
 
 
 @dataclass(frozen=True)

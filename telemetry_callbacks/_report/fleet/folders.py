@@ -15,7 +15,6 @@ from ..._core.errors import InputError
 from ..._journal import runs, storage
 from ..._journal.stage_folders import STAGES_FOLDER
 
-DEFAULT_LOG_DIR = "telemetry"
 MAX_DEPTH = 6
 
 _OUR_SUBFOLDERS = {"journal", STAGES_FOLDER, "summary", "tensorboard", "wandb"}

@@ -16,7 +16,7 @@ from ..._journal import storage
 from ..._journal.loading import Run, open_runs
 from ..build import report_on
 from .export import as_dicts
-from .folders import DEFAULT_LOG_DIR, is_folder, reading, run_folders
+from .folders import is_folder, reading, run_folders
 from .labels import PackedLabels
 from .row import DAMAGED, RunRow, row_of
 from .stored import stored_row
@@ -27,7 +27,7 @@ _Path = str | os.PathLike[str]
 
 
 def list_runs(
-    log_dir: _Path | Iterable[_Path] = DEFAULT_LOG_DIR,
+    log_dir: _Path | Iterable[_Path] = storage.DEFAULT_LOG_DIR,
     *more_log_dirs: _Path,
     last_seconds: float | None = None,
 ) -> list[dict[str, Any]]:

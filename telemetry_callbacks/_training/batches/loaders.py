@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ..._core.guard import Guard, guarded
+from ..._core.kinds import is_a
 from ..._core.patches import Patches
 
 _MAX_SAMPLERS, _MAX_WAITING_BATCHES = 64, 4096
@@ -103,7 +104,7 @@ class SamplerWatch:
 
 def inner_loader(loader: Any) -> Any:
     """The loader inside a progress bar, or `loader` itself."""
-    return loader.iterable if any(kind.__name__ == "tqdm" for kind in type(loader).__mro__) else loader
+    return loader.iterable if is_a(loader, "tqdm") else loader
 
 
 def find_pad_token(owners: Iterable[Any]) -> PadToken | None:
@@ -123,7 +124,7 @@ def _holders(owner: Any) -> Iterator[Callable[[str], Any]]:
     Only a tokenizer's or a configuration's properties are run.
     """
     owner = getattr(owner, "__self__", owner)  # a collate function may be a method
-    is_model = any(kind.__name__ == "Module" for kind in type(owner).__mro__) and hasattr(owner, "modules")
+    is_model = is_a(owner, "Module") and hasattr(owner, "modules")
     for each in owner.modules() if is_model else [owner]:
         held = {**vars(type(each)), **getattr(each, "__dict__", {})}
         if type(each).__name__ == "partial":
