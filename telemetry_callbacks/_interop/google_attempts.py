@@ -14,7 +14,7 @@ from .._core import records as r
 from .._core.text import duration
 from .google_entries import LOAD, JobEntries
 
-Span = tuple[int, int, str]  # start, end, category
+CategorySpan = tuple[int, int, str]  # start, end, category
 
 
 @dataclass
@@ -25,7 +25,7 @@ class GoogleAttempt:
     limit: int  # the next attempt's origin
     times: list[int]  # when each step started
     counts: list[int]  # its number; always rising
-    spans: list[Span]
+    spans: list[CategorySpan]
     last_sign: int  # of life: its end, if it has an ending
     ending: r.Ending | None
 
@@ -120,7 +120,7 @@ def _first_of_each(times: list[int], counts: list[int]) -> tuple[list[int], list
     return list(itertools.compress(times, is_new)), list(itertools.compress(counts, is_new))
 
 
-def _paired(opens: list[int], closes: list[int], category: str) -> Iterator[Span]:
+def _paired(opens: list[int], closes: list[int], category: str) -> Iterator[CategorySpan]:
     """Pair each end with the latest start before it. As for Google, an unclosed start counts for nothing."""
     previous_end = -1
     for end in closes:
@@ -130,7 +130,7 @@ def _paired(opens: list[int], closes: list[int], category: str) -> Iterator[Span
             previous_end = end
 
 
-def _flattened(spans: Iterable[Span], until: int) -> list[Span]:
+def _flattened(spans: Iterable[CategorySpan], until: int) -> list[CategorySpan]:
     """Put spans in order, without overlaps, and cut them off at `until`.
 
     Where spans overlap, the one that started last has the time.
@@ -140,7 +140,7 @@ def _flattened(spans: Iterable[Span], until: int) -> list[Span]:
     )
     if all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(ordered)):
         return ordered
-    flat: list[Span] = []
+    flat: list[CategorySpan] = []
     active: list[tuple[int, int, str]] = []
     at = 0
     for start, end, category in [*ordered, (until, until, "")]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from .._core import categories as c
 from .._core import records as r
-from .google_attempts import GoogleAttempt, Span
+from .google_attempts import CategorySpan, GoogleAttempt
 
 _BLOCK_ROWS = 1000
 _TYPICAL_OF = 200  # the last steps, from which a typical one is taken
@@ -54,7 +54,7 @@ def journal_records(name: str, attempt: GoogleAttempt, typical: int) -> tuple[li
 class _RowCutter:
     """Cuts the time between each pair of `bounds` into a row. What no span covers is compute."""
 
-    def __init__(self, bounds: list[int], spans: Sequence[Span]) -> None:
+    def __init__(self, bounds: list[int], spans: Sequence[CategorySpan]) -> None:
         self.bounds = bounds
         self.compute = compute = list(map(operator.sub, itertools.islice(bounds, 1, None), bounds))
         self.data, self.other, self.wait = ([0] * len(compute) for _ in range(3))

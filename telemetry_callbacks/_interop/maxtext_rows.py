@@ -19,9 +19,9 @@ from .._core.errors import InputError
 from .._core.text import printable
 from .json_objects import decoder, json_objects, too_deep
 from .maxtext_columns import COLUMNS, WIDTH
-from .text_files import EXPECTED_FORM, MAX_LINE_LENGTH, CutShortError, Progress, read_blocks
+from .text_files import EXPECTED_FORM, MAX_LINE_LENGTH, CutShortError, OnRead, read_blocks
 
-Row = tuple[int, Sequence[float]]  # a step and a value per column, NaN where there is none
+MetricRow = tuple[int, Sequence[float]]  # a step and a value per column, NaN where there is none
 
 BLANK = "blank line"
 TORN = "torn line"
@@ -85,7 +85,7 @@ def describe(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in skipped.items() if count)
 
 
-def read_rows(path: str, tally: LeftOut, progress: Progress | None = None) -> Iterator[MetricRows]:
+def read_rows(path: str, tally: LeftOut, progress: OnRead | None = None) -> Iterator[MetricRows]:
     """Yield rows in the file's order. A file with none raises `InputError`."""
     parser = _RowParser(path, tally)
     found = False
@@ -163,7 +163,7 @@ class _RowParser:
         del fields[:: WIDTH + 1]
         rows.values.extend(fields)
 
-    def _parse_line(self, line: str) -> Row | None:
+    def _parse_line(self, line: str) -> MetricRow | None:
         line = line.strip(" \t\0\n")
         if not line:
             self.skipped[BLANK] += 1
@@ -175,7 +175,7 @@ class _RowParser:
             self.skipped[EVALUATION if _EVALUATION_LINE.search(line) else OTHER] += 1
         return None
 
-    def _json_row(self, fields: Mapping[str, object] | None) -> Row | None:
+    def _json_row(self, fields: Mapping[str, object] | None) -> MetricRow | None:
         if fields is None:
             self.skipped[TORN] += 1
             return None
@@ -184,7 +184,7 @@ class _RowParser:
             return None
         return self._checked(fields)
 
-    def _logged(self, line: str) -> Row | None:
+    def _logged(self, line: str) -> MetricRow | None:
         if overwritten := line.count(_STEP_LINE) - 1:
             self.skipped[TORN] += overwritten
         text = _COLOUR.sub("", line.rpartition(_STEP_LINE)[2])
@@ -213,7 +213,7 @@ class _RowParser:
             return not (ends_the_line and in_full >= 3)
         return True
 
-    def _checked(self, fields: Mapping[str, object]) -> Row | None:
+    def _checked(self, fields: Mapping[str, object]) -> MetricRow | None:
         step = _number(fields.get("step"))
         if not _is_step(step):
             self.skipped[OTHER] += 1

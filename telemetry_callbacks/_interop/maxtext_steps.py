@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from telemetry_callbacks._core.text import printable
 from telemetry_callbacks._interop.maxtext_columns import POSITION, WIDTH
 from telemetry_callbacks._interop.maxtext_rows import REPLAYED, LeftOut, MetricRows, read_rows
-from telemetry_callbacks._interop.text_files import Progress
+from telemetry_callbacks._interop.text_files import OnRead
 
 # Hosts that share a file write in lockstep: one may be a step behind, and further back is a restart.
 _HOST_LAG_STEPS = 1
@@ -129,7 +129,7 @@ class AveragedSteps:
         return self._means.column(key, self.numbers)
 
 
-def read_steps(paths: Iterable[str], progress: Progress | None = None) -> AveragedSteps:
+def read_steps(paths: Iterable[str], progress: OnRead | None = None) -> AveragedSteps:
     means, tally = StepMeans(), LeftOut()
     shared_files, noted_restart = 0, False
     for path in paths:

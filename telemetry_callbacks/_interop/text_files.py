@@ -19,7 +19,7 @@ MAX_LINE_LENGTH = 16 * 2**20
 STANDARD_INPUT = "-"
 EXPECTED_FORM = "it must be text, or gzip with a name that ends in .gz"
 
-Progress = Callable[[int], None]
+OnRead = Callable[[int], None]
 
 _BLOCK_LENGTH = 2**16
 _ZEROS = re.compile(rb"\0{16,}")  # a crash, or rotating a log, can leave them at its start
@@ -31,7 +31,7 @@ class CutShortError(InputError):
     """Raised when a file ends early. Everything before the cut has been delivered."""
 
 
-def read_blocks(path: str, progress: Progress | None = None) -> Iterator[list[str]]:
+def read_blocks(path: str, progress: OnRead | None = None) -> Iterator[list[str]]:
     """Yield a file's lines, many at a time, each with its line feed.
 
     A line longer than `MAX_LINE_LENGTH` comes in pieces, of which the first ends its block. `progress` gets

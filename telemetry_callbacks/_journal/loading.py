@@ -13,7 +13,7 @@ from .._ledger.series.overview import Overview
 from .._ledger.state import dump_state
 from . import runs
 from .peer_journals import PeerJournals
-from .reader import JournalReader, Outline, Progress, records_near
+from .reader import JournalReader, OnRead, Outline, records_near
 from .summaries import StoredAttempt, Summaries
 
 
@@ -147,7 +147,7 @@ def open_run(
     run_dir: str,
     now: float,
     number: int | None = None,
-    progress: Progress | None = None,
+    progress: OnRead | None = None,
     summaries: Summaries | None = None,
 ) -> Run:
     """Open the newest run in a folder, or its `number`th, counting from 1."""

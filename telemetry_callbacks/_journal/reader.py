@@ -22,7 +22,7 @@ _SEEK_BYTES = 1 << 16
 _TAIL_BYTES = (1 << 12, 1 << 15, 1 << 18, 1 << 22)  # looked at in turn for the last row
 _BULKY = (b'{"type":"window"', b'{"type":"reduced"', b'{"type":"system"')  # slow to decode, and no rows
 
-Progress = Callable[[int], None]
+OnRead = Callable[[int], None]
 
 
 class _Versioned(msgspec.Struct):
@@ -35,7 +35,7 @@ class JournalReader:
     """
 
     def __init__(
-        self, file: JournalFile, progress: Progress | None = None, offset: int = 0, names: Names | None = None
+        self, file: JournalFile, progress: OnRead | None = None, offset: int = 0, names: Names | None = None
     ) -> None:
         self.skipped = 0  # lines that were torn or damaged
         self.offset = offset  # just past the whole lines read so far

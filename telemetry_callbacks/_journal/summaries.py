@@ -20,7 +20,7 @@ from .._ledger.state import dump_state, load_state
 from . import runs, storage
 from .peer_journals import PeerJournals
 from .peer_stamps import PeerStamp, PeerStamps
-from .reader import JournalReader, Outline, Progress
+from .reader import JournalReader, OnRead, Outline
 from .storage import JournalFile
 from .summary import Summary, is_made_from, load_summary, tail_checksum
 
@@ -76,7 +76,7 @@ class Summaries:
     `pause` is called between small pieces of work.
     """
 
-    def __init__(self, run_dir: str, progress: Progress | None = None) -> None:
+    def __init__(self, run_dir: str, progress: OnRead | None = None) -> None:
         self.run_dir, self.progress = run_dir, progress
         self.pause: Callable[[], None] = lambda: None
         self._outlines: dict[JournalFile, Outline] = {}

@@ -35,7 +35,7 @@ from .reduction.shares import LAST, Share, ShareBuilder
 
 _MAX_WAITING_SHARES = 1024
 
-Peers = Callable[[Share], Mapping[int, Share]]
+PeerShares = Callable[[Share], Mapping[int, Share]]
 
 
 class Listener:
@@ -103,7 +103,7 @@ class Attempt:
     def __post_init__(self) -> None:
         """Set the fields that are not stored. It also runs when an attempt is loaded."""
         self.listener = None
-        self.peers: Peers | None = None
+        self.peers: PeerShares | None = None
         self.overview = b""  # an encoded `Overview`, if one was made along the way
         self.is_final = False  # it is over, and nothing in it will change
         self.judged: object = None  # for `judge_all` to remember such a one by

@@ -29,9 +29,9 @@ class CauseTotals(Struct):
             del self.profiles[:-_MAX_PROFILES]
             return
         self.bursts += record.bursts
-        for suspect in record.found:
-            key = (record.rank, *suspect[:5])
-            self.times[key] = self.times.get(key, 0) + suspect.time
+        for cause_time in record.found:
+            key = (record.rank, *cause_time[:5])
+            self.times[key] = self.times.get(key, 0) + cause_time.time
         for step, time in record.pauses:
             if (longer := time - self.pauses.get(step, 0)) > 0:
                 self.pauses[step] = time

@@ -18,9 +18,9 @@ from .._core import alert_names, categories, row_math
 from .._core.categories import STALL_EXCESS
 from .._core.records import Event, Phase, Steps, Window
 from .histogram import Histogram, quantiles
-from .rules import StepRules, add_fixed_totals
 from .steps.model import StepModel
 from .steps.parts import PartModel, WholeCycles
+from .steps.stall_rules import StepRules, add_fixed_totals
 from .steps.starvation import Starvation
 
 WARM_UP_ROWS = 10  # warm-up ends here at the latest

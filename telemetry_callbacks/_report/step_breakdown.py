@@ -12,7 +12,7 @@ from .._ledger.surveys import SurveyTotals
 from .schema import Cause, StepBreakdown
 from .traced_steps import kept_traces, traced_seconds
 
-Place = tuple[str, str, str, int]  # kind, name, file and line
+LineKey = tuple[str, str, str, int]  # kind, name, file and line
 
 # Lines are blamed once they take this share of the step together, and this long in each batch.
 BLAMED_SHARE, BLAMED_SECONDS = 0.1, 0.001
@@ -37,10 +37,10 @@ class SurveyedSeconds:
     looks: int = 0
     host: float = 0.0
     timed: float = 0.0  # the part of `host` in callbacks and the collector, which are timed too
-    time_by_line: Counter[Place] = field(default_factory=Counter)
-    excess_by_line: Counter[Place] = field(default_factory=Counter)
-    collecting_by_line: Counter[Place] = field(default_factory=Counter)
-    slow_since: dict[Place, int] = field(default_factory=dict)  # the step in which an excess was first seen
+    time_by_line: Counter[LineKey] = field(default_factory=Counter)
+    excess_by_line: Counter[LineKey] = field(default_factory=Counter)
+    collecting_by_line: Counter[LineKey] = field(default_factory=Counter)
+    slow_since: dict[LineKey, int] = field(default_factory=dict)  # the step in which an excess was first seen
     settings: Counter[str] = field(default_factory=Counter)
     gpu: dict[str, float] = field(default_factory=dict)  # in percent
 

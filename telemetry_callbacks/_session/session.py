@@ -79,21 +79,21 @@ class Session:
     """
 
     def __init__(
-        self, options: Options, timers: Timers, opening: FitStart, restored: Restored | None
+        self, options: Options, timers: Timers, fit_start: FitStart, restored: Restored | None
     ) -> None:
         Process.close_abandoned_fits()
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
-        self._called_ns = opening.began_ns or now_ns
-        age = max(start_up_seconds(opening.stage), (now_ns - self._called_ns + opening.tuned_ns) / 1e9)
-        self.stage, self._link = opening.stage, StageLink(opening.stage, options)
+        self._called_ns = fit_start.began_ns or now_ns
+        age = max(start_up_seconds(fit_start.stage), (now_ns - self._called_ns + fit_start.tuned_ns) / 1e9)
+        self.stage, self._link = fit_start.stage, StageLink(fit_start.stage, options)
         options = self._link.options
-        saves = opening.checkpoint_folder, opening.job_folder, os.fspath(options.save_on_preemption or "")
+        saves = fit_start.checkpoint_folder, fit_start.job_folder, os.fspath(options.save_on_preemption or "")
         if (lasting := containers.lasting_log_dir(os.fspath(options.log_dir), saves)) is not None:
             options = replace(options, log_dir=lasting)
-        self.options, self.framework = options, opening.framework
+        self.options, self.framework = options, fit_start.framework
         self.closed = self.begun = self.is_discarded = False
-        self.world = opening.world or detect_world()
+        self.world = fit_start.world or detect_world()
         self.dispatcher: Dispatcher | None = None
         self.before_close: list[Callable[[Ending | None], object]] = []  # None for a discarded attempt
         self.after_close: list[Callable[[], object]] = []
@@ -103,10 +103,10 @@ class Session:
         self.guard = Guard(lambda text: post(Note(text)))
         self.wake = functools.partial(post, Wake())
         self.timeline = tl.Timeline(clock.now_ns)
-        self.tuned_ns = opening.tuned_ns  # of preparation, which would otherwise be `startup`
+        self.tuned_ns = fit_start.tuned_ns  # of preparation, which would otherwise be `startup`
         self.timeline.append(Switch(self.timeline.base[0], now_ns - self.tuned_ns))
         self.timers = TimerTap(timers, self.guard)
-        self._opening, self._restored = opening, restored
+        self._fit_start, self._restored = fit_start, restored
         self._origin, self._origin_ns = now - age, now_ns - round(age * 1e9)
         self._token = os.urandom(6).hex()
         self._pid, hostname, node = os.getpid(), socket.gethostname(), containers.node_name()
@@ -148,10 +148,10 @@ class Session:
                     self.timers.add_builtin(name, level, functools.partial(self._timer_seconds, name))
             while Process.left_watches:
                 Process.left_watches.pop().remove()
-            if opening.status_at_exit == "completed":
+            if fit_start.status_at_exit == "completed":
                 self._exit_watch = ExitWatch(self.guard)
                 self.after_close.append(self._exit_watch.remove)
-            if not opening.handles_sigterm:
+            if not fit_start.handles_sigterm:
                 self._sigterm.install()
 
     @property
@@ -184,7 +184,7 @@ class Session:
         A process group may come up at any time before the first step.
         """
         if not self.begun:
-            self.world = self._opening.world or detect_world()
+            self.world = self._fit_start.world or detect_world()
         return self.world
 
     def restore(self, restored: Restored) -> None:
@@ -213,7 +213,7 @@ class Session:
         step: int,
         settings: Mapping[str, Setting],
         device: DeviceIdentity,
-        surroundings: FrameworkLoggers,
+        framework_loggers: FrameworkLoggers,
     ) -> None:
         """Meet the other ranks and start the sinks and samplers, just before the first step.
 
@@ -231,14 +231,16 @@ class Session:
                     os.fspath(self.options.log_dir), is_named, self.world.size, self.guard
                 )
             with self.guard("Preparing the sinks"):
-                if sinks := make_sinks(self.options.sinks, surroundings, self.guard, self._catch_up_wandb):
+                if sinks := make_sinks(
+                    self.options.sinks, framework_loggers, self.guard, self._catch_up_wandb
+                ):
                     self.dispatcher = Dispatcher(sinks, self.guard, on_exit=self._at_exit)
         collect_what_is_nearly_due()
         self._launch(step, peers)
         exchange = {} if isinstance(peers, Alone) else {"exchange": True}
         self.timeline.append(Entry(Begin(step, {**settings, **exchange})))
         self.wake()
-        self._sampler.start(self.world, self._host, self._where, self._opening.is_repeat)
+        self._sampler.start(self.world, self._host, self._where, self._fit_start.is_repeat)
 
     def state(self) -> dict[str, Any]:
         """Give the run's state for a checkpoint.
@@ -273,7 +275,7 @@ class Session:
             self._close_as(status, name, kind and self._exit(kind, name))
 
     def close_if_abandoned(self) -> None:
-        if (error := self._opening.find_abandonment()) is not None:
+        if (error := self._fit_start.find_abandonment()) is not None:
             self.close(error)
 
     def discard(self) -> None:
@@ -358,7 +360,7 @@ class Session:
         The closing gets a new thread, since this runs on the worker's, which cannot wait for itself.
         """
         self.notices.tick()
-        if not self.closed and (error := self._opening.find_abandonment()) is not None:
+        if not self.closed and (error := self._fit_start.find_abandonment()) is not None:
             threading.Thread(target=self.close, args=(error,), name="telemetry-close", daemon=True).start()
 
     def _before_sigterm(self) -> None:
@@ -367,12 +369,12 @@ class Session:
 
     def _at_exit(self) -> None:
         self.close_if_abandoned()
-        error = self._opening.error_at_exit() or getattr(sys, "last_value", None)
+        error = self._fit_start.error_at_exit() or getattr(sys, "last_value", None)
         if error is not None or self._sigterm.seen or self.notices.has_stopped:
             self.close(error)
             return
         if self._exit_watch is None or self.closed:
-            self._close_as(self._opening.status_at_exit)
+            self._close_as(self._fit_start.status_at_exit)
         elif (ending := self._exit_watch.ending()) is not None:
             self.close(ending)
         else:
@@ -438,7 +440,7 @@ class Session:
         named, restored, folder = (
             self.options.run_name,
             self._restored or Restored(None, None),
-            self._opening.job_folder,
+            self._fit_start.job_folder,
         )
         identity = naming.identify(
             named or restored.run_name, folder, self._fit_number, self._fresh_name, resuming
@@ -467,7 +469,7 @@ class Session:
             beside=self._link.fit.token if self._link.fit else "",
             stages_before=self._link.stages_before,
             pod=self._pod,
-            resume_step_is_unknown=self._opening.resume_step_is_unknown,
+            resume_step_is_unknown=self._fit_start.resume_step_is_unknown,
         )
 
     @functools.cached_property

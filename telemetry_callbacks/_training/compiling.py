@@ -46,7 +46,7 @@ class CompileWatch:
         self._depth = self._thread = 0
         self._frame: Frame | None = None
         self._timeline, self._recompiles = timeline, Recompiles(timeline)
-        self._culprit: CodeLocation | None = None
+        self._location: CodeLocation | None = None
         self._began_ns = 0
 
     def watch_what_is_loaded(self) -> None:
@@ -75,7 +75,7 @@ class CompileWatch:
         def start(event: str, *_: Any, **__: Any) -> None:
             if event.startswith(_JAX_EVENTS):
                 # Lowering and compiling follow the tracing, as events of their own.
-                self._start(self._recompiles.of_jax if "jaxpr_trace" in event else lambda: self._culprit)
+                self._start(self._recompiles.of_jax if "jaxpr_trace" in event else lambda: self._location)
 
         def end(event: str, *_: Any, **__: Any) -> None:
             if event.startswith(_JAX_EVENTS):
@@ -107,13 +107,13 @@ class CompileWatch:
             self._frame, self._depth, self._thread = frame, 1, threading.get_ident()
             self._began_ns = self._timeline.now_ns()
             with self._guard.outside("Reading why a function is compiled again"):
-                self._culprit = explain()
+                self._location = explain()
 
     @guarded
     def _end(self, *_: Any) -> None:
         if self._depth and threading.get_ident() == self._thread:
             self._depth -= 1
             if not self._depth:
-                if self._culprit is not None:
-                    self._timeline.spans.append(Span(self._culprit, self._began_ns, self._timeline.now_ns()))
+                if self._location is not None:
+                    self._timeline.spans.append(Span(self._location, self._began_ns, self._timeline.now_ns()))
                 self._leave(self._frame)

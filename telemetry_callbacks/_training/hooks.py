@@ -20,10 +20,10 @@ _PACKAGE = __name__.partition(".")[0] + "."
 class Hook:
     """Times each call of one hook, between `start` and `stop`."""
 
-    __slots__ = ("_culprit", "_guard", "_timeline", "_was_slow")
+    __slots__ = ("_guard", "_location", "_timeline", "_was_slow")
 
-    def __init__(self, timeline: tl.Timeline, culprit: CodeLocation, guard: Guard) -> None:
-        self._timeline, self._culprit, self._guard, self._was_slow = timeline, culprit, guard, False
+    def __init__(self, timeline: tl.Timeline, location: CodeLocation, guard: Guard) -> None:
+        self._timeline, self._location, self._guard, self._was_slow = timeline, location, guard, False
 
     @guarded
     def start(self) -> None:
@@ -31,17 +31,17 @@ class Hook:
         if threading.get_ident() == timeline.thread:
             # A hook that reads a tensor waits for the device's earlier work, which is not the hook's doing.
             marker = timeline.mark() if self._was_slow else None
-            timeline.hooks.append((self._culprit, timeline.stack[-1], timeline.now_ns(), marker))
+            timeline.hooks.append((self._location, timeline.stack[-1], timeline.now_ns(), marker))
 
     @guarded
     def stop(self) -> None:
         timeline = self._timeline
         if timeline.hooks and threading.get_ident() == timeline.thread:
-            culprit, frame, start, marker = timeline.hooks.pop()
+            location, frame, start, marker = timeline.hooks.pop()
             if (end := timeline.now_ns()) - start >= _LEAST_NS:
                 # Between steps, the step's own marker tells when the device was done.
                 if self._was_slow or timeline.device is None or frame[0] not in tl.COMPUTING:
-                    timeline.spans.append(Span(culprit, start, end, marker, may_enclose=True))
+                    timeline.spans.append(Span(location, start, end, marker, may_enclose=True))
                 self._was_slow |= end - start >= _SLOW_NS
 
 

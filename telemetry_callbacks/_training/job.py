@@ -39,7 +39,7 @@ class Job:
     count_parameters: Callable[[], int | None] = lambda: None
     last_save: LastSave | None = None  # for save_on_preemption
     before_close: Callable[[Ending], object] = lambda status: None  # may still record, or leave notes
-    surroundings: FrameworkLoggers = field(default_factory=FrameworkLoggers)
+    framework_loggers: FrameworkLoggers = field(default_factory=FrameworkLoggers)
 
 
 def settings_of(job: Job, device: DeviceIdentity, options: Options) -> dict[str, Setting]:

@@ -50,8 +50,8 @@ class Recompiles:
         guard = re.sub(r"^\S*\d+/\d+\S*: ", "", found[1])
         for pattern, words in _TORCH_REASONS:
             if match := re.match(pattern, guard):
-                return self._culprit(found[0], words.format(*match.groups()))
-        return self._culprit(found[0], "")
+                return self._location(found[0], words.format(*match.groups()))
+        return self._location(found[0], "")
 
     def of_jax(self) -> CodeLocation | None:
         if (found := _variables_of("jax._src.pjit", "fun", "in_type")) is None:
@@ -76,9 +76,9 @@ class Recompiles:
         reason = next(
             (words for words, old, new in zip(changes, before, now, strict=True) if old != new), None
         )
-        return self._culprit(code, reason or "a static argument changed, or the function was made anew")
+        return self._location(code, reason or "a static argument changed, or the function was made anew")
 
-    def _culprit(self, code: CodeType, reason: str) -> CodeLocation:
+    def _location(self, code: CodeType, reason: str) -> CodeLocation:
         """Describe a recompile of `code`.
 
         A library's function, such as an operation outside `jax.jit`, is placed at its caller's line.

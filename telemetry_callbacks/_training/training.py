@@ -140,7 +140,7 @@ class Training:
             settings["notice_obstacle"] = self._preemption.obstacle
         chores.settings |= settings
         self._amounts.expect(job)
-        session.begin(job.step, settings, self._device, job.surroundings)
+        session.begin(job.step, settings, self._device, job.framework_loggers)
         if job.why_no_flop_count:
             self._amounts.cannot_count_flops(job.why_no_flop_count)
         chores.count_parameters()

@@ -133,11 +133,11 @@ class TelemetryCallback(Telemetry, _Callback):
                 self._fit.call.find_abandonment() or RuntimeError("the last fit never ended")
             )
         model, fit_call = _internals.unwrapped(self._model), FitCall(call.frame)
-        opening = FitStart(
+        fit_start = FitStart(
             "keras",
             job_folder=backup_folder(call.callbacks),
             checkpoint_folder=checkpoint_folder(call.callbacks),
             find_abandonment=fit_call.find_abandonment,
         )
-        if model is not None and (opened := open_training(self, opening, call.callbacks)):
+        if model is not None and (opened := open_training(self, fit_start, call.callbacks)):
             self._fit = KerasFit(*opened, model, call, fit_call)

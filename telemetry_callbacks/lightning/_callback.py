@@ -84,7 +84,7 @@ class TelemetryCallback(Telemetry, _Callback):
             return
         if self._fit is not None:
             self._fit.training.close(self._fit.error or RuntimeError("the last fit never ended"))
-        opening = FitStart(
+        fit_start = FitStart(
             "lightning",
             World(trainer.global_rank, trainer.world_size, trainer.local_rank),
             checkpoint_folder=str(
@@ -96,7 +96,7 @@ class TelemetryCallback(Telemetry, _Callback):
             tuned_ns=0 if _internals.is_tuning(trainer) else vars(self).pop("_tuned_ns", 0),
             error_at_exit=lambda: self._fit.error if self._fit else None,
         )
-        if opened := open_training(self, opening, trainer.callbacks):
+        if opened := open_training(self, fit_start, trainer.callbacks):
             training, tools = opened
             self._fit = LightningFit(training, tools, trainer, pl_module)
             _internals.on_error_in_child(tools, trainer, training.close)

@@ -62,7 +62,7 @@ class LightningFit:
                 before_close=self._before_close,
                 window_values=self._window_values,
                 count_parameters=lambda: TorchNorms.count_parameters(self._module.parameters()),
-                surroundings=FrameworkLoggers(
+                framework_loggers=FrameworkLoggers(
                     list(trainer.loggers), lambda: _internals.logger_step(trainer), self._logged.has
                 ),
             )

@@ -71,7 +71,9 @@ class LightningStage:
                 precision,
                 device=trainer.strategy.root_device,
                 count_parameters=lambda: TorchNorms.count_parameters(trainer.lightning_module.parameters()),
-                surroundings=FrameworkLoggers(list(trainer.loggers), lambda: _internals.logger_step(trainer)),
+                framework_loggers=FrameworkLoggers(
+                    list(trainer.loggers), lambda: _internals.logger_step(trainer)
+                ),
             )
         )
         self._start_pass()

@@ -59,7 +59,7 @@ _OF_A_GPU = {
 }
 _GPU_KEY = re.compile(r"system/gpu/(\d+)/(\w+)")
 
-_Point = tuple[_Instrument, dict[str, str], float]
+_DataPoint = tuple[_Instrument, dict[str, str], float]
 
 
 class OpenTelemetrySink(Sink):
@@ -180,7 +180,7 @@ class _Exports:
             logging.DEBUG
         )
 
-    def _points(self) -> Iterator[_Point]:
+    def _points(self) -> Iterator[_DataPoint]:
         for name, value in self._gauges.values.items():
             if name in _OF_THE_RUN:
                 yield _OF_THE_RUN[name], {}, value

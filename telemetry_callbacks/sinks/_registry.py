@@ -99,7 +99,7 @@ def _check_name(name: str) -> None:
 
 def make_sinks(
     checked: Sequence[Sink | str] | None,
-    surroundings: FrameworkLoggers,
+    framework_loggers: FrameworkLoggers,
     guard: Guard,
     catch_up: Callable[[], Record | None] = lambda: None,
 ) -> list[Sink]:
@@ -109,8 +109,8 @@ def make_sinks(
 
     It imports what the sinks need: on their own threads an import would hold the GIL in the midst of steps.
     """
-    wandb_logger = next(filter(is_wandb_logger, surroundings.loggers), None)
-    mlflow_logger = next(filter(is_mlflow_logger, surroundings.loggers), None)
+    wandb_logger = next(filter(is_wandb_logger, framework_loggers.loggers), None)
+    mlflow_logger = next(filter(is_mlflow_logger, framework_loggers.loggers), None)
     sinks: list[Sink] = []
     if checked is None:
         if installed("tensorboard"):
@@ -126,25 +126,29 @@ def make_sinks(
     to_wandb = [sink for sink in sinks if isinstance(sink, WandbSink)]
     for sink in to_wandb:
         context = WandbContext(
-            wandb_logger, surroundings.axis, surroundings.logged, surroundings.wandb_step_key, catch_up
+            wandb_logger,
+            framework_loggers.axis,
+            framework_loggers.logged,
+            framework_loggers.wandb_step_key,
+            catch_up,
         )
         sink._surround(context, guard, may_start=checked is not None)
 
     to_mlflow = [sink for sink in sinks if isinstance(sink, MLflowSink)]
     for each in to_mlflow:
         with guard.outside("finding the MLflow run"):
-            each._surround(mlflow_logger, surroundings.logged, may_start=checked is not None)
+            each._surround(mlflow_logger, framework_loggers.logged, may_start=checked is not None)
 
     if checked is not None and LOGGER in checked:
-        if not surroundings.loggers:
+        if not framework_loggers.loggers:
             guard.warn(
                 "logger sink without loggers",
                 f'The "{LOGGER}" sink writes nothing: it needs a Lightning Trainer that has a logger.',
             )
         # A sink each, so that one logger's fault costs the others nothing.
         sinks += [
-            LoggerSink(logger, surroundings.logged)
-            for logger in surroundings.loggers
+            LoggerSink(logger, framework_loggers.logged)
+            for logger in framework_loggers.loggers
             if not (to_wandb and logger is wandb_logger) and not (to_mlflow and logger is mlflow_logger)
         ]
     for made in sinks:

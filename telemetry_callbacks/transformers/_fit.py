@@ -100,7 +100,7 @@ class TrainerFit:
                 sequence_shards=sequence_shards(trainer),
                 why_no_flop_count=self._steps.why_no_flop_count,
                 window_values=self._steps.window_values,
-                surroundings=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
+                framework_loggers=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
                 last_save=self._stops.last_save if self._stops else None,
                 count_parameters=lambda: TorchNorms.count_parameters(trainer.model.parameters()),
             )

@@ -11,8 +11,10 @@ from tests.support.processes import run_python
 from tests.support.sinks import Collecting, run_info, window
 
 
-def names(checked, guard=None, **surroundings):
-    return [name_of(sink) for sink in make_sinks(checked, FrameworkLoggers(**surroundings), guard or Guard())]
+def names(checked, guard=None, **framework_loggers):
+    return [
+        name_of(sink) for sink in make_sinks(checked, FrameworkLoggers(**framework_loggers), guard or Guard())
+    ]
 
 
 def test_names_and_objects_are_taken_alone_or_listed():

@@ -43,9 +43,11 @@ def series(key, axis=None):
     return [(row[axis], row[key]) for row in wandb_history(".") if key in row]
 
 
-def opened(checked=("wandb",), run=None, **surroundings):
+def opened(checked=("wandb",), run=None, **framework_loggers):
     (sink,) = [
-        s for s in make_sinks(checked, FrameworkLoggers(**surroundings), Guard()) if name_of(s) == "wandb"
+        s
+        for s in make_sinks(checked, FrameworkLoggers(**framework_loggers), Guard())
+        if name_of(s) == "wandb"
     ]
     sink.open(run or run_info())
     return sink

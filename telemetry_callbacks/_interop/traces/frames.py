@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .spans import Spans, Window, innermost
+from .spans import Spans, TraceWindow, innermost
 
 _TORCH_FRAME = re.compile(r"(?P<file>.+)\((?P<line>\d{1,9})\): (?P<name>.+)")
 _JAX_FRAME = re.compile(r"\$(?P<file>.+):(?P<line>\d{1,9}) (?P<name>.+)")
@@ -74,7 +74,7 @@ def frame_to_blame(call_stack: str) -> str | None:
     return max(frames, key=lambda each: each[1].is_users)[0] if frames else None
 
 
-def running_functions(frames: Spans[str], window: Window) -> Spans[Function]:
+def running_functions(frames: Spans[str], window: TraceWindow) -> Spans[Function]:
     """The function that answers for each instant of one thread."""
     known = {frame: function for frame in set(frames.labels) if (function := function_of(frame))}
     kept = Spans(
@@ -84,7 +84,7 @@ def running_functions(frames: Spans[str], window: Window) -> Spans[Function]:
 
 
 def _without_calls_into_libraries(
-    functions: Spans[Function], window: Window
+    functions: Spans[Function], window: TraceWindow
 ) -> Iterator[tuple[float, float, Function]]:
     """Leave out the library functions that a user's function calls, since it answers for them.
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .frames import Function, running_functions
-from .spans import Cover, Spans, Window, innermost, outermost, union
+from .spans import Cover, Spans, TraceWindow, innermost, outermost, union
 from .trace import HostThread, Trace, TracedDevice
 
 INPUT, SYNC, OPERATOR, PYTHON, QUEUED, UNKNOWN = "input", "sync", "operator", "python", "queued", "unknown"
@@ -37,7 +37,7 @@ _IN_PYTHON, _WAS_QUEUED, _NOT_KNOWN = Activity(PYTHON), Activity(QUEUED), Activi
 class ThreadActivity:
     """What one thread did at each instant. Each view is made when it is first needed."""
 
-    def __init__(self, thread: HostThread, window: Window) -> None:
+    def __init__(self, thread: HostThread, window: TraceWindow) -> None:
         self._thread, self._window = thread, window
 
     @functools.cached_property
@@ -99,13 +99,13 @@ class ThreadActivity:
 class HostActivity:
     """What the host did while any of a trace's devices was idle."""
 
-    def __init__(self, trace: Trace, window: Window) -> None:
+    def __init__(self, trace: Trace, window: TraceWindow) -> None:
         self.threads = {name: ThreadActivity(thread, window) for name, thread in trace.threads.items()}
         self.main = None if trace.main_thread is None else self.threads[trace.main_thread]
         syncs = Spans(sync for thread in self.threads.values() for sync in thread.syncs(trace.is_jax))
         self._syncs = outermost(syncs.in_order())
 
-    def idle_spans(self, device: TracedDevice, windows: Sequence[Window]) -> Iterator[IdleSpan]:
+    def idle_spans(self, device: TracedDevice, windows: Sequence[TraceWindow]) -> Iterator[IdleSpan]:
         """Every instant of `windows` in which the device has no work, once and in order."""
         work = device.work
         busy = union(zip(work.starts, work.ends, range(len(work)), strict=True))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 _Label = TypeVar("_Label")
-Window = tuple[float, float]
+TraceWindow = tuple[float, float]
 Cover = tuple[Sequence[float], list[_Label | None]]
 
 
@@ -80,7 +80,7 @@ class Spans(Generic[_Label]):
     def where(self, is_wanted: Iterable[object]) -> Iterator[tuple[float, float, _Label]]:
         return itertools.compress(self, is_wanted)
 
-    def time_within(self, windows: Iterable[Window]) -> float:
+    def time_within(self, windows: Iterable[TraceWindow]) -> float:
         total = 0.0
         for start, end in windows:
             first, last = bisect_right(self.ends, start), bisect_left(self.starts, end)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .idle import HostActivity
-from .spans import Window, innermost
+from .spans import TraceWindow, innermost
 from .trace import COMMUNICATION, COMPUTE, DEVICE_COPY, HOST_COPY, MEMSET, Trace, TracedDevice
 
 COLUMNS = 1000
@@ -72,7 +72,7 @@ def picture_of_a_step(trace: Trace, device: TracedDevice | None, host: HostActiv
     return StepPicture(step, (end - start) / 1e6, {name: blocks for name, blocks in lanes.items() if blocks})
 
 
-def _blocks(spans: Iterable[tuple[float, float, tuple[str, str]]], window: Window) -> list[Block]:
+def _blocks(spans: Iterable[tuple[float, float, tuple[str, str]]], window: TraceWindow) -> list[Block]:
     scale = COLUMNS / (window[1] - window[0])
     columns: list[dict[tuple[str, str], float]] = [defaultdict(float) for _ in range(COLUMNS)]
     for start, end, label in spans:

@@ -14,7 +14,7 @@ from ..._core.text import printable
 from .decoding import NotATraceError, read_pieces
 from .frames import Function
 from .idle import OPERATOR, Activity, HostActivity
-from .spans import Spans, Window, innermost, union
+from .spans import Spans, TraceWindow, innermost, union
 from .step_picture import StepPicture, picture_of_a_step
 from .trace import COMMUNICATION, DEVICE_COPY, HOST_COPY, MEMSET, Trace, TracedDevice, Work, build_trace
 
@@ -124,7 +124,7 @@ def summarize_trace(
     return summary
 
 
-def _extent(trace: Trace) -> Window:
+def _extent(trace: Trace) -> TraceWindow:
     """Give the window from the first step to the last, or else from the devices' first work to their last."""
     spans = [trace.steps] if trace.steps else [device.work for device in trace.devices]
     return min((each.starts[0] for each in spans), default=0.0), max(
@@ -152,7 +152,11 @@ def _add_work(device: TracedDevice, summary: TraceSummary) -> None:
 
 
 def _summarize_device(
-    trace: Trace, device: TracedDevice, host: HostActivity, step_windows: list[Window], with_picture: bool
+    trace: Trace,
+    device: TracedDevice,
+    host: HostActivity,
+    step_windows: list[TraceWindow],
+    with_picture: bool,
 ) -> DeviceSummary:
     work = device.work
     whole = [(work.starts[0], max(work.ends))]
@@ -177,7 +181,7 @@ def _summarize_device(
     )
 
 
-def _splitter(device: TracedDevice) -> Callable[[Sequence[Window]], TimeSplit]:
+def _splitter(device: TracedDevice) -> Callable[[Sequence[TraceWindow]], TimeSplit]:
     """Give a function that splits a device's time in some windows by kind of work.
 
     What a kind of work leaves exposed is what it adds to the time that the kinds before it cover.
@@ -189,7 +193,7 @@ def _splitter(device: TracedDevice) -> Callable[[Sequence[Window]], TimeSplit]:
         is_new = kind in present
         covered.append(union(device.work.where(map(kind.__ge__, kinds))) if is_new else covered[-1])
 
-    def split(windows: Sequence[Window]) -> TimeSplit:
+    def split(windows: Sequence[TraceWindow]) -> TimeSplit:
         times = (each.time_within(windows) / 1e6 for each in covered)
         compute, with_communication, with_host_copies, busy = itertools.accumulate(times, max)
         window = max(busy, sum(end - start for start, end in windows) / 1e6)

@@ -12,7 +12,7 @@ from itertools import zip_longest
 from ..._core import row_math
 from ..._core.records import Column, Phase, Steps
 
-Row = tuple[list[int], list[int], list[int], list[int]]  # compute, data, other and sync, each by rank
+RankRow = tuple[list[int], list[int], list[int], list[int]]  # compute, data, other and sync, each by rank
 
 
 class Columns:
@@ -61,7 +61,7 @@ class Columns:
         if self.own.at == 0:
             self.first_lengths.append(row_math.length(row_math.cut(block, 0, 1)))
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[RankRow]:
         for row in range(self.common):
             compute, data, other, sync = (flat[row :: self._length].tolist() for flat in self._flat)
             yield compute, data, other, sync

@@ -26,7 +26,7 @@ _LEAST_COST = 1_000_000
 _STEEPEST_SCALING = 1.5
 _TIME, _LENGTH, _LONGEST = 2, 3, 4  # fields of an `PartSample`
 
-_Span = tuple[int, int]  # a slice of the points
+_PointSlice = tuple[int, int]  # a slice of the points
 
 
 class PartSample(NamedTuple):
@@ -141,12 +141,12 @@ def _at_one_length(points: Sequence[PartSample]) -> list[PartSample] | None:
     return min(candidates, key=lambda each: noise(_logs(each)), default=None)
 
 
-def _keeps_length(points: Sequence[PartSample], span: _Span) -> bool:
+def _keeps_length(points: Sequence[PartSample], span: _PointSlice) -> bool:
     """Whether the lengths in that stretch differ from those before it by no more than chance."""
     return all(abs(_errors(_logs(points, field), span)) < _ERRORS / 2 for field in (_LENGTH, _LONGEST))
 
 
-def _errors(values: Sequence[float], span: _Span) -> float:
+def _errors(values: Sequence[float], span: _PointSlice) -> float:
     """Give how far the values in a stretch lie above those before it, in standard errors."""
     before, inside = values[: span[0]], values[span[0] : span[1]]
     if min(len(before), len(inside)) < _LEAST_COUNT:
@@ -157,7 +157,7 @@ def _errors(values: Sequence[float], span: _Span) -> float:
     return (level - centre(before)) / error
 
 
-def _slow_span(points: Sequence[PartSample]) -> _Span | None:
+def _slow_span(points: Sequence[PartSample]) -> _PointSlice | None:
     """Find the points that stand out most clearly from those before them: the last ones, or a run."""
     times = _logs(points)
     # The fit shrugs off two outliers, so it places a change that has only just begun too early.
@@ -174,7 +174,7 @@ def _slow_span(points: Sequence[PartSample]) -> _Span | None:
     return span if _errors(times, span) >= _ERRORS else None
 
 
-def _compared(points: Sequence[PartSample], span: _Span) -> PartSlowdown | None:
+def _compared(points: Sequence[PartSample], span: _PointSlice) -> PartSlowdown | None:
     """Give that stretch as a slowdown, if it is slow and costly enough."""
     (first, last), times = span, _logs(points)
     before, inside = points[:first], points[first:last]

@@ -26,7 +26,7 @@ _TEND_SECONDS = 0.05
 _MAX_RANGES_NAMED = 16
 _NO_ANSWER = "the store, which rank 0 or its launcher hosts, does not answer"
 
-_Request = tuple[MeetingCall, "Future[Outcome]"]
+_MeetingRequest = tuple[MeetingCall, "Future[Outcome]"]
 
 
 class Barrier:
@@ -40,8 +40,8 @@ class Barrier:
         self._numbers: Counter[str] = Counter()
         self._turn = threading.Lock()
         self._handover = threading.Lock()
-        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
-        self._latest: _Request | None = None
+        self._requests: queue.SimpleQueue[_MeetingRequest | None] = queue.SimpleQueue()
+        self._latest: _MeetingRequest | None = None
         self._thread: StoreThread | None = None
         self._store: Store | None = None
         self._meetings: Meetings | None = None

@@ -28,9 +28,9 @@ def seconds_by_culprit(case: FindingInputs, *categories: str, rank: int | None =
     found: defaultdict[Who, float] = defaultdict(float)
     for breakdown in case.account.breakdowns:
         ranks = heard_ranks(breakdown.attempt.start.world_size, breakdown.attempt.reduced_live)
-        for owner, suspect in breakdown.attempt.measurements.causes.by_rank():
-            if suspect.category in categories and rank in (None, owner):
-                found[suspect[1:5]] += suspect.time / 1e6 / (ranks if rank is None else 1)
+        for owner, cause_time in breakdown.attempt.measurements.causes.by_rank():
+            if cause_time.category in categories and rank in (None, owner):
+                found[cause_time[1:5]] += cause_time.time / 1e6 / (ranks if rank is None else 1)
     return found
 
 
@@ -121,9 +121,9 @@ def _what_grew(case: FindingInputs, finding: Finding) -> list[Cause]:
     for profiles in by_rank.values():
         scale = (last - first) / sum(profile.step - profile.since for profile in profiles) / 1e6
         times: Counter[Who] = Counter()
-        for suspect in (suspect for profile in profiles for suspect in profile.found):
-            if not (case.collector_is_blamed and suspect.kind == GARBAGE_COLLECTION):
-                times[suspect[1:5]] += suspect.time
+        for cause_time in (cause_time for profile in profiles for cause_time in profile.found):
+            if not (case.collector_is_blamed and cause_time.kind == GARBAGE_COLLECTION):
+                times[cause_time[1:5]] += cause_time.time
         large = {who: time * scale for who, time in times.items() if time * scale >= (1 - _MATCH) * seconds}
         # One that takes just what the steps have grown by is new. A larger one has grown, if none else could.
         suspects = [who for who, time in large.items() if time <= (1 + _MATCH) * seconds] or list(large)

@@ -65,9 +65,9 @@ def _pauses(breakdown: Breakdown) -> Counter[str]:
     """Give the collector's pauses in microseconds, by the category that they were booked under."""
     attempt, times = breakdown.attempt, Counter[str]()
     totals, ranks = attempt.measurements.causes, heard_ranks(attempt.start.world_size, attempt.reduced_live)
-    for _, suspect in totals.by_rank():
-        if suspect.kind == GARBAGE_COLLECTION and suspect.category in _CATEGORIES:
-            times[suspect.category] += suspect.time // ranks
+    for _, cause_time in totals.by_rank():
+        if cause_time.kind == GARBAGE_COLLECTION and cause_time.category in _CATEGORIES:
+            times[cause_time.category] += cause_time.time // ranks
     # A long pause is no stall where steps are long too.
     ordinary = max(0, times[c.STALL] - breakdown.totals[c.STALL])
     times[c.STALL] -= ordinary

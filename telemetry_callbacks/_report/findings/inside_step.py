@@ -15,7 +15,7 @@ from ..step_breakdown import (
     BLAMED_SECONDS,
     BLAMED_SHARE,
     LAUNCH_SECONDS,
-    Place,
+    LineKey,
     SurveyedSeconds,
     batches_in,
     surveyed_seconds,
@@ -48,9 +48,9 @@ def with_inside_step_findings(
 
 def _unpromised_lines(
     case: FindingInputs, found: SurveyedSeconds, others: list[Finding]
-) -> tuple[dict[Place, float], list[Finding]]:
+) -> tuple[dict[LineKey, float], list[Finding]]:
     """The slow lines' seconds, less what a change of pace promises. Heavy steps get the lines as causes."""
-    lines: dict[Place, float] = dict(found.excess_by_line)
+    lines: dict[LineKey, float] = dict(found.excess_by_line)
     for place in () if case.collector_is_blamed else lines:
         lines[place] += found.collecting_by_line[place]
     productive, explained = case.account.totals[PRODUCTIVE] / 1e6, []
@@ -73,7 +73,7 @@ def _unpromised_lines(
     return lines, explained
 
 
-def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[Place, float]) -> Finding | None:
+def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[LineKey, float]) -> Finding | None:
     if case.backend != "torch" and _is_on(case, speed_settings.RUN_EAGERLY, speed_settings.JIT_DISABLED):
         return None  # compiled, those lines would run once
     seconds, productive = sum(lines.values()), case.account.totals[PRODUCTIVE] / 1e6

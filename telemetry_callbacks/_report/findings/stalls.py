@@ -1,4 +1,4 @@
-"""The finding on steps that stall. The ledger decides which steps those are, in `_ledger/rules.py`."""
+"""The finding on steps that stall. `_ledger/steps/stall_rules.py` decides which those are."""
 
 from __future__ import annotations
 

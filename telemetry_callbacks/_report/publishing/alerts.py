@@ -9,10 +9,10 @@ from ..endings import cause_of
 from ..restart_history import CRASH_LOOP_ATTEMPTS, crash_loops
 from ..text.phrases import ending_in_words
 
-Alert = tuple[str, str]  # an event's name and message
+NamedMessage = tuple[str, str]  # an event's name and message
 
 
-def on_restart(account: Account) -> Alert | None:
+def on_restart(account: Account) -> NamedMessage | None:
     """Give the alert for a restart, after its first step, when the cost is known.
 
     A killed attempt could not tell of its own end.
@@ -35,7 +35,7 @@ def on_restart(account: Account) -> Alert | None:
     return alert_names.RESTART, f"Restart: {story}. That cost {cost}."
 
 
-def on_end(account: Account) -> Alert | None:
+def on_end(account: Account) -> NamedMessage | None:
     index, last = len(account.breakdowns) - 1, account.breakdowns[-1]
     if last.status not in DISRUPTED:
         return None

@@ -15,7 +15,7 @@ from ..._ledger.account import Account, Breakdown, build_account, judge
 from ..._ledger.attempt import Attempt, Listener
 from ..._ledger.curve import Rolling
 from ..._ledger.measurements import combine_pipelines
-from ..._ledger.rules import StepRules
+from ..._ledger.steps.stall_rules import StepRules
 from ...sinks import Record, RunInfo, _details
 from ..progress import remaining_time
 from . import alerts
@@ -197,7 +197,7 @@ class Publisher(Listener):
                 self._owes_restart_alert = False
                 self._alert(alert, account)
 
-    def _alert(self, alert: alerts.Alert | None, account: Account, **labels: str) -> None:
+    def _alert(self, alert: alerts.NamedMessage | None, account: Account, **labels: str) -> None:
         if alert is not None:
             last, values = account.breakdowns[-1], {"name": alert[0], "message": alert[1]}
             self._publish([Record("event", last.end_step or 0, last.end_time, values, labels)])

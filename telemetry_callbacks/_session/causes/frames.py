@@ -18,9 +18,11 @@ from operator import attrgetter, methodcaller, truth
 from types import CodeType, FrameType
 from typing import Any
 
-Action = Iterator[Any]  # does its work as it is exhausted
-Call = tuple[CodeType, int | None, int]  # the code, its running line, and its running instruction's offset
-Stack = list[Call]  # innermost first
+LazyAction = Iterator[Any]  # does its work as it is exhausted
+StackEntry = tuple[
+    CodeType, int | None, int
+]  # the code, its running line, and its running instruction's offset
+Stack = list[StackEntry]  # innermost first
 
 # Reading `frame.f_code` calls audit hooks, which are Python functions. Importing filelock installs one.
 _code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyFrame_GetCode", ctypes.pythonapi))
@@ -32,17 +34,17 @@ def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
-def call(function: Callable[..., object], *arguments: object) -> Action:
+def call(function: Callable[..., object], *arguments: object) -> LazyAction:
     """An action that calls a built-in function."""
     return starmap(function, [arguments])
 
 
-def keep(results: list[Any], function: Callable[..., object], *arguments: object) -> Action:
+def keep(results: list[Any], function: Callable[..., object], *arguments: object) -> LazyAction:
     """An action that calls a built-in function, and appends what it gives to `results`."""
     return map(results.append, call(function, *arguments))
 
 
-def run_at_once(*actions: Action) -> None:
+def run_at_once(*actions: LazyAction) -> None:
     """Runs the actions in order. Other threads run only where an action itself gives up the GIL."""
     deque(chain(*actions), maxlen=0)
 
@@ -58,7 +60,7 @@ class StackReading:
         self.threads: list[int] = []  # all that had frames, with those that a native library started
         walks = [_walk(thread, stack) for thread, stack in self.stacks.items()]
 
-        def read(innermost: dict[int, FrameType]) -> Action:
+        def read(innermost: dict[int, FrameType]) -> LazyAction:
             return chain(call(self.threads.extend, innermost), *[walk(innermost) for walk in walks])
 
         self.action = _with_frames(read)
@@ -77,7 +79,7 @@ def is_on_stack(frame: FrameType, thread: int) -> bool:
     frames: list[FrameType] = []
     answer: list[bool] = []
 
-    def search(innermost: dict[int, FrameType]) -> Action:
+    def search(innermost: dict[int, FrameType]) -> LazyAction:
         gathering = _gather(innermost, thread, frames)
         return chain(gathering, keep(answer, frames.__contains__, frame), call(frames.clear))
 
@@ -106,7 +108,7 @@ def own_stack() -> Stack:
     return stack
 
 
-def _walk(thread: int, stack: Stack) -> Callable[[dict[int, FrameType]], Action]:
+def _walk(thread: int, stack: Stack) -> Callable[[dict[int, FrameType]], LazyAction]:
     frames: list[FrameType] = []
     calls = zip(map(_code_of, frames), map(_line_of, frames), map(_offset_of, frames), strict=False)
     return lambda innermost: chain(
@@ -114,12 +116,12 @@ def _walk(thread: int, stack: Stack) -> Callable[[dict[int, FrameType]], Action]
     )
 
 
-def _gather(innermost: dict[int, FrameType], thread: int, frames: list[Any]) -> Action:
+def _gather(innermost: dict[int, FrameType], thread: int, frames: list[Any]) -> LazyAction:
     """Fills `frames` with a thread's. The list is read as it grows, so each frame leads to its caller."""
     return map(frames.append, takewhile(truth, chain(call(innermost.get, thread), map(_caller_of, frames))))
 
 
-def _with_frames(use: Callable[[dict[int, FrameType]], Action]) -> Action:
+def _with_frames(use: Callable[[dict[int, FrameType]], LazyAction]) -> LazyAction:
     """Runs the action that `use` gives while its argument holds each thread's innermost frame."""
     innermost: dict[int, FrameType] = {}
     taking = map(innermost.update, call(sys._current_frames)) if has_gil() else iter(())

@@ -24,7 +24,7 @@ from msgspec import DecodeError, json
 from ..._core.guard import Guard
 from ..._core.patches import Patches
 from ..recording.owners import CodeLocation
-from .frames import Action, StackReading, run_at_once
+from .frames import LazyAction, StackReading, run_at_once
 from .sampler import Alarm, looks
 from .stacks import Owner, Stacks, owner_of
 
@@ -141,7 +141,7 @@ def _arrive(index: Any, order: _Order) -> Any:
 def _sample(order: _Order, thread: int, native_id: int) -> None:
     stacks, found, due = Stacks(), Counter[CodeLocation](), 0.0
 
-    def see(sleep: Action) -> CodeLocation | None:
+    def see(sleep: LazyAction) -> CodeLocation | None:
         reading = StackReading([thread])
         run_at_once(sleep, reading.action)
         return stacks.of_producer(reading.stacks[thread])

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ..recording.owners import CodeLocation
 from .collector import CollectorWatch
-from .frames import Action, call, keep, run_at_once
+from .frames import LazyAction, call, keep, run_at_once
 from .thread_probe import read_start
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
@@ -61,7 +61,7 @@ class Alarm:
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def sleep(self, seconds: float, was_rung: list[bool]) -> Action:
+    def sleep(self, seconds: float, was_rung: list[bool]) -> LazyAction:
         return keep(was_rung, self._lock.acquire, True, seconds)
 
     def ring(self) -> None:
@@ -70,7 +70,7 @@ class Alarm:
 
 
 def looks(
-    see: Callable[[Action], Any], native_id: int, next_interval: Callable[[], float | None], alarm: Alarm
+    see: Callable[[LazyAction], Any], native_id: int, next_interval: Callable[[], float | None], alarm: Alarm
 ) -> Generator[Look, None, None]:
     """Looks at the thread `native_id` until `next_interval` gives None.
 
@@ -135,10 +135,10 @@ class _Turn:
     def __init__(self) -> None:
         self._replaced: list[float] = []
 
-    def begin(self) -> Action:
+    def begin(self) -> LazyAction:
         return chain(keep(self._replaced, sys.getswitchinterval), call(sys.setswitchinterval, _TURN_SECONDS))
 
-    def end(self) -> Action:
+    def end(self) -> LazyAction:
         restored = [self._replaced.pop() + 1e-9] if self._replaced else []
         return map(sys.setswitchinterval, restored)
 

@@ -15,7 +15,7 @@ from ..._core.guard import Guard
 from ..recording.events import State
 from ..recording.owners import CodeLocation
 from ..recording.timeline import Timeline
-from .frames import Action, Stack, StackReading, has_gil, keep, run_at_once
+from .frames import LazyAction, Stack, StackReading, has_gil, keep, run_at_once
 from .sampler import Alarm, Look, looks
 
 _STOP_SECONDS = 0.2
@@ -60,7 +60,7 @@ class Burst(abc.ABC):
     def other_threads(self) -> Iterable[int]:
         """Give the threads whose stacks it needs beside the training thread's."""
 
-    def actions(self, interval: float) -> tuple[list[Action], list[Action]]:
+    def actions(self, interval: float) -> tuple[list[LazyAction], list[LazyAction]]:
         """What the next look does before and after it reads stacks. Looks come each `interval` seconds."""
         return [], []
 
@@ -177,10 +177,10 @@ class BurstScheduler:
                 self._waiting.append(burst)
             del self._running[burst]
 
-    def _see(self, sleep: Action) -> Moment:
+    def _see(self, sleep: LazyAction) -> Moment:
         timeline, threads = self._timeline, {self._timeline.thread}
-        before: list[Action] = []
-        after: list[Action] = []
+        before: list[LazyAction] = []
+        after: list[LazyAction] = []
         for burst in self._running:
             threads.update(burst.other_threads())
             first, last = burst.actions(self._interval)

@@ -10,7 +10,7 @@ from ..._core.packages import package_of
 from ..._core.speed_settings import ANOMALY_DETECTION, HOST_COPIES, OPTIMIZER_LOOP
 from ..recording.owners import CodeLocation
 from . import bytecode
-from .frames import Call, Stack
+from .frames import Stack, StackEntry
 from .stacks import Owner, Stacks, location, owner_of
 
 _COMPUTING_PACKAGES = frozenset({"torch", "keras", "tensorflow"})
@@ -119,7 +119,7 @@ def _setting(inside: Stack, paths: list[str]) -> str:
     return ""
 
 
-def _path(call: Call) -> str:
+def _path(call: StackEntry) -> str:
     return _with_slashes(call[0].co_filename)
 
 

@@ -21,7 +21,7 @@ from ..._platform.probes.speed_settings import is_detecting_anomalies
 from ..recording.owners import CodeLocation
 from ..recording.spans import category_of
 from ..recording.timeline import Timeline
-from .frames import Action, Stack, keep
+from .frames import LazyAction, Stack, keep
 from .sampler import Look
 from .scheduler import Burst, Moment
 from .stacks import Stacks
@@ -77,7 +77,7 @@ class StepSurvey(Burst):
     def other_threads(self) -> Iterable[int]:
         return [thread for thread, is_native in self._is_native.items() if is_native]
 
-    def actions(self, interval: float) -> tuple[list[Action], list[Action]]:
+    def actions(self, interval: float) -> tuple[list[LazyAction], list[LazyAction]]:
         # Beside a burst that looks more often, the survey keeps to its own pace.
         self._is_looking = self._chance.random() * self.interval < interval
         if not self._is_looking:

@@ -18,7 +18,7 @@ from itertools import chain, cycle, islice, repeat, starmap, takewhile
 from operator import itemgetter, sub
 from typing import Literal, NamedTuple
 
-from .frames import Action, keep
+from .frames import LazyAction, keep
 
 LONG_OPERATOR_NS = 150_000
 # A look first watches without sleeping, since on a crowded host it would wake late, and it has the GIL.
@@ -31,13 +31,13 @@ _TIMEOUT_FIELD = 4
 _SET_TIMER_SLACK = 29  # for prctl
 
 # "waiting": for a lock with a time limit, as the GIL is. "joining": for other threads, with no limit.
-Activity = Literal["running", "waiting", "joining", "asleep", "starved"]
+ThreadActivity = Literal["running", "waiting", "joining", "asleep", "starved"]
 
 
 class ThreadReading(NamedTuple):
     """What a thread was doing at one look, and the processor time that it used meanwhile."""
 
-    activity: Activity
+    activity: ThreadActivity
     worked_ns: int  # how long it went on without the GIL
 
 
@@ -83,7 +83,7 @@ class ThreadProbe:
             return None
         return cls(file, clock)
 
-    def actions(self) -> tuple[Action, Action]:
+    def actions(self) -> tuple[LazyAction, LazyAction]:
         """Give one action for the start of a look, and one for its end, by when no frame may be held."""
         times = self._times = []
         clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))

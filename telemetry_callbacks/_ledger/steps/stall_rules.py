@@ -1,4 +1,4 @@
-"""How a row's time is split into the ledger's categories."""
+"""Decides which part of a row is a stall, warm-up or lost, and so splits its time into categories."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from .._core import categories, row_math
-from .._core.categories import STALL_EXCESS, STALL_RATIO
-from .._core.records import Phase, Steps
-from .steps.model import OTHER_PACE, LongRow
+from ..._core import categories, row_math
+from ..._core.categories import STALL_EXCESS, STALL_RATIO
+from ..._core.records import Phase, Steps
+from .model import OTHER_PACE, LongRow
 
-Stretch = tuple[str, int, int]  # category, start, end
+CategoryStretch = tuple[str, int, int]  # category, start, end
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class StepRules:
             totals[category] += excess
         return totals
 
-    def stretches(self, block: Steps, start: int) -> Iterator[list[Stretch]]:
+    def stretches(self, block: Steps, start: int) -> Iterator[list[CategoryStretch]]:
         """Each row laid out in time: phases where they were, and the columns in the gaps between them."""
         phases: dict[int, list[Phase]] = {}
         for phase in block.phases:
@@ -121,8 +121,8 @@ def add_fixed_totals(totals: Counter[str], block: Steps) -> None:
         totals[phase.category] += phase.duration
 
 
-def _lay_out(parts: list[tuple[str, int]], phases: list[Phase], start: int) -> list[Stretch]:
-    row: list[Stretch] = []
+def _lay_out(parts: list[tuple[str, int]], phases: list[Phase], start: int) -> list[CategoryStretch]:
+    row: list[CategoryStretch] = []
     cursor = start
     waiting = sorted(phases, key=lambda phase: phase.offset, reverse=True)
     for category, remaining in parts:
