@@ -34,7 +34,6 @@ FIRST_LOOKS, _MOST_LOOKS = 200, 1000  # the rest are for a step in which the fir
 _SHORT_OPERATOR_NS = 60_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
-_CROWDED = 0.1
 _CROWDING_LOOKS, _CROWDED_SLOWER = 6, 6
 _line_and_offset = itemgetter(1, 2)
 
@@ -133,7 +132,7 @@ class StepSurvey(Burst):
             ns = sum(ns for _, ns in look.parts)
             tally.looks.append(StepLook(moment.step, ns, site.line, in_part=True))
             return
-        is_starved = reading is not None and self._gpu_index is None and self._had_no_core(reading)
+        is_starved = reading is not None and self._gpu_index is None and reading.activity == "starved"
         for collector, ns in look.parts:
             if collector is not None:
                 tally.looks.append(StepLook(moment.step, ns, collector, not is_busy))
@@ -145,11 +144,6 @@ class StepSurvey(Burst):
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line, is_unclear=True))
             else:
                 tally.looks.append(self._without_queued_work(moment, site, reading, ns))
-
-    def _had_no_core(self, reading: ThreadReading) -> bool:
-        """In a crowd, a thread that stops with no work done may only have been late from our last look."""
-        is_doubtful = self._crowding > _CROWDED and reading.activity == "waiting"
-        return reading.activity == "starved" or (is_doubtful and reading.worked_ns < _SHORT_OPERATOR_NS / 4)
 
     def _without_queued_work(
         self, moment: Moment, site: Site, reading: ThreadReading | None, ns: int

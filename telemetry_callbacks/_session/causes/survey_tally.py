@@ -128,12 +128,10 @@ def _cleared_up(looks: list[StepLook]) -> list[StepLook]:
             on_host[look.line].append(look)
         elif not look.is_unclear:
             in_operators[look.line] += 1
-    unclear, cleared = Counter(look.line for look in looks if look.is_unclear), []
+    cleared = []
     for index, look in enumerate(looks):
         alike = on_host[look.line]
-        is_typical = len(alike) >= max(
-            _HOST_LOOKS_PER_OPERATOR * (in_operators[look.line] + 0.5), unclear[look.line] / 2
-        )
+        is_typical = len(alike) >= _HOST_LOOKS_PER_OPERATOR * (in_operators[look.line] + 0.5)
         if look.is_unclear and is_typical:
             look = alike[index % len(alike)]._replace(step=look.step, ns=look.ns)
         cleared.append(look)
