@@ -77,8 +77,7 @@ def test_a_finger_reads_zooms_and_goes_back_and_still_scrolls(visit, text):
     assert "Step 1,500" in page.inner_text("#tip")
     swipe(page, quarter, half)
     assert scale(page, LOSS, "x") == scale(page, "#heat-chart", "x") == pytest.approx([1500, 3000], abs=60)
-    page.wait_for_timeout(400)  # a tap that comes sooner only stops the swipe's momentum
-    page.tap("#zoom-out")
+    page.tap("#zoom-out")  # while the swipe still has momentum
     page.wait_for_selector("#zoom-out", state="hidden")
     assert scale(page, LOSS, "x") == [0, 6000]
     before = page.evaluate("scrollY")

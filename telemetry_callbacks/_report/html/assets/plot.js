@@ -117,7 +117,12 @@ function zoom(kind, from, to) {
 }
 
 const zoomOut = (kind) => zoom(kind, ...HORIZONTAL[kind].limits());
-byId("zoom-out").addEventListener("click", () => Object.keys(view).forEach(zoomOut));
+const zoomAllOut = () => Object.keys(view).forEach(zoomOut);
+byId("zoom-out").addEventListener("click", zoomAllOut);
+// A tap soon after a swipe only stops its momentum and makes no click, so a finger acts as it lifts. Any click
+// that would follow is held back, since it would land on what takes the hidden button's place.
+byId("zoom-out").addEventListener("pointerup", (event) => event.pointerType === "touch" && zoomAllOut());
+byId("zoom-out").addEventListener("touchend", (event) => event.cancelable && event.preventDefault());
 
 // uPlot gives the axes and the selection; `draw` paints inside them, and `describe` fills the tooltip.
 function makePlot(chart, { kind, y, yAxis, top = 10, rows = 1, draw, describe }) {
