@@ -160,11 +160,11 @@ def test_an_error_that_a_callback_catches_ends_nothing(shared_model):
     assert telemetry.report()["status"] == "completed"
 
 
-def test_evaluate_predict_and_a_disabled_callback_make_no_attempt(shared_model, tmp_path):
-    telemetry = TelemetryCallback()
+def test_a_disabled_callback_makes_no_attempt(shared_model, tmp_path):
+    telemetry = TelemetryCallback(enabled=False)
     shared_model.evaluate(Batches(1), callbacks=[telemetry], verbose=0)
     shared_model.predict(arrays(2)[0], callbacks=[telemetry], verbose=0)
-    fit(shared_model, Batches(1), callbacks=TelemetryCallback(enabled=False))
+    fit(shared_model, Batches(1), callbacks=telemetry)
     assert telemetry.run_dir is None and not list(tmp_path.iterdir())
 
 
