@@ -26,7 +26,7 @@ def surveyed(clock, monkeypatch):
 
 
 def line(time, excess, since=3, name="forward"):
-    return StepLine("line", name, "/work/model.py", 41, time, time, excess, 0, since)
+    return StepLine("line", name, "/project/model.py", 41, time, time, excess, 0, since)
 
 
 def worth(figures):
