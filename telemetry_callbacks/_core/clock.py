@@ -28,13 +28,17 @@ class Clock:
 
             return max(0.0, time.time() - psutil.Process().create_time())
 
-    def cpu_wait_ns(self, native_id: int) -> int:
-        """Give how long a thread of this process has waited for a free processor, or 0 outside Linux."""
+    def processor_ns(self, native_id: int) -> tuple[int, int]:
+        """Give how long a thread of this process has run, and how long it has waited for a free processor.
+
+        Both are 0 outside Linux.
+        """
         try:
             with open(f"/proc/self/task/{native_id}/schedstat", "rb") as statistics:
-                return int(statistics.read().split()[1])
-        except (OSError, ValueError, IndexError):
-            return 0
+                running, waiting = statistics.read().split()[:2]
+            return int(running), int(waiting)
+        except (OSError, ValueError):
+            return 0, 0
 
 
 class Marker(Protocol):

@@ -135,6 +135,7 @@ class End(_Tagged, tag="end"):
     clock_shift: float = 0.0
     cpu_wait: float = 0.0  # the share of its time in which the training thread waited for a processor
     amounts: dict[str, float] = {}  # of a stage, whose ranks may run different numbers of batches
+    cpu_busy: float = 0.0  # the share of its time in which the training thread ran
 
 
 class Exit(_Tagged, tag="exit"):

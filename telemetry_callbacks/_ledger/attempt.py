@@ -80,6 +80,7 @@ class Attempt:
     lead: int = 0  # how much earlier than rank zero's origin the job began
     clock_shift: float = 0.0  # seconds by which the wall clock jumped meanwhile
     cpu_wait: float = 0.0  # the share of the time in which rank zero waited for a processor
+    cpu_busy: float = 0.0  # and in which it ran
     partial_steps: int = 0  # steps that some rank's figures are missing from
     missing_ranks: set[int] = field(default_factory=set)
     unrecorded: int = 0  # time whose rows were lost
@@ -235,7 +236,7 @@ class Attempt:
         if self.status != "running" or end.open.at < self._frontier:
             return
         self.status, self.error = end.status, end.error
-        self.clock_shift, self.cpu_wait = end.clock_shift, end.cpu_wait
+        self.clock_shift, self.cpu_wait, self.cpu_busy = end.clock_shift, end.cpu_wait, end.cpu_busy
         self.unrecorded += end.open.at - self._frontier
         self.open_row = self._after_gap(end.open)
         if self._shares is not None:

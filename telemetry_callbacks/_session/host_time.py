@@ -31,10 +31,8 @@ class WallClockWatch:
         return [Note(text)]
 
 
-class CpuWait:
-    """Measures the share of its time that the training thread was ready to run, and found no
-    processor free.
-    """
+class ProcessorTime:
+    """Measures the shares of its time in which the training thread ran, and waited for a free processor."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -42,9 +40,11 @@ class CpuWait:
 
     def restart(self) -> None:
         self._thread = self._timeline.native_id
-        self._since_ns, self._waited_ns = self._timeline.now_ns(), clock.current.cpu_wait_ns(self._thread)
+        self._since_ns, self._before_ns = self._timeline.now_ns(), clock.current.processor_ns(self._thread)
 
-    def share(self) -> float:
-        """Give the share since the last `restart`, or 0 where the system does not say."""
-        waited = clock.current.cpu_wait_ns(self._thread) - self._waited_ns
-        return round(min(1.0, max(0, waited) / max(1, self._timeline.now_ns() - self._since_ns)), 4)
+    def shares(self) -> tuple[float, float]:
+        """Give both shares since the last `restart`, or 0 where the system does not say."""
+        elapsed = max(1, self._timeline.now_ns() - self._since_ns)
+        times = zip(clock.current.processor_ns(self._thread), self._before_ns, strict=True)
+        running, waiting = (round(min(1.0, max(0, now - before) / elapsed), 4) for now, before in times)
+        return running, waiting

@@ -23,7 +23,7 @@ from .causes.scheduler import BurstScheduler
 from .causes.search import CauseSearch
 from .causes.survey_plan import SurveyPlan
 from .hangs import HangWatch
-from .host_time import CpuWait, WallClockWatch
+from .host_time import ProcessorTime, WallClockWatch
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Close, Launch, Message, Refresh, Snapshot, Wake
@@ -71,7 +71,7 @@ class Worker:
         self.surveys = SurveyPlan(timeline, self._recorder, self.bursts, guard, options.patch_torch)
         self._peers: Peers = Alone()
         self._hosts = HostSamples()
-        self._wall_clock, self._cpu_wait = WallClockWatch(), CpuWait(timeline)
+        self._wall_clock, self._processor_time = WallClockWatch(), ProcessorTime(timeline)
         self._launch: Launch | None = None
         self._run: LiveRun | None = None  # rank zero's
         self._posted: list[JournalRecord] = []
@@ -235,7 +235,7 @@ class Worker:
         self._moved |= self._recorder.moved
         records, self._posted = records + self._posted + self._wall_clock.check(self._recorder.step), []
         if self._recorder.first_step is None:
-            self._cpu_wait.restart()
+            self._processor_time.restart()
         if self._closing is None:
             open_row = self._recorder.open_row(now)
             # A reader looks only at a journal's end, so a shift is said again and again.
@@ -359,13 +359,15 @@ class Worker:
         patience = 0.3 if closing.status == "completed" else 0.0
         self._keep_own(self.traces.finish(self._where()[0], closing.until(patience)))
         is_stage = self._launch is not None and self._launch.start.stage != FIT
+        cpu_busy, cpu_wait = self._processor_time.shares()
         end = End(
             closing.status,
             self._recorder.open_row(0),
             closing.error,
             self._wall_clock.shift,
-            self._cpu_wait.share(),
+            cpu_wait,
             amounts=self._recorder.windows.totals() if is_stage else {},
+            cpu_busy=cpu_busy,
         )
         self._keep_own([*self._new_drops(), end])
         return end

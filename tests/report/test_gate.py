@@ -180,6 +180,36 @@ def test_a_pace_that_drifts_within_runs_may_differ_between_them(clock, gate):
     assert "the pace drifted" in gate("a", "b", expect=INCONCLUSIVE)
 
 
+def on_host(clock, name, slowness, step=0.1, busy=1.0):
+    """A job on a host that is so many times slower, at all that runs on its processor."""
+    step *= 1 + busy * (slowness - 1)
+    job(clock, name, 200, step=step, fetch=0.001 * slowness, stops=[(None, 1, 0.002 * slowness)])
+    edit_end(name, cpu_busy=busy)
+
+
+@pytest.mark.parametrize("busy", [0.3, 1.0])
+def test_a_slower_host_neither_fails_a_run_nor_hides_a_slower_one(clock, gate, busy):
+    on_host(clock, "a", 1, busy=busy)
+    on_host(clock, "slow host", 1.3, busy=busy)
+    on_host(clock, "slow code", 1, step=0.11, busy=busy)
+    assert "a steadier host" in gate("a", "slow host", expect=INCONCLUSIVE)
+    gate("slow host", "slow code", expect=INCONCLUSIVE)
+    gate("a", "slow code", expect=FAILED)
+
+
+def test_the_hosts_speed_does_not_excuse_a_job_that_waits(clock, gate):
+    on_host(clock, "a", 1, busy=0.03)
+    on_host(clock, "b", 1.3, step=0.11, busy=0.03)
+    gate("a", "b", expect=FAILED)
+
+
+def test_slower_input_alone_is_not_put_down_to_the_host(clock, gate):
+    on_host(clock, "a", 1)
+    job(clock, "b", 200, fetch=0.012, stops=[(None, 1, 0.002)])
+    edit_end("b", cpu_busy=1.0)
+    gate("a", "b", expect=FAILED)
+
+
 def test_several_baselines_show_how_runs_differ(clock, gate, command):
     for name, step in {"a1": 0.1, "a2": 0.1005, "a3": 0.0995, "odd": 0.12, "b": 0.11}.items():
         job(clock, name, 200, step=step)

@@ -20,8 +20,8 @@ class ScriptedClock(Clock):
     def process_age(self):
         return self.age
 
-    def cpu_wait_ns(self, native_id):
-        return 0
+    def processor_ns(self, native_id):
+        return 0, 0
 
     def sleep(self, seconds):
         self.ns += round(seconds * 1e9)

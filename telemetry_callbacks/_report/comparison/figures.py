@@ -13,7 +13,7 @@ from ..._core import categories as c
 from ..._core.errors import InputError
 from ..model import Report
 from .gate import Gate, judge_run
-from .noise import RUN_TO_RUN, Noise, between_baselines, cpu_wait, drift, step_noise
+from .noise import RUN_TO_RUN, Noise, between_baselines, cpu_wait, drift, host_speed, step_noise
 from .schema import CategoryChange, Comparison, SettingChange
 from .sides import ComparedRun
 
@@ -103,7 +103,8 @@ def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequen
     base = fmean(totals)
     stepping = sum(fmean(times[category][:-1]) for category in _EVERY_STEP if category in times)
     in_steps = step_noise(baselines, run) * stepping
-    waited, drifted = cpu_wait([*totals, own_total], runs), drift(baselines, run) * stepping
+    waited = cpu_wait([*totals, own_total], runs)
+    drifted = max(drift(baselines, run) * stepping, host_speed([*totals, own_total], runs))
     in_runs = max(_LEAST_NOISE_SECONDS, math.hypot(in_steps, *stop_noises.values()))
     noise = Noise(in_runs / base, waited / base, drifted / base, between_baselines(totals))
 

@@ -12,9 +12,10 @@ from .sides import ComparedRun
 
 RUN_TO_RUN = 0.02  # two runs of one job differ by this much for reasons that neither shows
 _STANDARD_ERRORS = 3
-# These two were set on real fits on a shared host, where `benchmarks.gate` checks them.
+# These three were set on real fits on a shared host, where `benchmarks.gate` checks them.
 _CROWDING = 2  # programs that make a thread wait also slow it while it runs, through shared caches and cores
 _DRIFTS = 4
+_WAKING = 2  # a slow host is also slow to wake a thread that has waited
 _AIM = 0.6  # of the limit: the noise that a remedy aims at, since short runs give only a rough figure
 _MARGIN = 1.25  # so that a change which is all one disturbance lies inside the noise
 
@@ -45,7 +46,7 @@ class Noise(NamedTuple):
         elif self.between_baselines > max(limit, self.in_runs):
             remedies.append("more baselines or a steadier host (the baselines differ that much)")
         elif self.drift > limit / 4:
-            remedies.append("more baselines or a steadier host (the pace drifted within the runs)")
+            remedies.append("more baselines or a steadier host (the pace drifted)")
         if self.in_runs > _AIM * limit or not remedies:
             needed = steps * max(1.5, (self.in_runs / (_AIM * limit)) ** 2)
             remedies.append(f"runs of about {counted(int(float(f'{needed:.2g}')), 'step')}")
@@ -74,6 +75,22 @@ def drift(baselines: Sequence[ComparedRun], run: ComparedRun) -> float:
     """
     least = min(statistics.fmean(each.drift() for each in baselines), run.drift())
     return _DRIFTS * least / len(baselines)
+
+
+def host_speed(totals: Sequence[float], runs: Sequence[ComparedRun]) -> float:
+    """The seconds that a faster or slower host may have put between the baselines and B, which comes last.
+
+    A change of code seldom touches both the fetch and the loop around the step. A host's speed moves both.
+    """
+    overheads = [each for run in runs if (each := run.overheads())]
+    if len(overheads) < len(runs):
+        return 0.0
+    changes = [math.log(own / statistics.fmean(before)) for *before, own in zip(*overheads, strict=True)]
+    shared_change = max(0.0, min(changes), -max(changes))
+    *before, own = (
+        min(1.0, _WAKING * run.host_share()) * total for run, total in zip(runs, totals, strict=True)
+    )
+    return min(own, statistics.fmean(before)) * math.expm1(shared_change)
 
 
 def between_baselines(totals: Sequence[float]) -> float:

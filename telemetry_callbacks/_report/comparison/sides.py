@@ -14,6 +14,7 @@ from ..spending import spending
 from .schema import RunInBrief
 
 _MIN_WINDOWS = 4
+_OVERHEAD_SHARE = 0.2  # above it, the time around the steps is the user's work and not the loop's
 _CHANCE_MARGIN = 2  # a variance from a few windows is often twice its true value
 
 
@@ -94,6 +95,23 @@ class ComparedRun:
         """The share of its time that the training thread waited for a processor."""
         shares = [(each.attempt.cpu_wait, each.ledger.steps) for each in self._breakdowns]
         return sum(share * steps for share, steps in shares if 0 < share <= 1) / self.steps
+
+    def host_share(self) -> float:
+        """The share of its time that depends on the speed of the host's processor."""
+        shares = [(each.attempt.cpu_busy, each.ledger.steps) for each in self._breakdowns]
+        busy = sum(share * steps for share, steps in shares if 0 < share <= 1) / self.steps
+        if not self.figures.settings.get("device"):
+            return busy
+        # A thread that waits for a GPU spins, and so looks busy.
+        stepping = self.training[c.PRODUCTIVE] - (self.figures.step_breakdown.host_seconds or 0.0)
+        return min(busy, 1 - max(0.0, stepping) / sum(self.training.values()))
+
+    def overheads(self) -> tuple[float, float] | None:
+        """A step's time in fetching and in the loop around it, or None unless both are there and small."""
+        fetching, between = (self.training.get(category, 0.0) for category in (c.DATA_LOADING, c.OTHER))
+        if not (fetching and between) or fetching + between > _OVERHEAD_SHARE * sum(self.training.values()):
+            return None
+        return fetching / self.steps, between / self.steps
 
 
 def _windows(breakdown: Breakdown) -> list[float]:
