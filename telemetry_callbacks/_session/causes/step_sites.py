@@ -20,7 +20,8 @@ _HOST_NAMES = _HOST_PACKAGES | {"np", "pd", "time", "sleep", "os", "json", "pick
 # Python's own modules that only pass a call on.
 _WRAPPERS = ("contextlib.py", "functools.py", "typing.py", "<frozen abc>", "<string>")
 # Parts of torch that are not the model's work.
-_CHORES = ("/torchmetrics/", "/torch/serialization.py", "/torch/_tensor_str.py")
+_CHORES = ("/torchmetrics/", "/torch/_tensor_str.py")
+_SAVING = "/torch/serialization.py"  # even its native calls are no operators
 _MODULE_CALL = "/torch/nn/modules/module.py"
 _ENGINE = "/torch/autograd/"
 _RUNTIMES = (
@@ -76,6 +77,7 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
     name = () if called else bytecode.callee(code, offset)
     if called:
         is_foreign = owner_of(called[-1]) == Owner.PYTHON or package_of(called[-1]) in _HOST_PACKAGES
+        is_foreign |= any(path.endswith(_SAVING) for path in called)
         # A pool of threads or a generated function may have led back into the framework.
         is_foreign &= not any(path.endswith(_MODULE_CALL) for path in called)
     else:
