@@ -207,6 +207,19 @@ def test_a_count_is_exact_or_marked(form):
                 assert (figures[name], name in figures["guessed"]) == (true_count, False), (seed, kind, name)
 
 
+@pytest.mark.parametrize(("form", "count", "size"), [("mask", 5, 8), ("time first", 5, 8), ("images", 16, 3)])
+def test_a_streams_short_batch_is_not_taken_for_a_full_one(form, count, size):
+    rows = [torch.arange(1, 9) + 10 * number for number in range(count)]  # as long as a full batch
+    figures = counted(DataLoader(Stream(rows), size, collate_fn=(TEXT | OTHER)[form]), epochs=2)
+    assert figures["samples"] == 2 * count or "samples" in figures["guessed"]
+
+
+def test_a_tuple_as_long_as_the_batch_does_not_hide_that_time_comes_first():
+    rows = text(random.Random(0), 10)
+    figures = counted(DataLoader(rows, 1, collate_fn=lambda rows: (TEXT["time first with labels"](rows),)))
+    assert (figures["tokens"], figures["guessed"]) == (sum(map(len, rows)), [])
+
+
 def test_the_sampler_is_asked_across_workers_and_the_order_is_unchanged():
     rows, orders = text(random.Random(0), 40), []
     for enabled in (False, True):

@@ -45,6 +45,7 @@ class BatchReader:
         self._next_drawn: Callable[[], Drawn | None] = lambda: None
         self._loaders_pad: PadToken | None = None
         self._is_ray_data = False
+        self._streamed = 0  # the batches of this pass whose loader could not say whether they were full
         self._layout = BatchLayout()
 
     @property
@@ -53,6 +54,9 @@ class BatchReader:
 
     def follow(self, loader: Any, watch: SamplerWatch) -> None:
         """Take the coming batches to be this loader's. `expect` must follow."""
+        if self._streamed == 1 and not self.doubt and self._samples.could_be_transposed():
+            self.sample_source, self.doubt = sources.GUESS, "A stream gave one batch, which may not be full"
+        self._streamed = 0
         self._tokens.look_again()
         self._next_drawn = watch.draws_of(loader)
         self._is_ray_data = type(loader).__module__.startswith("ray.data.")  # its batches are columns
@@ -65,6 +69,8 @@ class BatchReader:
 
     def read(self, batch: Any) -> Counted:
         drawn = self._next_drawn()
+        if drawn is not None and not drawn.is_exact:
+            self._streamed += 1
         by_axis = self._samples.count(batch, drawn)
         tokens = self._tokens
         if tokens.has_none:

@@ -68,6 +68,11 @@ class SampleReader:
         self._largest_confirmed = 0
         self._judged = SampleCount(None, sources.GUESS)  # the axis, where there is no loader to ask
 
+    def could_be_transposed(self) -> bool:
+        """Whether the samples could lie along another axis, had the batch that showed theirs been short."""
+        shapes = [axis.shape for axis in (self._axis, *self._rivals) if axis is not None and axis.shape]
+        return bool(shapes) and all(len(shape) > 1 for shape in shapes)
+
     def count(self, batch: Any, drawn: Drawn | None) -> SampleCount:
         size = None if self._axis is None else self._axis.size_in(batch)
         if drawn is None:
@@ -194,11 +199,16 @@ def _matching(axes: list[_Axis], size: int) -> list[_Axis]:
     if len(found) < len(arrays) or not found:
         # A list inside the batch is likelier than an item of it that has this length by chance.
         found = [axis for axis in lists if axis.path] + found + [axis for axis in lists if not axis.path]
+    else:
+        # Three images of three colours, for example: a short batch will tell them apart.
+        found += [axis for axis in lists if axis.size > 2 and not axis.is_fields]
     wide = [axis for axis in arrays if len(axis.shape) > 1]
     narrow_agree = all(axis.size == size for axis in arrays if axis not in wide)
     is_confirmed = len(wide) < len(arrays) and all(axis.size == size for axis in arrays)
     if wide and narrow_agree and not is_confirmed and all(axis.shape[1] == size for axis in wide):
-        found.append(_Axis(wide[0].path, _second_dimension, size, wide[0].shape))
+        # A tuple of fields has its length whatever the batch holds.
+        place = 0 if all(axis.is_fields for axis in found) else len(found)
+        found.insert(place, _Axis(wide[0].path, _second_dimension, size, wide[0].shape))
     return found
 
 
