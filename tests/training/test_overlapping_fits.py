@@ -37,7 +37,7 @@ PLACES = [("class", "own"), ("class", "inherited"), ("instance", "own"), ("insta
 
 
 @pytest.mark.parametrize(("owner", "name"), PLACES)
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_patches_are_undone_in_any_order(owner, name, order):
     kind = new_kind()
     loader, methods = kind(), dict(vars(kind))

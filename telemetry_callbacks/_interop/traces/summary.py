@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -110,7 +110,7 @@ def summarize_trace(
         has_launches=any(thread.runtime_calls for thread in threads),
     )
     for thread in threads:
-        summary.operators.add(_totals(innermost(thread.operators.in_order()), thread.operators.labels))
+        summary.operators.add(_operator_totals(thread.operators.in_order()))
     host = HostActivity(trace, _extent(trace))
     for device in trace.devices:
         summary.devices.append(_summarize_device(trace, device, host, step_windows, with_pictures))
@@ -132,10 +132,14 @@ def _extent(trace: Trace) -> TraceWindow:
     )
 
 
-def _totals(spans: Iterable[tuple[float, float, str]], calls: Iterable[str]) -> CallTotals:
-    totals = CallTotals(calls=Counter(calls))
+def _operator_totals(operators: Spans[str]) -> CallTotals:
+    """Add up each operator's own time and calls. One that hands on to its own overload is called once."""
+    totals = CallTotals(calls=Counter(operators.labels))
+    for (_, outer_end, outer), (start, end, name) in itertools.pairwise(operators):
+        if name == outer and start < outer_end and end <= outer_end:
+            totals.calls[name] -= 1
     seconds = totals.seconds
-    for start, end, name in spans:
+    for start, end, name in innermost(operators):
         seconds[name] += (end - start) / 1e6
     return totals
 

@@ -15,8 +15,8 @@ def test_torchs_trace_gives_its_operators_and_says_that_it_has_no_device(profile
     found = profile("trace.json.gz", "--html", "page.html")
     assert found["devices"] == found["findings"] == [] and found["traces"][0]["steps"] == [1, 2, 3]
     theirs = {each.key: each for each in profiler.key_averages()}
+    assert all(ours["calls"] == theirs[ours["name"]].count for ours in found["operators"])
     for ours in found["operators"][:3]:
-        assert ours["calls"] == theirs[ours["name"]].count
         assert ours["seconds"] * 1e6 == pytest.approx(theirs[ours["name"]].self_cpu_time_total, rel=0.05)
     text = profile("trace.json.gz", text=True)
     assert "no device events" in text and "aten::addmm" in text and "idle" not in text
