@@ -93,13 +93,11 @@ class ComparedRun:
 
     def cpu_wait(self) -> float:
         """The share of its time that the training thread waited for a processor."""
-        shares = [(each.attempt.cpu_wait, each.ledger.steps) for each in self._breakdowns]
-        return sum(share * steps for share, steps in shares if 0 < share <= 1) / self.steps
+        return self._mean_share([each.attempt.cpu_wait for each in self._breakdowns])
 
     def host_share(self) -> float:
         """The share of its time that depends on the speed of the host's processor."""
-        shares = [(each.attempt.cpu_busy, each.ledger.steps) for each in self._breakdowns]
-        busy = sum(share * steps for share, steps in shares if 0 < share <= 1) / self.steps
+        busy = self._mean_share([each.attempt.cpu_busy for each in self._breakdowns])
         if not self.figures.settings.get("device"):
             return busy
         # A thread that waits for a GPU spins, and so looks busy.
@@ -112,6 +110,11 @@ class ComparedRun:
         if not (fetching and between) or fetching + between > _OVERHEAD_SHARE * sum(self.training.values()):
             return None
         return fetching / self.steps, between / self.steps
+
+    def _mean_share(self, shares: list[float]) -> float:
+        """The mean of one share for each attempt, weighted by the attempts' steps."""
+        attempts = zip(shares, self._breakdowns, strict=True)
+        return sum(share * each.ledger.steps for share, each in attempts if 0 < share <= 1) / self.steps
 
 
 def _windows(breakdown: Breakdown) -> list[float]:
