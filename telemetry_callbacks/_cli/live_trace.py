@@ -13,11 +13,10 @@ from telemetry_callbacks._cli.terminal import PROGRAM, console, tell
 from telemetry_callbacks._core import alert_names, clock, row_math
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.records import Beat, End, Event, JournalRecord, Steps, TraceNews
-from telemetry_callbacks._core.text import counted, duration, fine_duration
+from telemetry_callbacks._core.text import counted, duration, fine_duration, name_ranks
 from telemetry_callbacks._journal import runs, storage
 from telemetry_callbacks._journal.reader import JournalReader, Outline
 from telemetry_callbacks._journal.trace_request import TraceRequest, request_file, write_request
-from telemetry_callbacks._platform.ranks.barrier import name_ranks
 
 DEFAULT_RANKS = 64
 _POLL_SECONDS, _BUCKET_POLL_SECONDS = 0.1, 1.0
@@ -236,9 +235,8 @@ def _pace_in_words(timed: list[TraceNews]) -> str:
     if not timed:
         return "Too few steps have followed the trace to time them. The run's report will note a slowdown."
     news = max(timed, key=lambda each: (each.is_slower, each.after / max(1, each.before)))
-    times = (
-        f"A step took {fine_duration(news.before)} before the trace, and {fine_duration(news.after)} after it"
-    )
+    before, after = fine_duration(news.before / 1e6), fine_duration(news.after / 1e6)
+    times = f"A step took {before} before the trace, and {after} after it"
     if news.is_slower:
         return f"{times}: the job is now slower. On CUDA, a profiler can slow a process until it restarts."
     if news.after > _SAME_PACE * news.before:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Collection
+from itertools import groupby
 
+_MAX_RANGES_NAMED = 16
 _JOINERS = "\u200c\u200d"  # part of the spelling in Persian, in Indic scripts and in emoji
 
 
@@ -51,9 +54,8 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
-def fine_duration(microseconds: float) -> str:
+def fine_duration(seconds: float) -> str:
     """Format a duration finely enough to tell apart two step times that differ by a few percent."""
-    seconds = microseconds / 1e6
     return f"{seconds:.2f} s" if 1 <= seconds < 10 else duration(seconds)
 
 
@@ -61,9 +63,24 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def money(amount: float) -> str:
-    """Format an amount of money. It has no currency sign, as the user's price comes with none."""
-    return f"{amount:.4f}" if 0 < amount < 0.1 else f"{amount:,.2f}"
+def money(amount: float, total: float | None = None) -> str:
+    """Format an amount of money, with the decimals of any `total` that it is a part of.
+
+    It has no currency sign, as the user's price comes with none.
+    """
+    decimals = 4 if 0 < (total or amount) < 0.1 else 2
+    return f"<{10**-decimals:.{decimals}f}" if 0 < amount < 10**-decimals / 2 else f"{amount:,.{decimals}f}"
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    """Name ranks in words, as in "rank 3" or "ranks 1, 2, 8-15"."""
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0]):
+        run = [rank for _, rank in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    if len(parts) > _MAX_RANGES_NAMED:
+        parts[_MAX_RANGES_NAMED:] = [f"... ({len(ranks)} in all)"]
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(parts)
 
 
 def byte_size(amount: float) -> str:

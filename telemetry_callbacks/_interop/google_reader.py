@@ -43,13 +43,13 @@ class GoogleRun:
 
 def read_entries_file(path: str, progress: Callable[[int], None] | None = None) -> GoogleRun:
     """Read a file of entries or of their payloads. `progress` gets each read's size."""
-    collector, notes = EntrySorter(), []
+    sorter, notes = EntrySorter(), []
     try:
         for entry in json_objects(read_blocks(path, progress), path):
-            collector.add(entry)
+            sorter.add(entry)
     except CutShortError:
         notes.append("The file is cut short, so later entries are missing.")
-    return _run(collector, notes, f"{printable(path)}: holds no Google goodput entries; {EXPECTED_FORM}")
+    return _run(sorter, notes, f"{printable(path)}: holds no Google goodput entries; {EXPECTED_FORM}")
 
 
 def fetch_entries(
@@ -75,26 +75,26 @@ def fetch_entries(
         f"logName={_quoted(log)} AND jsonPayload.job_name={_quoted(run_name)} "
         f'AND timestamp>="{since:%Y-%m-%dT%H:%M:%SZ}"'
     )
-    collector = EntrySorter()
+    sorter = EntrySorter()
     for entry in _fetched(client, project, query):
-        collector.add(entry)
+        sorter.add(entry)
     nothing = f"{log} has no goodput entries for the job '{run_name}' from the last {days:g} days"
-    return _run(collector, [], printable(nothing))
+    return _run(sorter, [], printable(nothing))
 
 
-def _run(collector: EntrySorter, notes: list[str], nothing: str) -> GoogleRun:
-    latest = {name: at for name, job in collector.jobs.items() if (at := job.latest()) >= 0}
+def _run(sorter: EntrySorter, notes: list[str], nothing: str) -> GoogleRun:
+    latest = {name: at for name, job in sorter.jobs.items() if (at := job.latest()) >= 0}
     if not latest:
-        if collector.unreadable:
-            nothing += f" ({collector.unreadable:,} are damaged, or their times are not Unix seconds)"
+        if sorter.unreadable:
+            nothing += f" ({sorter.unreadable:,} are damaged, or their times are not Unix seconds)"
         raise InputError(nothing)
     name = max(latest, key=latest.__getitem__)
     if len(latest) > 1:
         notes.append(f"The entries are of {len(latest)} jobs. This is the one that ran last.")
-    if collector.unreadable:
-        notes.append(f"{collector.unreadable} entries could not be read, and are left out.")
+    if sorter.unreadable:
+        notes.append(f"{sorter.unreadable} entries could not be read, and are left out.")
     attempts, typical = [], 0
-    parts = split_attempts(collector.jobs.pop(name), notes)
+    parts = split_attempts(sorter.jobs.pop(name), notes)
     name = name or "unnamed"
     for attempt in parts:
         records, typical = journal_records(name, attempt, typical)

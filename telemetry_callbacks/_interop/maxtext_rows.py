@@ -85,9 +85,9 @@ def describe(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in skipped.items() if count)
 
 
-def read_rows(path: str, tally: LeftOut, progress: OnRead | None = None) -> Iterator[MetricRows]:
+def read_rows(path: str, left_out: LeftOut, progress: OnRead | None = None) -> Iterator[MetricRows]:
     """Yield rows in the file's order. A file with none raises `InputError`."""
-    parser = _RowParser(path, tally)
+    parser = _RowParser(path, left_out)
     found = False
     try:
         for rows in parser.parse(read_blocks(path, progress)):
@@ -99,21 +99,21 @@ def read_rows(path: str, tally: LeftOut, progress: OnRead | None = None) -> Iter
     except CutShortError as error:
         if not found:
             raise
-        tally.notes.append(f"{error}; its earlier rows are used")
+        left_out.notes.append(f"{error}; its earlier rows are used")
     if not found:
         raise InputError(
             f"{printable(path)}: no training steps, only {describe(parser.skipped)}; expected "
             "a MaxText metrics file (a JSON object with 'step' on each line) or 'completed step:' log lines; "
             f"{EXPECTED_FORM}"
         )
-    tally.skipped.update(parser.skipped)
+    left_out.skipped.update(parser.skipped)
 
 
 class _RowParser:
-    def __init__(self, path: str, tally: LeftOut) -> None:
+    def __init__(self, path: str, left_out: LeftOut) -> None:
         self.skipped: Counter[str] = Counter()
         self._path = path
-        self._tally = tally
+        self._left_out = left_out
         self._losses_in_full = 0
 
     def parse(self, blocks: Iterator[list[str]]) -> Iterator[MetricRows]:
@@ -227,7 +227,7 @@ class _RowParser:
                 values[position] = value
             else:
                 self.skipped[UNUSABLE] += 1
-                first = self._tally.first_unusable
+                first = self._left_out.first_unusable
                 first[column.key] = min(int(step), first.get(column.key, _LARGEST_STEP))
         if all(map(math.isnan, values)):
             return None
@@ -235,7 +235,7 @@ class _RowParser:
         return int(step), values
 
     def _saw_run(self, name: object) -> None:
-        names = self._tally.run_names
+        names = self._left_out.run_names
         if name not in names and name and isinstance(name, str) and len(names) < _MOST_RUN_NAMES:
             names.append(name)
 

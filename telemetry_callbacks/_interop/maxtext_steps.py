@@ -112,11 +112,11 @@ class StepMeans:
 class AveragedSteps:
     """Each step's mean over the hosts' files, in step order, and what was left out."""
 
-    def __init__(self, means: StepMeans, tally: LeftOut) -> None:
+    def __init__(self, means: StepMeans, left_out: LeftOut) -> None:
         self._means = means
-        self.tally = tally
+        self.left_out = left_out
         self.numbers = means.steps()
-        self.run_name = ", ".join(tally.run_names) or None
+        self.run_name = ", ".join(left_out.run_names) or None
 
     def __iter__(self) -> Iterator[tuple[int, int, Sequence[float]]]:
         """Each step, its count of hosts, and a mean per column."""
@@ -130,24 +130,24 @@ class AveragedSteps:
 
 
 def read_steps(paths: Iterable[str], progress: OnRead | None = None) -> AveragedSteps:
-    means, tally = StepMeans(), LeftOut()
+    means, left_out = StepMeans(), LeftOut()
     shared_files, noted_restart = 0, False
     for path in paths:
-        file = _FileSteps(_oldest_first(read_rows(path, tally, progress)))
+        file = _FileSteps(_oldest_first(read_rows(path, left_out, progress)))
         shared_files += file.is_shared
-        tally.skipped[REPLAYED] += file.rows - file.add_to(means)
+        left_out.skipped[REPLAYED] += file.rows - file.add_to(means)
         if file.behind is not None and not noted_restart:
             noted_restart = True
-            tally.notes.append(
+            left_out.notes.append(
                 f"{printable(path)} ends at step {file.behind} after a restart; "
                 "the later steps, and so the final loss, are an earlier attempt's"
             )
         del file  # before the next one is read
     if shared_files:
-        tally.notes.append(
+        left_out.notes.append(
             f"in {shared_files} of the files most steps repeat at once: read as several hosts sharing a file"
         )
-    return AveragedSteps(means, tally)
+    return AveragedSteps(means, left_out)
 
 
 def _oldest_first(blocks: Iterator[MetricRows]) -> Iterator[MetricRows]:

@@ -168,16 +168,16 @@ def _is_near(value: float, typical: float, factor: float) -> bool:
 
 
 def _notes(steps: AveragedSteps, totals: MetricTotals, window: int, lacking: dict[str, int]) -> Iterator[str]:
-    tally, rows = steps.tally, len(steps.numbers)
-    if skipped := describe(tally.skipped):
+    left_out, rows = steps.left_out, len(steps.numbers)
+    if skipped := describe(left_out.skipped):
         yield f"skipped {skipped}"
-    if tally.first_unusable:
-        firsts = ", ".join(f"{key} at step {step}" for key, step in tally.first_unusable.items())
+    if left_out.first_unusable:
+        firsts = ", ".join(f"{key} at step {step}" for key, step in left_out.first_unusable.items())
         yield f"first NaN or invalid value: {firsts}"
-    yield from tally.notes
+    yield from left_out.notes
     if partial := [f"{key} on {count:,}" for key, count in lacking.items() if 0 < count < rows]:
         yield f"missing values, left out of the totals: {', '.join(partial)} of {rows:,} steps"
-    if len(tally.run_names) > 1:
+    if len(left_out.run_names) > 1:
         yield f"the rows come from different runs, read here as one: {steps.run_name}"
     hosts = max(steps.hosts())
     if short := sum(count < hosts for count in steps.hosts()):

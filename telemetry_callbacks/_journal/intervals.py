@@ -13,8 +13,8 @@ from .._ledger.account import Account, Breakdown
 from .._ledger.attempt import Listener
 from .._ledger.curve import ROLLING_SECONDS, Rolling, starts
 from .._ledger.series.stretches import Stretch, Stretches
+from .._ledger.stalls_and_slowdowns.stall_rules import StepRules
 from .._ledger.state import load_state
-from .._ledger.steps.stall_rules import StepRules
 from .loading import Run, Source
 
 _ROUNDING = 0.002  # the ledger rounds the lengths of all but the longest stalls

@@ -11,7 +11,7 @@ from .._core.records import Carried, Steps
 from .attempt import Attempt
 from .ledger import Ledger
 from .measurements import Measurements
-from .steps.stall_rules import StepRules
+from .stalls_and_slowdowns.stall_rules import StepRules
 
 DISRUPTED = frozenset({"failed", "preempted", "killed"})
 START_UP = (categories.STARTUP, categories.DEVICE_INIT, categories.TRAINING_PREPARATION)

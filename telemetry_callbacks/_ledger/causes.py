@@ -10,7 +10,7 @@ _MAX_SUSPECTS = 1024
 _MAX_PROFILES = 256
 _MAX_PAUSES = 1024
 
-Key = tuple[int, str, str, str, str, int]  # a rank, and all of a suspect but its time
+Key = tuple[int, str, str, str, str, int]  # a rank, and all of a `CauseTime` but its time
 
 
 class CauseTotals(Struct):

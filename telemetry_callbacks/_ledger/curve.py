@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from .._core import categories
 from .._core.records import Steps
 from .account import Account, Breakdown
-from .steps.stall_rules import StepRules
+from .stalls_and_slowdowns.stall_rules import StepRules
 
 ROLLING_SECONDS = (3600, 86400, 604800)
 # Google's dashboard has charts for one, three and five days.

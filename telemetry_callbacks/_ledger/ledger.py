@@ -18,10 +18,10 @@ from .._core import alert_names, categories, row_math
 from .._core.categories import STALL_EXCESS
 from .._core.records import Event, Phase, Steps, Window
 from .histogram import Histogram, quantiles
-from .steps.model import StepModel
-from .steps.parts import PartModel, WholeCycles
-from .steps.stall_rules import StepRules, add_fixed_totals
-from .steps.starvation import Starvation
+from .stalls_and_slowdowns.model import StepModel
+from .stalls_and_slowdowns.parts import PartModel, WholeCycles
+from .stalls_and_slowdowns.stall_rules import StepRules, add_fixed_totals
+from .stalls_and_slowdowns.starvation import Starvation
 
 WARM_UP_ROWS = 10  # warm-up ends here at the latest
 _ALWAYS_WARM_ROWS = 2  # queued work can make the very first step look quick

@@ -15,7 +15,7 @@ from .memory import Memory
 from .rank_totals import RankTotals
 from .reduction.hosts import readings
 from .reduction.stragglers import LagTotals
-from .steps.parts import WholeCycles
+from .stalls_and_slowdowns.parts import WholeCycles
 from .surveys import SurveyTotals
 from .trend import Trend
 

@@ -11,8 +11,7 @@ from .._core import alert_names, categories
 from .._core.guard import Guard, log
 from .._core.parts import ROLLOUT
 from .._core.records import Event
-from .._core.text import duration, printable
-from .._platform.ranks.barrier import name_ranks
+from .._core.text import duration, name_ranks, printable
 from .._platform.ranks.flight_recorder import Collective, pending_collective
 from .causes.frames import all_stacks
 from .peers import Busy, Moving, Peers, Stuck

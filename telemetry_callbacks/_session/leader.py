@@ -27,11 +27,10 @@ from .._core.records import (
     System,
     TraceNews,
 )
-from .._core.text import duration
+from .._core.text import duration, name_ranks
 from .._ledger.reduction.reduction import Reducer
 from .._ledger.reduction.shares import LAST, Share, ShareBuilder
-from .._ledger.reduction.stragglers import LagTotals, is_group, listed
-from .._platform.ranks.barrier import name_ranks
+from .._ledger.reduction.stragglers import LagTotals, is_group
 from .._platform.ranks.mailbox import Mailbox
 from .._platform.ranks.world import World
 from .hangs import HangVerdict
@@ -197,7 +196,7 @@ class Leader(Connected):
         if is_group(slow, self._size, hosts) and len(self._announced) < _MAX_ANNOUNCED:
             if slow - self._announced and not is_group(self._announced, self._size, hosts):
                 where = _SLOW_IN[stragglers[0].cause]
-                message = f"Stragglers: ranks {listed(slow)} are slow {where}, as of step {step}."
+                message = f"Stragglers: {name_ranks(slow)} are slow {where}, as of step {step}."
                 events.append(Event(at, step, alert_names.STRAGGLER, message, stragglers[0].rank))
             self._announced |= slow
         for rank, cause, lost in stragglers:

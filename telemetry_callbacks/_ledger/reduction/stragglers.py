@@ -13,7 +13,6 @@ from ..._core.records import RankSums
 from .lags import BY_RANK, lower_median
 
 _GROUP_RANKS, _GROUP_SHARE = 3, 1 / 16
-_LISTED_RANGES = 8
 _STRETCH_ROWS = 100  # a long run is also judged in stretches, or it would dilute a slow hour
 
 
@@ -100,17 +99,6 @@ def is_group(slow: Collection[int], world_size: int, hosts: Sequence[str]) -> bo
     theirs = {hosts[rank] for rank in slow if rank < len(hosts)}
     is_one_host = len(theirs) == 1 and len(set(hosts)) > 1
     return len(slow) >= max(_GROUP_RANKS, _GROUP_SHARE * world_size) and not is_one_host
-
-
-def listed(ranks: Collection[int]) -> str:
-    """Write a set of ranks as ranges, such as "1, 32 to 62"."""
-    firsts = sorted(rank for rank in ranks if rank - 1 not in ranks)
-    lasts = sorted(rank for rank in ranks if rank + 1 not in ranks)
-    ranges = [
-        str(a) if a == b else f"{a}{',' if b == a + 1 else ' to'} {b}"
-        for a, b in zip(firsts, lasts, strict=True)
-    ]
-    return ", ".join(ranges[:_LISTED_RANGES]) + (" and more" if ranges[_LISTED_RANGES:] else "")
 
 
 def _judge(sums: RankSums, proof: _Proof) -> list[Straggler]:

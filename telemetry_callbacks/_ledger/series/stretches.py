@@ -17,7 +17,7 @@ from ..._core import row_math
 from ..._core.categories import STALL_EXCESS
 from ..._core.records import Steps
 from ..ledger import WARM_UP_ROWS
-from ..steps.stall_rules import StepRules
+from ..stalls_and_slowdowns.stall_rules import StepRules
 
 MAX_STRETCHES = 1280
 _SHORTEST = 10_000_000

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ..._core import row_math
 from ..._core.records import Steps
-from ..steps.stall_rules import StepRules
+from ..stalls_and_slowdowns.stall_rules import StepRules
 
 REST = ""  # stands for the categories that have no layer of their own
 _MAX_CATEGORIES = 64

@@ -12,9 +12,9 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, TimeoutError
-from itertools import groupby
 
 from ..._core.guard import Guard
+from ..._core.text import name_ranks
 from .meeting import Combine, MeetingCall, Meetings, Outcome
 from .store_thread import StoreThread
 from .stores import Store, StoreGone, StoreSource, find_store
@@ -23,7 +23,6 @@ from .world import detect_world
 # How long past its deadline a meeting may take to find out who is missing.
 _GRACE_SECONDS = 1.0
 _TEND_SECONDS = 0.05
-_MAX_RANGES_NAMED = 16
 _NO_ANSWER = "the store, which rank 0 or its launcher hosts, does not answer"
 
 _MeetingRequest = tuple[MeetingCall, "Future[Outcome]"]
@@ -206,14 +205,3 @@ def complaint(outcome: Outcome, what: str, timeout: float) -> str | None:
             "A missing rank is not waited for again until it comes back."
         )
     return f"{what} went on without {name_ranks(outcome.missing)}, missing since an earlier deadline."
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """Name ranks in words, as in "rank 3" or "ranks 1, 2, 8-15"."""
-    parts: list[str] = []
-    for _, pairs in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    if len(parts) > _MAX_RANGES_NAMED:
-        parts[_MAX_RANGES_NAMED:] = [f"... ({len(ranks)} in all)"]
-    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(parts)

@@ -10,9 +10,9 @@ from ..schema import Figures, Finding
 from ..slow_ranks import SlowRank
 from ..time_notes import has_setting
 from .between_steps import between_steps_findings
-from .case import FindingInputs
 from .causes import CALLBACKS, callback_findings, with_causes
 from .divergence import divergence_findings
+from .finding_inputs import FindingInputs
 from .garbage import garbage_findings
 from .hardware import hardware_findings
 from .inference import writing_findings
@@ -53,22 +53,22 @@ def findings(account: Account, report: Figures, slow_ranks: list[SlowRank]) -> l
 
     No second is promised twice.
     """
-    case = FindingInputs(account, report, slow_ranks)
+    inputs = FindingInputs(account, report, slow_ranks)
     # These claim their seconds in turn, and the rules then share what is left.
-    diverged = list(divergence_findings(case))
-    claiming = [*crash_loop_findings(case), *unsaved_findings(case, diverged)]
-    claiming += [*suspension_findings(case), *garbage_findings(case)]
-    found = [finding for rule in _RULES for finding in rule(case)]
+    diverged = list(divergence_findings(inputs))
+    claiming = [*crash_loop_findings(inputs), *unsaved_findings(inputs, diverged)]
+    claiming += [*suspension_findings(inputs), *garbage_findings(inputs)]
+    found = [finding for rule in _RULES for finding in rule(inputs)]
     if has_setting(account, "host_times"):
         # The device's queued work may lie in these, so their seconds need not be lost.
         found = [finding for finding in found if finding.category not in (DATA_LOADING, OTHER, CALLBACKS)]
-    found += list(pace_findings(case, [*found, *claiming]))
-    found = with_inside_step_findings(case, found, claiming)
-    found += list(traced_findings(case, found))
+    found += list(pace_findings(inputs, [*found, *claiming]))
+    found = with_inside_step_findings(inputs, found, claiming)
+    found += list(traced_findings(inputs, found))
     for divergence in diverged:
         found = [f for f in found if not _lies_after(f, divergence.start_step or 0)]
-    found += list(padding_findings(case, found))
-    found = [with_causes(case, part) for finding in found if (part := _unclaimed_part(case, finding))]
+    found += list(padding_findings(inputs, found))
+    found = [with_causes(inputs, part) for finding in found if (part := _unclaimed_part(inputs, finding))]
     return diverged + sorted(claiming + found, key=lambda finding: -(finding.seconds or 0))
 
 
@@ -81,11 +81,11 @@ def _lies_after(finding: Finding, step: int) -> bool:
     return about_kept_steps and finding.start_step is not None and finding.start_step >= step
 
 
-def _unclaimed_part(case: FindingInputs, finding: Finding) -> Finding | None:
+def _unclaimed_part(inputs: FindingInputs, finding: Finding) -> Finding | None:
     """The finding with only the seconds that nothing has claimed. None if too few are left to tell of."""
-    if finding.seconds is None or (left := case.claims.left(finding.category)) == 1:
+    if finding.seconds is None or (left := inputs.claims.left(finding.category)) == 1:
         return finding
     seconds, evidence = finding.seconds * left, finding.evidence
     if left < 0.99:
         evidence += f" About {1 - left:.0%} of that is counted under another finding."
-    return structs.replace(finding, seconds=seconds, evidence=evidence) if case.matters(seconds) else None
+    return structs.replace(finding, seconds=seconds, evidence=evidence) if inputs.matters(seconds) else None

@@ -13,25 +13,25 @@ from ..._core.text import counted
 from ..._ledger.account import START_UP, Breakdown
 from ..schema import Finding
 from ..stop_history import open_stop, saved_steps
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 _NOT_BY_STEPS = (*START_UP, c.CHECKPOINT_RESTORE, c.COMPILATION, c.STALL)
 
 
-def divergence_findings(case: FindingInputs) -> Iterator[Finding]:
-    if (origin := _origin(case.account.breakdowns)) is None:
+def divergence_findings(inputs: FindingInputs) -> Iterator[Finding]:
+    if (origin := _origin(inputs.account.breakdowns)) is None:
         return
     index, event = origin
-    breakdowns, end = case.account.breakdowns, max(case.report.steps, event.step)
-    seconds = case.claims.take(index, _time_since(breakdowns[index], event))
+    breakdowns, end = inputs.account.breakdowns, max(inputs.report.steps, event.step)
+    seconds = inputs.claims.take(index, _time_since(breakdowns[index], event))
     for later, breakdown in enumerate(breakdowns[index + 1 :], index + 1):
-        seconds += case.claims.take(later, {**breakdown.totals, c.DOWNTIME: breakdown.downtime_before})
+        seconds += inputs.claims.take(later, {**breakdown.totals, c.DOWNTIME: breakdown.downtime_before})
     evidence = f"The loss became NaN or infinite in step {event.step:,}"
     if end > event.step:
-        evidence += f" and stayed so for {counted(end - event.step + 1, 'step')}: {case.share(seconds)}."
+        evidence += f" and stayed so for {counted(end - event.step + 1, 'step')}: {inputs.share(seconds)}."
     else:
-        evidence += ", the last one so far." if case.report.status == "running" else ", the last one."
-    advice = _advice(case, breakdowns[: index + 1], event.step)
+        evidence += ", the last one so far." if inputs.report.status == "running" else ", the last one."
+    advice = _advice(inputs, breakdowns[: index + 1], event.step)
     yield Finding("divergence", seconds, "The loss diverged", evidence, advice, event.step, end)
 
 
@@ -93,16 +93,16 @@ def _time_since(breakdown: Breakdown, event: Event) -> dict[str, float]:
     return times | {c.LOST_PROGRESS: lost, c.PRODUCTIVE: stepping - lost}
 
 
-def _advice(case: FindingInputs, attempts: list[Breakdown], step: int) -> str:
+def _advice(inputs: FindingInputs, attempts: list[Breakdown], step: int) -> str:
     good = [saved for breakdown in attempts for saved in saved_steps(breakdown) if saved < step]
     back = f"a checkpoint from before step {step:,}"
     if good:
         back = f"the checkpoint of step {good[-1]:,} or an earlier one"
     elif not any(map(saved_steps, attempts)) and not attempts[-1].attempt.start_step:
         back += ", if there is one"
-    stop = "Stop the job, and go" if case.report.status == "running" else "Go"
+    stop = "Stop the job, and go" if inputs.report.status == "running" else "Go"
     fixes = "A lower learning rate or gradient clipping"
-    if case.settings.get("precision") == "fp16":
+    if inputs.settings.get("precision") == "fp16":
         fixes = "A lower learning rate, gradient clipping or bfloat16 in place of fp16"
     return (
         f"{stop} back to {back}. Look for bad values in the batch of step {step:,}. {fixes} may prevent "

@@ -10,8 +10,8 @@ from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import duration
 from ..._ledger.account import Breakdown
 from ..schema import Finding
-from .case import FindingInputs
-from .causes import as_causes, heard_ranks, seconds_by_culprit
+from .causes import as_causes, heard_ranks, seconds_by_location
+from .finding_inputs import FindingInputs
 
 _CATEGORIES = (c.STALL, c.PRODUCTIVE, c.DATA_LOADING, c.OTHER)
 _FREEZE = (
@@ -28,21 +28,21 @@ _TOGETHER = (
 )
 
 
-def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
+def garbage_findings(inputs: FindingInputs) -> Iterator[Finding]:
     """Report the collector's pauses, if they matter.
 
     It claims its seconds, so it must come before the findings on the categories that they lie in.
     """
-    pauses = [_pauses(breakdown) for breakdown in case.account.breakdowns]
-    if not case.matters(sum(times.total() for times in pauses) / 1e6):
+    pauses = [_pauses(breakdown) for breakdown in inputs.account.breakdowns]
+    if not inputs.matters(sum(times.total() for times in pauses) / 1e6):
         return
-    case.collector_is_blamed = True
-    seconds = sum(case.claims.take(attempt, times) for attempt, times in enumerate(pauses))
+    inputs.collector_is_blamed = True
+    seconds = sum(inputs.claims.take(attempt, times) for attempt, times in enumerate(pauses))
     waited = sum(times[c.STRAGGLER_WAIT] for times in pauses) / 1e6
     own = sum(times.total() for times in pauses) / 1e6 - waited
     found = {
         who: time
-        for who, time in seconds_by_culprit(case, *_CATEGORIES).items()
+        for who, time in seconds_by_location(inputs, *_CATEGORIES).items()
         if who[0] == GARBAGE_COLLECTION
     }
     # The line of a call is learnt on the way, and holds for the calls before that too.
@@ -51,13 +51,13 @@ def garbage_findings(case: FindingInputs) -> Iterator[Finding]:
         who: sum(time for other, time in found.items() if other[1] == name) for name, who in placed.items()
     }
     causes = as_causes({who: time * seconds / max(own, 1e-9) for who, time in times.items()}, seconds)
-    evidence = f"Python's garbage collector held up {case.words.work} for {case.share(own + waited)}."
+    evidence = f"Python's garbage collector held up {inputs.words.work} for {inputs.share(own + waited)}."
     advice = _CALL_LESS if causes and "gc.collect" in causes[0].name else _FREEZE
     if waited > own / 4:
         evidence += f" Of that, {duration(waited)} was spent waiting for another rank's pause."
         advice += _TOGETHER
-    if case.matters(seconds):
-        title = f"Garbage collection pauses {case.words.work}"
+    if inputs.matters(seconds):
+        title = f"Garbage collection pauses {inputs.words.work}"
         yield Finding(GARBAGE_COLLECTION, seconds, title, evidence, advice, causes=causes)
 
 

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 
 from ..._core.text import counted
 from ..schema import Finding
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 _THROTTLED_SHARE, _MIN_THROTTLE_SAMPLES = 0.25, 3
 _LOW_MFU, _MIN_STEPS_FOR_MFU = 0.2, 10
 
 
-def hardware_findings(case: FindingInputs) -> Iterator[Finding]:
+def hardware_findings(inputs: FindingInputs) -> Iterator[Finding]:
     for rule in (_throttling, _low_mfu):
-        if (finding := rule(case)) is not None:
+        if (finding := rule(inputs)) is not None:
             yield finding
 
 
-def _throttling(case: FindingInputs) -> Finding | None:
+def _throttling(inputs: FindingInputs) -> Finding | None:
     shares = {
         place: gauge.total / gauge.count
-        for breakdown in case.account.breakdowns
+        for breakdown in inputs.account.breakdowns
         for place, gauge in breakdown.attempt.measurements.throttled.items()
         if gauge.count >= _MIN_THROTTLE_SAMPLES and gauge.total >= _THROTTLED_SHARE * gauge.count
     }
@@ -31,7 +31,7 @@ def _throttling(case: FindingInputs) -> Finding | None:
     evidence = f"Heat or a power limit slowed {device} of {host} in {shares[worst]:.0%} of the samples."
     if len(shares) > 1:
         evidence += f" {counted(len(shares), 'device')} were throttled in all."
-    if heat := case.report.hardware.readings.get("system/gpu/temperature_celsius"):
+    if heat := inputs.report.hardware.readings.get("system/gpu/temperature_celsius"):
         evidence += f" The hottest reading was {heat.max:.0f} C."
     return Finding(
         "throttling",
@@ -43,8 +43,8 @@ def _throttling(case: FindingInputs) -> Finding | None:
     )
 
 
-def _low_mfu(case: FindingInputs) -> Finding | None:
-    mfu, spent = case.report.throughput.mfu, case.spent
+def _low_mfu(inputs: FindingInputs) -> Finding | None:
+    mfu, spent = inputs.report.throughput.mfu, inputs.spent
     if not mfu or spent.steps < _MIN_STEPS_FOR_MFU or not spent.stepping:
         return None
     # Waits have findings of their own.
@@ -53,18 +53,18 @@ def _low_mfu(case: FindingInputs) -> Finding | None:
     if without_waits >= _LOW_MFU:
         return None
     safe = "Profile one step"
-    if case.backend in ("jax", "tensorflow"):
-        safe += f", and try steps_per_execution above {case.setting('steps_per_execution') or 1:g}"
-    elif not case.report.compiler_ran:
-        safe += f", and try {case.words.compile}"
-    batch = case.setting("batch_size")
+    if inputs.backend in ("jax", "tensorflow"):
+        safe += f", and try steps_per_execution above {inputs.setting('steps_per_execution') or 1:g}"
+    elif not inputs.report.compiler_ran:
+        safe += f", and try {inputs.words.compile}"
+    batch = inputs.setting("batch_size")
     options = f"A batch larger than {batch:g}" if batch else "A larger batch"
-    if case.settings.get("precision") in ("fp32", "tf32", "fp64"):
-        options += f", or {case.words.mixed_precision} in place of {case.settings['precision']},"
+    if inputs.settings.get("precision") in ("fp32", "tf32", "fp64"):
+        options += f", or {inputs.words.mixed_precision} in place of {inputs.settings['precision']},"
     return Finding(
         "low_mfu",
         None,
         "The devices do little of what they could",
         f"MFU is {mfu:.1%}, and would be {without_waits:.1%} with no waits for input or ranks.",
-        f"{safe}. {options} may win more{case.words.if_batch_grows}.",
+        f"{safe}. {options} may win more{inputs.words.if_batch_grows}.",
     )

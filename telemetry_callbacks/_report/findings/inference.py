@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from ..._core import categories as c
 from ..schema import Finding
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 
-def writing_findings(case: FindingInputs) -> Iterator[Finding]:
-    if case.matters(seconds := case.report.seconds.get(c.WRITING_RESULTS, 0.0)):
-        evidence = f"No batch ran while results were written, for {case.share(seconds)}."
+def writing_findings(inputs: FindingInputs) -> Iterator[Finding]:
+    if inputs.matters(seconds := inputs.report.seconds.get(c.WRITING_RESULTS, 0.0)):
+        evidence = f"No batch ran while results were written, for {inputs.share(seconds)}."
         advice = "Write on a background thread, or gather the results of many batches into each write."
         yield Finding(
             c.WRITING_RESULTS, seconds, "Writing the results holds up the batches", evidence, advice

@@ -20,8 +20,8 @@ from ..step_breakdown import (
     batches_in,
     surveyed_seconds,
 )
-from .case import FindingInputs
 from .causes import as_causes
+from .finding_inputs import FindingInputs
 from .pace import PERIODIC_STEPS, SLOWDOWN, STEP_TIME_CREEP
 from .slow_settings import slow_setting_findings
 
@@ -32,28 +32,28 @@ _CHANGES_OF_PACE = (SLOWDOWN, PERIODIC_STEPS, STEP_TIME_CREEP)
 
 
 def with_inside_step_findings(
-    case: FindingInputs, others: list[Finding], claiming: list[Finding]
+    inputs: FindingInputs, others: list[Finding], claiming: list[Finding]
 ) -> list[Finding]:
     """Add `host_bound` and `slow_setting` to the other findings, which keep the seconds they promise."""
-    found = surveyed_seconds(case.account)
-    settings = list(slow_setting_findings(case, found))
-    if not found.method or not case.spent.steps:
+    found = surveyed_seconds(inputs.account)
+    settings = list(slow_setting_findings(inputs, found))
+    if not found.method or not inputs.spent.steps:
         return others + settings
-    lines, others = _unpromised_lines(case, found, others)
-    host_bound = _slow_lines(case, found, lines)
-    if host_bound is None and not _is_on(case, *speed_settings.SLOWING_EVERY_OPERATOR):
-        host_bound = _many_launches(case, found, [*others, *claiming, *settings])
+    lines, others = _unpromised_lines(inputs, found, others)
+    host_bound = _slow_lines(inputs, found, lines)
+    if host_bound is None and not _is_on(inputs, *speed_settings.SLOWING_EVERY_OPERATOR):
+        host_bound = _many_launches(inputs, found, [*others, *claiming, *settings])
     return others + settings + ([host_bound] if host_bound else [])
 
 
 def _unpromised_lines(
-    case: FindingInputs, found: SurveyedSeconds, others: list[Finding]
+    inputs: FindingInputs, found: SurveyedSeconds, others: list[Finding]
 ) -> tuple[dict[LineKey, float], list[Finding]]:
     """The slow lines' seconds, less what a change of pace promises. Heavy steps get the lines as causes."""
     lines: dict[LineKey, float] = dict(found.excess_by_line)
-    for place in () if case.collector_is_blamed else lines:
+    for place in () if inputs.collector_is_blamed else lines:
         lines[place] += found.collecting_by_line[place]
-    productive, explained = case.account.totals[PRODUCTIVE] / 1e6, []
+    productive, explained = inputs.account.totals[PRODUCTIVE] / 1e6, []
     for other in others:
         if other.category in _CHANGES_OF_PACE and other.seconds and lines:
             # A line that came with the change is a part of it. One from before grew with the whole step.
@@ -73,13 +73,13 @@ def _unpromised_lines(
     return lines, explained
 
 
-def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[LineKey, float]) -> Finding | None:
-    if case.backend != "torch" and _is_on(case, speed_settings.RUN_EAGERLY, speed_settings.JIT_DISABLED):
+def _slow_lines(inputs: FindingInputs, found: SurveyedSeconds, lines: dict[LineKey, float]) -> Finding | None:
+    if inputs.backend != "torch" and _is_on(inputs, speed_settings.RUN_EAGERLY, speed_settings.JIT_DISABLED):
         return None  # compiled, those lines would run once
-    seconds, productive = sum(lines.values()), case.account.totals[PRODUCTIVE] / 1e6
+    seconds, productive = sum(lines.values()), inputs.account.totals[PRODUCTIVE] / 1e6
     if seconds < max(
-        BLAMED_SHARE * productive, BLAMED_SECONDS * batches_in(case.account)
-    ) or not case.matters(seconds):
+        BLAMED_SHARE * productive, BLAMED_SECONDS * batches_in(inputs.account)
+    ) or not inputs.matters(seconds):
         return None
     causes = as_causes(lines, seconds)
     advice = (
@@ -90,31 +90,33 @@ def _slow_lines(case: FindingInputs, found: SurveyedSeconds, lines: dict[LineKey
         advice += (
             " Reading a tensor's value, as .item() and .cpu() do, empties the GPU's queue: read it later."
         )
-    return Finding(HOST_BOUND, seconds, TITLE, _evidence(case, found), advice, causes=causes)
+    return Finding(HOST_BOUND, seconds, TITLE, _evidence(inputs, found), advice, causes=causes)
 
 
-def _many_launches(case: FindingInputs, found: SurveyedSeconds, others: Sequence[Finding]) -> Finding | None:
+def _many_launches(
+    inputs: FindingInputs, found: SurveyedSeconds, others: Sequence[Finding]
+) -> Finding | None:
     """Report a step that waits for the launches of many small operators.
 
     No line answers for it, so none is named.
     """
     promised = (*_CHANGES_OF_PACE, "callbacks", "garbage_collection", "slow_setting", "straggler_wait")
     launching = found.host - sum(f.seconds or 0 for f in others if f.category in promised)
-    seconds = launching - LAUNCH_SECONDS[found.method] * batches_in(case.account)
-    if seconds < _LAUNCH_SHARE * case.account.totals[PRODUCTIVE] / 1e6 or not case.matters(seconds):
+    seconds = launching - LAUNCH_SECONDS[found.method] * batches_in(inputs.account)
+    if seconds < _LAUNCH_SHARE * inputs.account.totals[PRODUCTIVE] / 1e6 or not inputs.matters(seconds):
         return None
-    evidence = f"{_evidence(case, found)} It is spread over the calls of many small operators."
-    advice = f"Try {case.words.compile}"
-    if case.report.compiler_ran:
+    evidence = f"{_evidence(inputs, found)} It is spread over the calls of many small operators."
+    advice = f"Try {inputs.words.compile}"
+    if inputs.report.compiler_ran:
         advice = "Look for graph breaks in the compiled model"
     if found.method == "cuda":
         advice += ', and CUDA graphs, which mode="reduce-overhead" turns on'
-    advice += f". A larger batch costs little more time{case.words.if_batch_grows}."
+    advice += f". A larger batch costs little more time{inputs.words.if_batch_grows}."
     return Finding(HOST_BOUND, seconds, TITLE, evidence, advice)
 
 
-def _evidence(case: FindingInputs, found: SurveyedSeconds) -> str:
-    productive, steps = case.account.totals[PRODUCTIVE] / 1e6, max(1, steps_gained(case.report))
+def _evidence(inputs: FindingInputs, found: SurveyedSeconds) -> str:
+    productive, steps = inputs.account.totals[PRODUCTIVE] / 1e6, max(1, steps_gained(inputs.report))
     what = "Python ran and no operator did for about"
     if found.method != "cpu":
         what = "the GPU had no work for at least" if found.method == "cuda" else "the device had no work for"
@@ -127,5 +129,5 @@ def _evidence(case: FindingInputs, found: SurveyedSeconds) -> str:
     return text
 
 
-def _is_on(case: FindingInputs, *settings: str) -> bool:
-    return any(case.settings.get(name) is True for name in settings)
+def _is_on(inputs: FindingInputs, *settings: str) -> bool:
+    return any(inputs.settings.get(name) is True for name in settings)

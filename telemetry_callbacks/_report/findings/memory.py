@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from ..._core.text import byte_size, duration
 from ..._ledger.memory import Leak
 from ..schema import Finding
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 
-def memory_findings(case: FindingInputs) -> Iterator[Finding]:
-    leaks = [leak for each in case.account.breakdowns for leak in each.attempt.measurements.memory.leaks()]
+def memory_findings(inputs: FindingInputs) -> Iterator[Finding]:
+    leaks = [leak for each in inputs.account.breakdowns for leak in each.attempt.measurements.memory.leaks()]
     leak = max(leaks, key=lambda leak: leak.growth, default=None)
-    yield from _out_of_memory(case, leak)
+    yield from _out_of_memory(inputs, leak)
     if leak is not None:
-        yield _creep(case, leak)
+        yield _creep(inputs, leak)
 
 
-def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
-    breakdowns = case.account.breakdowns
+def _out_of_memory(inputs: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
+    breakdowns = inputs.account.breakdowns
     ended = [
         (breakdown, attempt.cause)
-        for breakdown, attempt in zip(breakdowns, case.report.attempts[-len(breakdowns) :], strict=True)
+        for breakdown, attempt in zip(breakdowns, inputs.report.attempts[-len(breakdowns) :], strict=True)
         if attempt.cause and attempt.cause.kind == "out_of_memory"
     ]
     if not ended:
@@ -51,18 +51,18 @@ def _out_of_memory(case: FindingInputs, leak: Leak | None) -> Iterator[Finding]:
     elif cause.error in (None, "MemoryError"):
         advice = "Give the job more host memory, or hold fewer batches ahead in the loader."
     else:
-        advice = case.words.less_device_memory
+        advice = inputs.words.less_device_memory
     yield Finding("out_of_memory", None, "The job ran out of memory", evidence, advice)
 
 
-def _creep(case: FindingInputs, leak: Leak) -> Finding:
-    what = f"The {case.words.work} process and its workers on {leak.host}"
+def _creep(inputs: FindingInputs, leak: Leak) -> Finding:
+    what = f"The {inputs.words.work} process and its workers on {leak.host}"
     advice = "Look for tensors that are kept from step to step, such as losses stored without .detach()."
     if leak.device:
         what = f"Tensors on {leak.device} of {leak.host}"
-    elif case.setting("num_workers"):
+    elif inputs.setting("num_workers"):
         advice += (
-            f" Each of the {case.settings['num_workers']} loader workers also copies the Python objects "
+            f" Each of the {inputs.settings['num_workers']} loader workers also copies the Python objects "
             "of the dataset as it reads them: keep those in arrays."
         )
     evidence = (

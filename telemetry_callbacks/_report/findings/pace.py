@@ -11,11 +11,11 @@ from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import counted, duration, fine_duration
 from ..._ledger.account import Account, Breakdown
-from ..._ledger.steps.levels import Rise, Slowdown
-from ..._ledger.steps.recurrences import Recurrence
+from ..._ledger.stalls_and_slowdowns.levels import Rise, Slowdown
+from ..._ledger.stalls_and_slowdowns.recurrences import Recurrence
 from ..schema import Finding
-from .case import FindingInputs
 from .causes import CALLBACKS
+from .finding_inputs import FindingInputs
 
 SLOWDOWN, PERIODIC_STEPS, STEP_TIME_CREEP = "slowdown", "periodic_steps", "step_time_creep"
 _MAX_SLOWDOWNS = 3
@@ -60,15 +60,15 @@ def spells(account: Account) -> list[Spell]:
     return found
 
 
-def pace_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
+def pace_findings(inputs: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
     """Report recurring heavy steps, slowdowns and a steady rise in step time.
 
     They promise only what the findings on a category, and on garbage collection, have left.
     """
-    promised = _Promised(case, others)
-    found = [*_periodic(case, promised), *_slowdowns(case, promised), *_creep(case, promised)]
+    promised = _Promised(inputs, others)
+    found = [*_periodic(inputs, promised), *_slowdowns(inputs, promised), *_creep(inputs, promised)]
     # Each is an estimate, and together they must fit in the time that there was.
-    room = sum(case.spent.recurring[category] for category in (c.PRODUCTIVE, *_OUTSIDE_STEPS))
+    room = sum(inputs.spent.recurring[category] for category in (c.PRODUCTIVE, *_OUTSIDE_STEPS))
     room -= sum(
         f.seconds or 0 for f in others if f.category in (*_OUTSIDE_STEPS, GARBAGE_COLLECTION, CALLBACKS)
     )
@@ -82,13 +82,13 @@ def pace_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Fi
 class _Promised:
     """Seconds that other findings promise, and that may be the same as a change of pace."""
 
-    def __init__(self, case: FindingInputs, others: Sequence[Finding]) -> None:
+    def __init__(self, inputs: FindingInputs, others: Sequence[Finding]) -> None:
         self._outside = sum(f.seconds or 0 for f in others if f.category in _OUTSIDE_STEPS)
         self._collecting = sum(f.seconds or 0 for f in others if f.category == GARBAGE_COLLECTION)
         self._in_callbacks = sum(f.seconds or 0 for f in others if f.category == CALLBACKS)
         # A slow rank's own excess lies in the ranks' mean compute.
         waits = sum(f.seconds or 0 for f in others if f.category == c.STRAGGLER_WAIT)
-        self._slow_ranks = max(0.0, waits - case.spent.recurring[c.STRAGGLER_WAIT])
+        self._slow_ranks = max(0.0, waits - inputs.spent.recurring[c.STRAGGLER_WAIT])
 
     def less_collections(self, seconds: float, share: float = 1.0) -> float:
         taken = min(seconds, self._collecting * share)
@@ -124,16 +124,16 @@ def kept_share(breakdown: Breakdown, start: int, end: int) -> float:
     return 1.0 if limit is None else min(1.0, max(0.0, (limit - start) / max(1, end - start)))
 
 
-def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
+def _periodic(inputs: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     by_period: dict[int, list[tuple[Recurrence, float]]] = {}
-    for breakdown in case.account.breakdowns:
+    for breakdown in inputs.account.breakdowns:
         for each in breakdown.ledger.model.recurrences():
             seconds = each.excess / 1e6 * kept_share(breakdown, each.first, each.last + each.period)
             by_period.setdefault(each.period, []).append((each, seconds))
     worth = {period: sum(seconds for _, seconds in found) for period, found in by_period.items()}
-    if not case.matters(total := sum(worth.values())):
+    if not inputs.matters(total := sum(worth.values())):
         return
-    if not case.matters(seconds := promised.less_callbacks(promised.less_collections(total))):
+    if not inputs.matters(seconds := promised.less_callbacks(promised.less_collections(total))):
         return
     period, *further = sorted(worth, key=lambda period: -worth[period])
     main = [each for each, _ in by_period[period]]
@@ -146,24 +146,24 @@ def _periodic(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     if further := [other for other in further if worth[other] >= 0.05 * total][:3]:
         evidence += f", and with heavy steps every {' and '.join(f'{other:,}' for other in further)} steps"
     advice = (
-        f"Look for what runs every {period:,} steps inside the step: {case.words.periodic_work}, a call that "
-        "empties a cache. It counts as productive. If the model does not depend on it, do it less often; if "
-        f"it does, that changes {case.words.outcome}."
+        f"Look for what runs every {period:,} steps inside the step: {inputs.words.periodic_work}, a call "
+        "that empties a cache. It counts as productive. If the model does not depend on it, do it less "
+        f"often; if it does, that changes {inputs.words.outcome}."
     )
     every = [each for found in by_period.values() for each, _ in found]
     yield Finding(
         PERIODIC_STEPS,
         seconds,
         f"A heavy step comes every {period:,} steps",
-        f"{evidence}: {case.share(total)}.{_elsewhere(seconds, total)}",
+        f"{evidence}: {inputs.share(total)}.{_elsewhere(seconds, total)}",
         advice,
         min(each.first for each in every),
         max(each.last for each in every) + 1,
     )
 
 
-def _slowdowns(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
-    kept = [spell for spell in spells(case.account) if kept_share(spell.breakdown, spell.start, spell.end)]
+def _slowdowns(inputs: FindingInputs, promised: _Promised) -> Iterator[Finding]:
+    kept = [spell for spell in spells(inputs.account) if kept_share(spell.breakdown, spell.start, spell.end)]
     kept.sort(key=lambda spell: -spell.excess)
     for place, spell in enumerate(kept[:_MAX_SLOWDOWNS]):
         shares = [(part, kept_share(spell.breakdown, part.start, part.end) / 1e6) for part in spell.parts]
@@ -178,8 +178,8 @@ def _slowdowns(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
         is_over = spell.end < (spell.breakdown.ledger.end_step or 0)
         until = f"to step {spell.end:,}" if is_over else f"on, for {counted(steps, 'step')}"
         evidence = (
-            f"From step {spell.start:,} {until}, a step took {fine_duration(slow)} in place of "
-            f"{fine_duration(usual)}{_for_its_size(spell.breakdown)}: {case.share(total)}."
+            f"From step {spell.start:,} {until}, a step took {fine_duration(slow / 1e6)} in place of "
+            f"{fine_duration(usual / 1e6)}{_for_its_size(spell.breakdown)}: {inputs.share(total)}."
             f"{_where(in_compute, total)}{_elsewhere(seconds, total)}"
         )
         if place == 0 and (rest := kept[_MAX_SLOWDOWNS:]):
@@ -193,11 +193,11 @@ def _slowdowns(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
         )
         # One whose seconds are all under another finding still tells when the trouble began.
         worth = seconds if seconds >= max(_LEAST_SECONDS, 0.05 * total) else None
-        advice = _on_slowdown(case, spell, in_compute < total / 2)
+        advice = _on_slowdown(inputs, spell, in_compute < total / 2)
         yield Finding(SLOWDOWN, worth, title, evidence, advice, spell.start, spell.end)
 
 
-def _on_slowdown(case: FindingInputs, spell: Spell, is_outside: bool) -> str:
+def _on_slowdown(inputs: FindingInputs, spell: Spell, is_outside: bool) -> str:
     suspects = "a throttled or shared device, another job on the host, or a change in the schedule"
     if is_outside:
         suspects = "a slower shard or disk, a slow rank, or a callback or logger that began work"
@@ -207,9 +207,9 @@ def _on_slowdown(case: FindingInputs, spell: Spell, is_outside: bool) -> str:
     return advice
 
 
-def _creep(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
+def _creep(inputs: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     rises: list[tuple[Rise, Breakdown, float]] = []
-    for breakdown in case.account.breakdowns:
+    for breakdown in inputs.account.breakdowns:
         if (rise := breakdown.ledger.model.rise()) is not None:
             # The excess of a steady rise grows with the square of its length.
             rises.append((rise, breakdown, kept_share(breakdown, rise.start, rise.end) ** 2 / 1e6))
@@ -222,8 +222,8 @@ def _creep(case: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     rise, breakdown, _ = max(rises, key=lambda item: item[0].excess * item[2])
     evidence = (
         f"Between steps {rise.start:,} and {rise.end:,}, a step's time rose steadily from "
-        f"{fine_duration(rise.first)} to {fine_duration(rise.last)}{_for_its_size(breakdown)}: "
-        f"{case.share(total)}.{_where(in_compute, total)}{_elsewhere(seconds, total)}"
+        f"{fine_duration(rise.first / 1e6)} to {fine_duration(rise.last / 1e6)}{_for_its_size(breakdown)}: "
+        f"{inputs.share(total)}.{_where(in_compute, total)}{_elsewhere(seconds, total)}"
     )
     advice = (
         "Look for something that grows with each step: a list of tensors that keep their graphs, a metric "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._core.text import duration
 from ..checkpoints import best_saving, longest_interval
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 RARER = 10
 _CLOSE_ENOUGH = 1.25  # the cost is flat around the best interval
@@ -17,16 +17,16 @@ class SavingPlan:
     There must have been a save. `steps` is the interval to use; it equals `present` if that is fine.
     """
 
-    def __init__(self, case: FindingInputs) -> None:
-        self._case, figures = case, case.report.checkpoints
+    def __init__(self, inputs: FindingInputs) -> None:
+        self._case, figures = inputs, inputs.report.checkpoints
         self.present = max(1, figures.interval_steps or 0)
-        self._best = figures.advice or best_saving(case.account, min_failures=1)
+        self._best = figures.advice or best_saving(inputs.account, min_failures=1)
         if self._best:
             wanted = self._best.interval_steps
         else:
-            in_time = _MOST_SECONDS_UNSAVED * case.spent.steps / max(case.spent.stepping, 1e-9)
+            in_time = _MOST_SECONDS_UNSAVED * inputs.spent.steps / max(inputs.spent.stepping, 1e-9)
             wanted = max(
-                self.present, min(RARER * self.present, longest_interval(case.account), int(in_time))
+                self.present, min(RARER * self.present, longest_interval(inputs.account), int(in_time))
             )
         differs = max(wanted, self.present) >= _CLOSE_ENOUGH * min(wanted, self.present)
         self.steps: int = wanted if differs else self.present
@@ -53,13 +53,13 @@ class SavingPlan:
         return text if figures.advice else f"{text} One failure gives only a rough guide."
 
     def _in_use(self) -> str:
-        case, words = self._case, self._case.words
-        if steps := case.setting("checkpoint_every_n_train_steps"):
+        inputs, words = self._case, self._case.words
+        if steps := inputs.setting("checkpoint_every_n_train_steps"):
             return self._spelt(words.saves_every, round(steps))
-        if seconds := case.setting("checkpoint_interval_seconds"):
+        if seconds := inputs.setting("checkpoint_interval_seconds"):
             return words.saves_by_time.format(time=duration(seconds))
         seen = self._spelt("every {steps:,} step{s}", self.present)
-        if epochs := round(case.setting("checkpoint_every_n_epochs") or 0):
+        if epochs := round(inputs.setting("checkpoint_every_n_epochs") or 0):
             return f"{words.saves_by_epoch.format(epochs=epochs, s='s' * (epochs != 1))} ({seen})"
         return seen
 

@@ -12,7 +12,7 @@ from ..._core.categories import PRODUCTIVE
 from ..._core.text import counted
 from ..schema import Finding
 from ..step_breakdown import SurveyedSeconds
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 SLOW_SETTING = "slow_setting"
 _LEAST_SHARE = 0.1  # of the step, for a setting that is judged by its measured time
@@ -24,18 +24,18 @@ _RETRIES = "system/gpu/allocation_retries"
 _SAME = "Results do not change."
 
 
-def slow_setting_findings(case: FindingInputs, found: SurveyedSeconds) -> Iterator[Finding]:
-    if case.spent.steps:
+def slow_setting_findings(inputs: FindingInputs, found: SurveyedSeconds) -> Iterator[Finding]:
+    if inputs.spent.steps:
         rules = (_anomalies, _blocking_launches, _float32, _optimizer_loop, _unpinned, _retries, _uncompiled)
-        yield from filter(None, (rule(case, found) for rule in rules))
+        yield from filter(None, (rule(inputs, found) for rule in rules))
 
 
-def _anomalies(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    if case.settings.get(names.ANOMALY_DETECTION) is not True:
+def _anomalies(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    if inputs.settings.get(names.ANOMALY_DETECTION) is not True:
         return None
     evidence = "Each operator records a traceback, and each gradient is checked for NaN."
     if seconds := found.settings[names.ANOMALY_DETECTION]:
-        evidence += f" The tracebacks alone took {case.share(seconds)}."
+        evidence += f" The tracebacks alone took {inputs.share(seconds)}."
     advice = (
         "Remove detect_anomaly=True or torch.autograd.set_detect_anomaly(True) once the NaN is found. "
         "Weights do not change, but a NaN gradient then raises no error."
@@ -43,21 +43,21 @@ def _anomalies(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     return Finding(SLOW_SETTING, seconds or None, "Anomaly detection is on", evidence, advice)
 
 
-def _blocking_launches(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    if case.settings.get(names.LAUNCH_BLOCKING) is not True:
+def _blocking_launches(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    if inputs.settings.get(names.LAUNCH_BLOCKING) is not True:
         return None
     evidence = "With CUDA_LAUNCH_BLOCKING=1 each launch waits for its kernel, so Python never works ahead."
     advice = f"Unset it unless you are tracking down a CUDA error. {_SAME}"
     return Finding(SLOW_SETTING, None, "CUDA launches are blocking", evidence, advice)
 
 
-def _float32(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    if case.settings.get(names.MATMUL_TF32) is not False or found.method != "cuda":
+def _float32(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    if inputs.settings.get(names.MATMUL_TF32) is not False or found.method != "cuda":
         return None
-    precision, in_float32 = case.settings.get("precision"), found.gpu.get("fp32_percent")
+    precision, in_float32 = inputs.settings.get("precision"), found.gpu.get("fp32_percent")
     # The counters show what runs. Without them, only a trainer knows whether the step is under autocast.
     applies = precision == "fp32" if in_float32 is None else in_float32 >= _FP32_PERCENT
-    if not applies or precision not in ("fp32", None) or found.host > _BUSY_SHARE * _productive(case):
+    if not applies or precision not in ("fp32", None) or found.host > _BUSY_SHARE * _productive(inputs):
         return None
     if precision is None and found.gpu.get("tensor_core_percent", 0) >= (in_float32 or 0) / 4:
         return None
@@ -71,42 +71,42 @@ def _float32(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     return Finding(SLOW_SETTING, None, "Float32 products run without TF32", evidence, advice)
 
 
-def _optimizer_loop(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    if not _is_costly(case, seconds := found.settings[names.OPTIMIZER_LOOP]):
+def _optimizer_loop(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    if not _is_costly(inputs, seconds := found.settings[names.OPTIMIZER_LOOP]):
         return None
-    evidence = f"It launches kernels for one parameter at a time, and the GPU waited {case.share(seconds)}."
+    evidence = f"It launches kernels for one parameter at a time, and the GPU waited {inputs.share(seconds)}."
     advice = "Give the optimizer fused=True, or leave out foreach=False. Results change only by rounding."
     return Finding(SLOW_SETTING, seconds, "The optimizer loops over parameters", evidence, advice)
 
 
-def _unpinned(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+def _unpinned(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     """Report batches that are copied from unpinned memory.
 
     A trainer's copies count as input, whose finding promises their seconds. A loop's are in the step.
     """
-    if found.method != "cuda" or case.settings.get("pin_memory") is not False:
+    if found.method != "cuda" or inputs.settings.get("pin_memory") is not False:
         return None
     in_step = found.settings[names.HOST_COPIES]
     seconds = in_step + min(
-        case.report.input.get("train", {}).get("transfer_total_seconds", 0),
-        case.spent.recurring["data_loading"],
+        inputs.report.input.get("train", {}).get("transfer_total_seconds", 0),
+        inputs.spent.recurring["data_loading"],
     )
-    if not _is_costly(case, seconds):
+    if not _is_costly(inputs, seconds):
         return None
-    evidence = f"The GPU waited {case.share(seconds)} for copies, and the loader does not pin its memory."
+    evidence = f"The GPU waited {inputs.share(seconds)} for copies, and the loader does not pin its memory."
     advice = (
-        f"Set {case.words.loader_prefix}pin_memory=True {case.words.loader_place}, and give any copy of your "
-        f"own non_blocking=True. {_SAME}"
+        f"Set {inputs.words.loader_prefix}pin_memory=True {inputs.words.loader_place}, and give any copy "
+        f"of your own non_blocking=True. {_SAME}"
     )
-    worth = in_step if _is_costly(case, in_step) else None
+    worth = in_step if _is_costly(inputs, in_step) else None
     return Finding(SLOW_SETTING, worth, "Batches are copied from unpinned memory", evidence, advice)
 
 
-def _retries(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    reading = case.report.hardware.readings.get(_RETRIES)
+def _retries(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    reading = inputs.report.hardware.readings.get(_RETRIES)
     if reading is None or (retries := int(reading.max - reading.min)) < _FEWEST_RETRIES:
         return None
-    if retries < case.spent.steps / 1000:
+    if retries < inputs.spent.steps / 1000:
         return None
     evidence = (
         f"An allocation failed at first {counted(retries, 'time')}. Each time, torch waited for the GPU and "
@@ -114,17 +114,17 @@ def _retries(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     )
     advice = (
         "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which changes no result. If that is not "
-        f"enough: {case.words.less_device_memory}"
+        f"enough: {inputs.words.less_device_memory}"
     )
     return Finding(SLOW_SETTING, None, "The GPU's allocator keeps retrying", evidence, advice)
 
 
-def _uncompiled(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
-    if case.backend == "torch":  # Keras runs eagerly there by design
+def _uncompiled(inputs: FindingInputs, found: SurveyedSeconds) -> Finding | None:
+    if inputs.backend == "torch":  # Keras runs eagerly there by design
         return None
-    if case.settings.get(names.RUN_EAGERLY) is True:
+    if inputs.settings.get(names.RUN_EAGERLY) is True:
         title, advice = "The model runs eagerly", "Leave run_eagerly=True out of compile()"
-    elif case.settings.get(names.JIT_DISABLED) is True and case.backend == "jax":
+    elif inputs.settings.get(names.JIT_DISABLED) is True and inputs.backend == "jax":
         title = "JAX's compiler is off"
         advice = "Leave out jit_compile=False, JAX_DISABLE_JIT and jax.disable_jit(), whichever is in use,"
     else:
@@ -134,10 +134,10 @@ def _uncompiled(case: FindingInputs, found: SurveyedSeconds) -> Finding | None:
     return Finding(SLOW_SETTING, found.host or None, title, evidence, advice)
 
 
-def _is_costly(case: FindingInputs, seconds: float) -> bool:
-    least = max(_LEAST_SHARE * _productive(case), _LEAST_SECONDS * case.spent.steps)
-    return seconds >= least and case.matters(seconds)
+def _is_costly(inputs: FindingInputs, seconds: float) -> bool:
+    least = max(_LEAST_SHARE * _productive(inputs), _LEAST_SECONDS * inputs.spent.steps)
+    return seconds >= least and inputs.matters(seconds)
 
 
-def _productive(case: FindingInputs) -> float:
-    return case.account.totals[PRODUCTIVE] / 1e6
+def _productive(inputs: FindingInputs) -> float:
+    return inputs.account.totals[PRODUCTIVE] / 1e6

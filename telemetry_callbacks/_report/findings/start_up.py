@@ -9,7 +9,7 @@ from ..._core.text import counted, duration
 from ..schema import Finding
 from ..spending import FIRST_BATCH
 from ..time_notes import tuning_in_words, tuning_seconds
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 # Seconds for one attempt: the most that is ordinary, and how much of more than that no fix would remove.
 _ORDINARY_START = {
@@ -35,56 +35,58 @@ _TUNE_ONCE = "Search once, and give later runs the value that it found."
 RESTORE = "Read the saved model from faster storage, or shard it so that each rank reads only its part."
 
 
-def compilation_findings(case: FindingInputs) -> Iterator[Finding]:
-    again, first = case.spent.recurring[c.COMPILATION], beyond_ordinary(case, c.COMPILATION)
-    if not case.matters(again + first):
+def compilation_findings(inputs: FindingInputs) -> Iterator[Finding]:
+    again, first = inputs.spent.recurring[c.COMPILATION], beyond_ordinary(inputs, c.COMPILATION)
+    if not inputs.matters(again + first):
         return
     if again >= first:
         title = "The model compiles again and again"
         evidence = (
-            f"It compiled in {counted(case.spent.stops[c.COMPILATION], 'step')}. "
-            f"Without the first, that is about {case.share(again)}."
+            f"It compiled in {counted(inputs.spent.stops[c.COMPILATION], 'step')}. "
+            f"Without the first, that is about {inputs.share(again)}."
         )
-    elif not case.report.compiler_ran:
-        evidence = f"No compiler was seen, yet the first steps took {_by_attempt(case, c.COMPILATION)} extra."
+    elif not inputs.report.compiler_ran:
+        evidence = (
+            f"No compiler was seen, yet the first steps took {_by_attempt(inputs, c.COMPILATION)} extra."
+        )
         yield Finding(c.COMPILATION, first, "Warm-up is slow", evidence, _WARM_UP)
         return
     else:
         title = "Compilation is slow"
-        evidence = f"Compiling and warming up took {_by_attempt(case, c.COMPILATION)}."
-    yield Finding(c.COMPILATION, again + first, title, evidence, on_compilation(case, again >= first))
+        evidence = f"Compiling and warming up took {_by_attempt(inputs, c.COMPILATION)}."
+    yield Finding(c.COMPILATION, again + first, title, evidence, on_compilation(inputs, again >= first))
 
 
-def start_up_findings(case: FindingInputs) -> Iterator[Finding]:
+def start_up_findings(inputs: FindingInputs) -> Iterator[Finding]:
     for category, (title, what) in _START_TITLES.items():
-        if case.matters(seconds := beyond_ordinary(case, category)):
-            evidence = f"It took {_by_attempt(case, category)}, {what.format(work=case.words.work)}."
-            advice, tuning = on_start_up(case, category), tuning_seconds(case.account)
+        if inputs.matters(seconds := beyond_ordinary(inputs, category)):
+            evidence = f"It took {_by_attempt(inputs, category)}, {what.format(work=inputs.words.work)}."
+            advice, tuning = on_start_up(inputs, category), tuning_seconds(inputs.account)
             if (
                 category == c.TRAINING_PREPARATION
-                and sum(tuning.values()) > sum(case.spent.once[category]) / 2
+                and sum(tuning.values()) > sum(inputs.spent.once[category]) / 2
             ):
                 title, advice = "Tuning takes much of the run", _TUNE_ONCE
                 seconds = min(seconds, sum(tuning.values()))
-                evidence = f"Of {_by_attempt(case, category)} of preparation, {tuning_in_words(tuning)}."
+                evidence = f"Of {_by_attempt(inputs, category)} of preparation, {tuning_in_words(tuning)}."
             yield Finding(category, seconds, title, evidence, advice)
-    if case.matters(restoring := sum(case.spent.once[c.CHECKPOINT_RESTORE]), leniency=2):
-        evidence = f"Restoring took {_by_attempt(case, c.CHECKPOINT_RESTORE)}."
+    if inputs.matters(restoring := sum(inputs.spent.once[c.CHECKPOINT_RESTORE]), leniency=2):
+        evidence = f"Restoring took {_by_attempt(inputs, c.CHECKPOINT_RESTORE)}."
         yield Finding(c.CHECKPOINT_RESTORE, restoring, "Restoring is slow", evidence, RESTORE)
 
 
-def beyond_ordinary(case: FindingInputs, category: str) -> float:
+def beyond_ordinary(inputs: FindingInputs, category: str) -> float:
     ordinary, unavoidable = _ORDINARY_START[category]
-    return sum(seconds - unavoidable for seconds in case.spent.once[category] if seconds > ordinary)
+    return sum(seconds - unavoidable for seconds in inputs.spent.once[category] if seconds > ordinary)
 
 
-def _by_attempt(case: FindingInputs, category: str) -> str:
-    times = [seconds for seconds in case.spent.once[category] if seconds]
+def _by_attempt(inputs: FindingInputs, category: str) -> str:
+    times = [seconds for seconds in inputs.spent.once[category] if seconds]
     return duration(sum(times)) + (f" over {len(times)} attempts" if len(times) > 1 else "")
 
 
-def on_compilation(case: FindingInputs, is_repeated: bool) -> str:
-    backend = case.backend
+def on_compilation(inputs: FindingInputs, is_repeated: bool) -> str:
+    backend = inputs.backend
     if is_repeated:
         why = {
             "torch": ', or use torch.compile(dynamic=True). TORCH_LOGS="recompiles" names the cause',
@@ -92,7 +94,7 @@ def on_compilation(case: FindingInputs, is_repeated: bool) -> str:
         }
         return (
             "Pad batches to a few fixed shapes, with the padding masked out of the loss so that "
-            f"{case.words.outcome} will not change{why.get(backend, '')}."
+            f"{inputs.words.outcome} will not change{why.get(backend, '')}."
         )
     variables = {"torch": "TORCHINDUCTOR_CACHE_DIR", "jax": "JAX_COMPILATION_CACHE_DIR"}
     variable = variables.get(backend, " or ".join(variables.values()))
@@ -101,7 +103,7 @@ def on_compilation(case: FindingInputs, is_repeated: bool) -> str:
     return f"Keep the compiler's cache between runs: point {variable} at storage that outlives the job."
 
 
-def on_start_up(case: FindingInputs, category: str) -> str:
+def on_start_up(inputs: FindingInputs, category: str) -> str:
     if category == c.STARTUP:
         return (
             "Time the imports with `python -X importtime`, keep the environment on a local disk, and do "
@@ -109,5 +111,5 @@ def on_start_up(case: FindingInputs, category: str) -> str:
         )
     if category == c.DEVICE_INIT:
         return "Look for a host that joins late, and at the rendezvous and network set-up (NCCL_DEBUG=INFO)."
-    where = case.words.set_up
+    where = inputs.words.set_up
     return f"Cache what {where}, such as scanning or tokenizing the data, or do it once outside the job."

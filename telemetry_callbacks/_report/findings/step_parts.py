@@ -10,9 +10,9 @@ from ..._core import categories as c
 from ..._core import parts
 from ..._core.text import duration, fine_duration
 from ..._ledger.account import Breakdown
-from ..._ledger.steps.part_history import PartSlowdown
+from ..._ledger.stalls_and_slowdowns.part_history import PartSlowdown
 from ..schema import Cause, Finding, PartFigures
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 from .pace import SLOWDOWN, kept_share
 from .stragglers import slow_ranks_excess
 
@@ -82,29 +82,29 @@ class _Slowed(NamedTuple):
     seconds: float  # in steps that were kept
 
 
-def step_part_findings(case: FindingInputs) -> Iterator[Finding]:
+def step_part_findings(inputs: FindingInputs) -> Iterator[Finding]:
     """Report productive parts that have slowed down, or that dominate the step.
 
     A part's seconds go first to a slow rank's finding, then to its slowdown, and the rest to its size.
     """
-    if case.report.step_parts is None:
+    if inputs.report.step_parts is None:
         return
-    on_slow_ranks = max(0.0, slow_ranks_excess(case).won - case.spent.recurring[c.STRAGGLER_WAIT])
+    on_slow_ranks = max(0.0, slow_ranks_excess(inputs).won - inputs.spent.recurring[c.STRAGGLER_WAIT])
     promised: Counter[str] = Counter()  # microseconds
-    slowdowns = [each for breakdown in case.account.breakdowns for each in _slowdowns(breakdown)]
+    slowdowns = [each for breakdown in inputs.account.breakdowns for each in _slowdowns(breakdown)]
     slowdowns.sort(key=lambda each: -sum(part.seconds for part in each[1]))
     for breakdown, slowed in slowdowns[:_MAX_SLOWDOWNS]:
-        if not case.matters(total := sum(part.seconds for part in slowed), leniency=0.2):
+        if not inputs.matters(total := sum(part.seconds for part in slowed), leniency=0.2):
             continue
         promised.update({part.name: round(part.seconds * 1e6) for part in slowed})
         seconds, on_slow_ranks = total - min(total, on_slow_ranks), max(0.0, on_slow_ranks - total)
-        yield _slowdown(case, breakdown, slowed, seconds if seconds >= 0.05 * total else None)
-    kept = case.spent.recurring[c.PRODUCTIVE] / max(1e-9, case.spent.stepping)
-    for part in case.report.step_parts.parts:
+        yield _slowdown(inputs, breakdown, slowed, seconds if seconds >= 0.05 * total else None)
+    kept = inputs.spent.recurring[c.PRODUCTIVE] / max(1e-9, inputs.spent.stepping)
+    for part in inputs.report.step_parts.parts:
         left = part.seconds * kept - promised[part.name] / 1e6
         seconds, on_slow_ranks = left - on_slow_ranks, max(0.0, on_slow_ranks - left)
-        if part.share >= _words(part.name).dominates_at and case.matters(seconds):
-            yield _dominant(case, part, seconds)
+        if part.share >= _words(part.name).dominates_at and inputs.matters(seconds):
+            yield _dominant(inputs, part, seconds)
 
 
 def _slowdowns(breakdown: Breakdown) -> Iterator[tuple[Breakdown, list[_Slowed]]]:
@@ -125,19 +125,19 @@ def _end(breakdown: Breakdown, found: PartSlowdown) -> int:
 
 
 def _slowdown(
-    case: FindingInputs, breakdown: Breakdown, slowed: list[_Slowed], seconds: float | None
+    inputs: FindingInputs, breakdown: Breakdown, slowed: list[_Slowed], seconds: float | None
 ) -> Finding:
     name, found, _ = slowed[0]
     words, end = _words(name), _end(breakdown, found)
     when = f"From step {found.start:,} " + (f"to step {end:,}" if found.end else "on")
-    usual, slow = fine_duration(found.usual), fine_duration(found.slow)
+    usual, slow = fine_duration(found.usual / 1e6), fine_duration(found.slow / 1e6)
     change = (
         f"rose steadily from {usual} to {slow}" if found.is_gradual else f"took {slow} in place of {usual}"
     )
     evidence = f"{when}, `train/{name}` {change} each time"
     if slowed[1:]:
         evidence += ", and " + " and ".join(f"`train/{part.name}`" for part in slowed[1:]) + " grew with it"
-    evidence += f": {case.share(sum(part.seconds for part in slowed))}."
+    evidence += f": {inputs.share(sum(part.seconds for part in slowed))}."
     more = f"{found.slow / found.usual - 1:.0%} longer"
     if found.goes_with_length:
         title = f"Completions grew longer, so {words.subject[0].lower()}{words.subject[1:]} takes {more}"
@@ -167,16 +167,16 @@ def _slowdown(
     return Finding(SLOWDOWN, seconds, title, evidence, advice, found.start, end, causes)
 
 
-def _dominant(case: FindingInputs, part: PartFigures, seconds: float) -> Finding:
-    words, every = _words(part.name), case.report.step_parts
+def _dominant(inputs: FindingInputs, part: PartFigures, seconds: float) -> Finding:
+    words, every = _words(part.name), inputs.report.step_parts
     assert every is not None
     evidence = (
-        f"`train/{part.name}` took {case.share(part.seconds)}, {duration(part.seconds / part.steps)} "
+        f"`train/{part.name}` took {inputs.share(part.seconds)}, {duration(part.seconds / part.steps)} "
         "each time. It counts as productive."
     )
     if part.members and (largest := part.members[0]).seconds > part.seconds / 2:
         evidence += f" Most of it is in `{largest.name}`."
-    advice = _on_generation(case) if part.name == parts.ROLLOUT else words.on_size
+    advice = _on_generation(inputs) if part.name == parts.ROLLOUT else words.on_size
     if part.name == parts.ROLLOUT and (made := every.generation) and made.tokens_per_second:
         evidence += f" It made {made.tokens_per_second:,.0f} tokens a second"
         evidence += f", and spent about {made.wait_for_longest_share:.0%} waiting for the longest completion."
@@ -187,10 +187,10 @@ def _dominant(case: FindingInputs, part: PartFigures, seconds: float) -> Finding
     return Finding(DOMINANT_PART, seconds, title, evidence, advice, causes=causes)
 
 
-def _on_generation(case: FindingInputs) -> str:
-    made = case.report.step_parts and case.report.step_parts.generation
+def _on_generation(inputs: FindingInputs) -> str:
+    made = inputs.report.step_parts and inputs.report.step_parts.generation
     advice = _WORDS[parts.ROLLOUT].on_size
-    if case.settings.get("generator") == "transformers":
+    if inputs.settings.get("generator") == "transformers":
         advice = f"Generate with vLLM (use_vllm=True), which decodes much faster on a GPU. {advice}"
     if made and (made.wait_for_longest_share or 0) >= _LONG_WAIT:
         advice += (

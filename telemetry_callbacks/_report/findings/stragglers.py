@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from ..._core import categories as c
 from ..._core.parts import TIMER_PREFIX
-from ..._core.text import duration
-from ..._ledger.reduction.stragglers import listed
+from ..._core.text import duration, name_ranks
 from ..schema import Finding
 from ..slow_ranks import SlowRank
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 from .ray_input import on_ray_input, ray_causes, waits_for_ray_operators
 from .suspensions import ON_SUSPENSION, suspended_seconds
 
@@ -38,59 +37,59 @@ class Excess(NamedTuple):
     in_stalls: float = 0.0
 
 
-def waits_between_steps(case: FindingInputs) -> tuple[float, list[int]]:
+def waits_between_steps(inputs: FindingInputs) -> tuple[float, list[int]]:
     """Give the wait for what some ranks do between steps, and those ranks.
 
     That wait goes with the finding on time between steps.
     """
-    slow = [each for each in case.slow_ranks if each.cause == c.OTHER]
-    chores = sum(breakdown.attempt.measurements.lags.chores for breakdown in case.account.breakdowns) / 1e6
-    waits = sum(each.lost - each.lag / _ranks(case) for each in slow) + chores * (1 - 1 / _ranks(case))
+    slow = [each for each in inputs.slow_ranks if each.cause == c.OTHER]
+    chores = sum(breakdown.attempt.measurements.lags.chores for breakdown in inputs.account.breakdowns) / 1e6
+    waits = sum(each.lost - each.lag / _ranks(inputs) for each in slow) + chores * (1 - 1 / _ranks(inputs))
     ranks = {each.rank for each in slow} | ({0} if chores > waits / 2 else set())
-    return max(0.0, min(waits, case.spent.recurring[c.STRAGGLER_WAIT])), sorted(ranks)
+    return max(0.0, min(waits, inputs.spent.recurring[c.STRAGGLER_WAIT])), sorted(ranks)
 
 
-def slow_ranks_excess(case: FindingInputs) -> Excess:
+def slow_ranks_excess(inputs: FindingInputs) -> Excess:
     """Give the seconds that the finding on slow ranks promises.
 
     A slow rank's own excess lies in `data_loading`, `stall` or `productive`, and goes with its finding.
     """
-    slow, ranks = _slow_in_steps(case), _ranks(case)
+    slow, ranks = _slow_in_steps(inputs), _ranks(inputs)
     lost, own = sum(each.lost for each in slow), sum(each.lag for each in slow) / ranks
     if slow and slow[0].in_group and slow[0].cause == "compute":
         own = 0.0  # sharing the work out does not make it less
-    if not case.matters(won := min(lost, _waited(case) + own)):
+    if not inputs.matters(won := min(lost, _waited(inputs) + own)):
         return Excess()
     on_input = sum(each.lag for each in slow if each.cause == "data") / ranks
-    spikes = sum(breakdown.attempt.measurements.spike_time for breakdown in case.account.breakdowns) / 1e6
+    spikes = sum(breakdown.attempt.measurements.spike_time for breakdown in inputs.account.breakdowns) / 1e6
     return Excess(won, min(own, on_input), max(0.0, min(spikes / ranks, own - on_input)))
 
 
-def straggler_findings(case: FindingInputs) -> Iterator[Finding]:
-    if won := slow_ranks_excess(case).won:
-        slow = _slow_in_steps(case)
-        causes = ray_causes(case) if slow[0].cause == "data" else []
-        yield Finding(c.STRAGGLER_WAIT, won, *_words(case, slow), causes=causes)
-    elif case.matters(waited := _waited(case), leniency=3):
-        evidence = f"Ranks waited {case.share(waited)} for each other, and no one rank is the slow one."
-        generates = case.report.step_parts and case.report.step_parts.generation
+def straggler_findings(inputs: FindingInputs) -> Iterator[Finding]:
+    if won := slow_ranks_excess(inputs).won:
+        slow = _slow_in_steps(inputs)
+        causes = ray_causes(inputs) if slow[0].cause == "data" else []
+        yield Finding(c.STRAGGLER_WAIT, won, *_words(inputs, slow), causes=causes)
+    elif inputs.matters(waited := _waited(inputs), leniency=3):
+        evidence = f"Ranks waited {inputs.share(waited)} for each other, and no one rank is the slow one."
+        generates = inputs.report.step_parts and inputs.report.step_parts.generation
         advice = _ON_UNEVEN_ROLLOUTS if generates else UNEVEN_RANKS
         yield Finding(c.STRAGGLER_WAIT, waited, "Ranks take turns being slow", evidence, advice)
 
 
-def _ranks(case: FindingInputs) -> int:
-    return max(breakdown.attempt.start.world_size for breakdown in case.account.breakdowns)
+def _ranks(inputs: FindingInputs) -> int:
+    return max(breakdown.attempt.start.world_size for breakdown in inputs.account.breakdowns)
 
 
-def _waited(case: FindingInputs) -> float:
-    return case.spent.recurring[c.STRAGGLER_WAIT] - waits_between_steps(case)[0]
+def _waited(inputs: FindingInputs) -> float:
+    return inputs.spent.recurring[c.STRAGGLER_WAIT] - waits_between_steps(inputs)[0]
 
 
-def _slow_in_steps(case: FindingInputs) -> list[SlowRank]:
-    return [each for each in case.slow_ranks if each.cause != c.OTHER]
+def _slow_in_steps(inputs: FindingInputs) -> list[SlowRank]:
+    return [each for each in inputs.slow_ranks if each.cause != c.OTHER]
 
 
-def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
+def _words(inputs: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
     """Give the title, the evidence and the advice of the finding on slow ranks."""
     worst, *others = slow
     what = "fetching input" if worst.cause == "data" else "in its steps"
@@ -98,22 +97,22 @@ def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
         group = [each for each in slow if each.in_group]
         members, lag = {each.rank for each in group}, sum(each.lag for each in group)
         evidence = (
-            f"Ranks {listed(members)} each spent about {duration(lag / len(members))} more "
+            f"{name_ranks(members).capitalize()} each spent about {duration(lag / len(members))} more "
             f"{what.replace('its', 'their')} than the others, who waited."
         )
-        advice = _ON_HEAVY_GROUP if worst.cause == "compute" else _on_input(case, "their loader")
-        return f"{len(members):,} of {_ranks(case):,} ranks hold the others up", evidence, advice
+        advice = _ON_HEAVY_GROUP if worst.cause == "compute" else _on_input(inputs, "their loader")
+        return f"{len(members):,} of {_ranks(inputs):,} ranks hold the others up", evidence, advice
     who = f"Rank {worst.rank}" + (f" on {worst.host}" if worst.host else "")
     evidence = f"{who} spent {duration(worst.lag)} more {what} than the others, who waited."
-    if part := _uneven_part(case, worst):
+    if part := _uneven_part(inputs, worst):
         evidence += f" Most of that is in `{part}`."
     if others:
-        evidence += f" Also slow: rank {listed({other.rank for other in others})}."
-    if (suspended := suspended_seconds(case, worst.rank)) >= worst.lag / 2:
+        evidence += f" Also slow: {name_ranks({other.rank for other in others})}."
+    if (suspended := suspended_seconds(inputs, worst.rank)) >= worst.lag / 2:
         evidence += f" Its process was suspended for {duration(suspended)}."
         advice = ON_SUSPENSION
     elif worst.cause == "data":
-        advice = _on_input(case, f"rank {worst.rank}")
+        advice = _on_input(inputs, f"rank {worst.rank}")
     else:
         advice = (
             f"Check whether rank {worst.rank} gets larger batches or extra work, or has a throttled or "
@@ -122,21 +121,21 @@ def _words(case: FindingInputs, slow: list[SlowRank]) -> tuple[str, str, str]:
     return f"Rank {worst.rank} holds the others up", evidence, advice
 
 
-def _uneven_part(case: FindingInputs, slow: SlowRank) -> str | None:
+def _uneven_part(inputs: FindingInputs, slow: SlowRank) -> str | None:
     """Name the timer of the productive part, such as the reward, that holds most of a rank's lag."""
-    for part in case.report.step_parts.parts if case.report.step_parts else ():
-        timer = case.report.timers.get(name := TIMER_PREFIX + part.name)
+    for part in inputs.report.step_parts.parts if inputs.report.step_parts else ():
+        timer = inputs.report.timers.get(name := TIMER_PREFIX + part.name)
         if timer and timer.max_rank == slow.rank and timer.max_seconds - timer.min_seconds > slow.lag / 2:
             return name
     return None
 
 
-def _on_input(case: FindingInputs, who: str) -> str:
-    if waits_for_ray_operators(case):
+def _on_input(inputs: FindingInputs, who: str) -> str:
+    if waits_for_ray_operators(inputs):
         return (
-            f"All ranks draw on one pipeline, and whichever is served last waits most. {on_ray_input(case)}"
+            f"All ranks draw on one pipeline, and whichever is served last waits most. {on_ray_input(inputs)}"
         )
-    workers = case.setting("num_workers")
+    workers = inputs.setting("num_workers")
     more = "fetch further ahead" if workers is None else f"raise num_workers from {workers:g}"
-    warning = "" if workers is None else case.sharding_warning
+    warning = "" if workers is None else inputs.sharding_warning
     return f"Check whether {who} has a heavier shard, a slower disk or fewer free cores, or {more}.{warning}"

@@ -11,7 +11,7 @@ from ..._core.records import Event
 from ..._core.text import counted
 from ..._ledger.account import Breakdown
 from ..schema import Finding
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 
 ON_SUSPENSION = (
     "The cause lies outside the job: Ctrl-Z or SIGSTOP, a scheduler that suspends it for another, a paused "
@@ -20,27 +20,27 @@ ON_SUSPENSION = (
 _MOST = 0.7  # a suspension's length is known only to within a tick
 
 
-def suspended_seconds(case: FindingInputs, rank: int) -> float:
-    return sum(event.seconds for breakdown in case.account.breakdowns for event in _events(breakdown, rank))
+def suspended_seconds(inputs: FindingInputs, rank: int) -> float:
+    return sum(event.seconds for breakdown in inputs.account.breakdowns for event in _events(breakdown, rank))
 
 
-def suspension_findings(case: FindingInputs) -> Iterator[Finding]:
+def suspension_findings(inputs: FindingInputs) -> Iterator[Finding]:
     """Report the time in which the process was suspended.
 
     It claims its time, so that no other finding blames the job for it.
     """
     taken: Counter[str] = Counter()
     steps = []
-    for index, breakdown in enumerate(case.account.breakdowns):
+    for index, breakdown in enumerate(inputs.account.breakdowns):
         for event in _events(breakdown, 0):
             if (place := _place(breakdown, event)) is not None:
-                taken[place[0]] += round(1e6 * case.claims.take(index, dict([place])))
+                taken[place[0]] += round(1e6 * inputs.claims.take(index, dict([place])))
                 steps.append(event.step)
-    if case.matters(seconds := taken.total() / 1e6):
+    if inputs.matters(seconds := taken.total() / 1e6):
         when = f"after step {steps[0]:,}" if len(steps) == 1 else counted(len(steps), "time")
         [(category, _)] = taken.most_common(1)
         evidence = (
-            f"It stood still {when}, for {case.share(seconds)}, which the table has under `{category}`."
+            f"It stood still {when}, for {inputs.share(seconds)}, which the table has under `{category}`."
         )
         yield Finding(category, seconds, "The process was suspended", evidence, ON_SUSPENSION)
 

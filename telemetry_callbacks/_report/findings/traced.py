@@ -7,29 +7,29 @@ from collections.abc import Iterator, Sequence
 from ..._core.categories import PRODUCTIVE
 from ..schema import Finding
 from ..traced_steps import traced_seconds
-from .case import FindingInputs
+from .finding_inputs import FindingInputs
 from .pace import SLOWDOWN
 
 EXPOSED_SHARE = 0.05
 
 
-def traced_findings(case: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
+def traced_findings(inputs: FindingInputs, others: Sequence[Finding]) -> Iterator[Finding]:
     """Report the communication and copies that traces show, scaled to the run.
 
     What a traced slowdown promises is not promised again.
     """
-    traced = traced_seconds(case.account)
+    traced = traced_seconds(inputs.account)
     if traced is None:
         return
     promised = sum(f.seconds or 0 for f in others if f.category == SLOWDOWN and traced.is_of_a_slowdown)
-    least = EXPOSED_SHARE * case.account.totals[PRODUCTIVE] / 1e6
+    least = EXPOSED_SHARE * inputs.account.totals[PRODUCTIVE] / 1e6
     for make, what, total in (
         (exposed_communication, "collectives ran with no compute beside them", traced.communication),
         (blocking_copies, "the device only copied to or from the host", traced.host_copies),
     ):
-        if (seconds := total - promised) > least and case.matters(seconds):
-            evidence = f"By {traced.source}, {what} for about {case.share(total)}."
-            yield make(seconds, evidence, is_jax=case.backend == "jax")
+        if (seconds := total - promised) > least and inputs.matters(seconds):
+            evidence = f"By {traced.source}, {what} for about {inputs.share(total)}."
+            yield make(seconds, evidence, is_jax=inputs.backend == "jax")
 
 
 def exposed_communication(

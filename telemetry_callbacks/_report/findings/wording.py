@@ -9,14 +9,14 @@ from typing import Any
 from ..._core.records import FIT
 
 # Reads a numeric setting of the run, or gives None.
-Setting = Callable[[str], float | None]
+ReadSetting = Callable[[str], float | None]
 
 
-def _rarer_in_steps(setting: Setting, factor: int, steps: int) -> str:
+def _rarer_in_steps(setting: ReadSetting, factor: int, steps: int) -> str:
     return f"every {steps * factor:,} steps in place of every {steps:,}"
 
 
-def _rarer_in_lightning(setting: Setting, factor: int, steps: int) -> str:
+def _rarer_in_lightning(setting: ReadSetting, factor: int, steps: int) -> str:
     interval, epochs = setting("val_check_interval"), setting("check_val_every_n_epoch")
     if isinstance(interval, int):
         # Lightning refuses an interval longer than an epoch unless batches count across epochs.
@@ -30,12 +30,12 @@ def _rarer_in_lightning(setting: Setting, factor: int, steps: int) -> str:
     return f"check_val_every_n_epoch={(epochs or 1) * factor:.0f} in place of {epochs or 1:.0f}"
 
 
-def _rarer_in_keras(setting: Setting, factor: int, steps: int) -> str:
+def _rarer_in_keras(setting: ReadSetting, factor: int, steps: int) -> str:
     now = setting("validation_freq") or 1
     return f"validation_freq={now * factor:.0f} in place of {now:.0f}"
 
 
-def _rarer_in_transformers(setting: Setting, factor: int, steps: int) -> str:
+def _rarer_in_transformers(setting: ReadSetting, factor: int, steps: int) -> str:
     return f'eval_strategy="steps" with eval_steps={steps * factor}, in place of every {steps:,} steps'
 
 
@@ -75,7 +75,7 @@ class Wording:
         "Set save_on_preemption, then save and leave the loop when `telemetry.should_stop` turns true"
     )
     # Validation
-    rarer_validation: Callable[[Setting, int, int], str] = _rarer_in_steps
+    rarer_validation: Callable[[ReadSetting, int, int], str] = _rarer_in_steps
     less_validation: str = "use fewer batches"
     # The rest
     set_up: str = "is done there"

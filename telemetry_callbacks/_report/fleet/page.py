@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..html.templates import asset, page_template
@@ -45,7 +45,13 @@ def render_page(
         words=words,
         category=functools.cache(category),
         pieces=table.pieces,
+        parts=_parts,
     )
+
+
+def _parts(seconds: Mapping[str, float], most: int) -> list[tuple[str, str, float]]:
+    """Give the name, tone and share of each of the largest categories."""
+    return [(category(name).label, category(name).tone, share) for name, share in table.pieces(seconds, most)]
 
 
 def _groupings(rows: Sequence[RunRow], asked: str | None) -> dict[str, list[dict[str, Any]]]:

@@ -8,8 +8,8 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from ..._core import categories
-from ..._core.text import counted, duration
-from ..html.words import label, money, percent
+from ..._core.text import counted, duration, money
+from ..html.words import label, percent
 from ..text.summary import WIDTH, Line, wrapped
 from . import words
 from .row import DAMAGED, RunRow

@@ -153,11 +153,7 @@ def number(value: float | None) -> str:
 
 
 def money(value: float | None, total: float | None = None) -> str:
-    """Spell a cost with the decimals of the `total` that it is part of, so that a page has one format."""
-    if value is None:
-        return ABSENT
-    decimals = 4 if 0 < (total or value) < 0.1 else 2
-    return f"<{10**-decimals:.{decimals}f}" if 0 < value < 10**-decimals / 2 else f"{value:,.{decimals}f}"
+    return ABSENT if value is None else _text.money(value, total)
 
 
 def event_name(name: str) -> str:

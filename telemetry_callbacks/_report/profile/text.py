@@ -58,7 +58,7 @@ def _devices(devices: list[DeviceTimes]) -> Iterator[Line]:
     headings = " ".join(heading.rjust(width) for heading, width in _COLUMNS.items())
     yield Line(f"  {'':<{column}} {'time':>9} {headings}", "dim")
     for name, (_, split) in zip(names, rows, strict=True):
-        yield Line(f"  {name:<{column}} {fine_duration(split.window_seconds * 1e6):>9} {_shares(split)}")
+        yield Line(f"  {name:<{column}} {fine_duration(split.window_seconds):>9} {_shares(split)}")
     if len(devices) > _MAX_DEVICES:
         yield Line("  These are the devices with the least and the most compute. --json has all.", "dim")
 

@@ -15,7 +15,7 @@ from ..._ledger.account import Account, Breakdown, build_account, judge
 from ..._ledger.attempt import Attempt, Listener
 from ..._ledger.curve import Rolling
 from ..._ledger.measurements import combine_pipelines
-from ..._ledger.steps.stall_rules import StepRules
+from ..._ledger.stalls_and_slowdowns.stall_rules import StepRules
 from ...sinks import Record, RunInfo, _details
 from ..progress import remaining_time
 from . import alerts

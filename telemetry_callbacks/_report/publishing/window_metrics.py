@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ..._core import metrics
 from ..._core.records import TimerRange, Window
 from ..._ledger.measurements import Measurements
-from ..._ledger.steps.parts import WholeCycles
+from ..._ledger.stalls_and_slowdowns.parts import WholeCycles
 from ..sections import input_figures
 
 

@@ -222,9 +222,9 @@ class TraceDesk:
             self._news.append(replace(news, state="timed", before=before, after=after, is_slower=is_slower))
             if is_slower:
                 self._guard.note(
-                    f"After the trace at step {news.first_step:,}, a step took {fine_duration(after)}, "
-                    f"against {fine_duration(before)} before. On CUDA, a profiler can slow a process until "
-                    "it restarts."
+                    f"After the trace at step {news.first_step:,}, a step took {fine_duration(after / 1e6)}, "
+                    f"against {fine_duration(before / 1e6)} before. On CUDA, a profiler can slow a process "
+                    "until it restarts."
                 )
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from telemetry_callbacks._platform.ranks.barrier import Barrier, complaint, name_ranks
+from telemetry_callbacks._core.text import name_ranks
+from telemetry_callbacks._platform.ranks.barrier import Barrier, complaint
 from tests.support.stores import LoopbackStore
 
 pytest.importorskip("torch")

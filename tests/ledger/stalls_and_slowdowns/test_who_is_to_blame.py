@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from telemetry_callbacks._core import records as r
+from telemetry_callbacks._core.text import name_ranks
 from telemetry_callbacks._ledger.reduction.reduction import Reducer
-from telemetry_callbacks._ledger.reduction.stragglers import listed
 from telemetry_callbacks._report.build import report_from_records
 from tests.report.runs import worth
 from tests.support.simulated_ranks import shares_of
@@ -32,7 +32,7 @@ def test_a_heavy_pipeline_stage_is_one_finding(steps):
         64, 60, lambda rank, step: (0, 200_000 + 150_000 * (rank > 32 and step in steps), 0)
     )
     [finding] = [finding for finding in report["findings"] if finding["category"] == "straggler_wait"]
-    assert finding["title"] == "31 of 64 ranks hold the others up" and "33 to 63" in finding["evidence"]
+    assert finding["title"] == "31 of 64 ranks hold the others up" and "33-63" in finding["evidence"]
     assert "stage" in finding["advice"] and "leave" not in finding["advice"]
     assert finding["seconds"] == pytest.approx(0.15 * len(steps) * 33 / 64, rel=0.06)
     assert sum(each["seconds_lost"] for each in report["stragglers"]) == pytest.approx(
@@ -59,8 +59,8 @@ def test_a_callback_on_rank_zero_is_promised_once(ranks, steps, each):
 
 
 def test_ranks_are_listed_in_ranges():
-    assert listed({0, 2, 3, 7, 8, 9}) == "0, 2, 3, 7 to 9"
-    assert listed(set(range(0, 64, 2))).endswith("12, 14 and more")
+    assert name_ranks({0, 2, 3, 7, 8, 9}) == "ranks 0, 2, 3, 7-9"
+    assert name_ranks(set(range(0, 64, 2))).endswith("28, 30, ... (32 in all)")
 
 
 def suspension(step, rank=0):

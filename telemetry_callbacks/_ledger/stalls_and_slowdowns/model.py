@@ -228,8 +228,8 @@ def _announcement(slowdown: Slowdown, step: int) -> str:
         else f"from step {start:,} to {end:,}, a step took"
     )
     return (
-        f"Slowdown: {when} {fine_duration(slow)} in place of "
-        f"{fine_duration(usual)} ({slow / max(1, usual) - 1:.0%} more)."
+        f"Slowdown: {when} {fine_duration(slow / 1e6)} in place of "
+        f"{fine_duration(usual / 1e6)} ({slow / max(1, usual) - 1:.0%} more)."
     )
 
 

@@ -161,8 +161,8 @@ class PartModel(Struct):
         self._announced.add(topic)
         reason = ", as the completions grew longer" if found.goes_with_length else ""
         return (
-            f"Slowdown: since step {found.start:,}, `{name}` takes {fine_duration(found.slow)} in place of "
-            f"{fine_duration(found.usual)}{reason}."
+            f"Slowdown: since step {found.start:,}, `{name}` takes {fine_duration(found.slow / 1e6)} "
+            f"in place of {fine_duration(found.usual / 1e6)}{reason}."
         )
 
     def _slowdown(self, history: PartHistory) -> PartSlowdown | None:
