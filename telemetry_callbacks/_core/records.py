@@ -18,7 +18,8 @@ GARBAGE_COLLECTION = "garbage_collection"  # a kind of suspect, and a finding
 
 FIT = "fit"  # the stage that trains; the others are "validate", "test" and "predict"
 
-Ending = Literal["completed", "failed", "preempted", "interrupted"]
+# "exited" is a `SystemExit` whose code is not known.
+Ending = Literal["completed", "failed", "preempted", "interrupted", "exited"]
 # "lost_peer" is an error that another rank's end caused.
 ExitKind = Literal["exception", "out_of_memory", "preempted", "lost_peer", "killed"]
 # How a survey tells the host's time from the device's. Empty where it cannot.

@@ -93,7 +93,7 @@ class GoodputWriter:
         Only a completed job gets Google's end entry: its calculator fails on a job that runs past one.
         """
         end = max(self._end, round(time * 1e6)) / 1e6
-        if status == "completed":
+        if status in ("completed", "exited"):
             return [("end", {"job_name": self._job, "job_end_time": end})]
         return [("end", {"job_name": self._job, "attempt_status": status, "attempt_end_time": end})]
 

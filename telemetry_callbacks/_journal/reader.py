@@ -14,6 +14,7 @@ from .._core import row_math
 from .._core.errors import InputError
 from .._core.records import FORMAT_VERSION, Beat, Begin, End, JournalRecord, Start, Steps
 from .codec import NAMES_REACH_BYTES, Names, decode, learn_names
+from .exit_code import with_exit_code
 from .storage import JournalFile
 
 MAX_LINE_BYTES = 16 << 20
@@ -53,7 +54,7 @@ class JournalReader:
         for line in lines:
             record = decode(line, self.names)
             if record is not None:
-                yield record
+                yield with_exit_code(record, self._file) if type(record) is End else record
             elif line.strip() and not learn_names(line, self.names):
                 self.skipped += 1
 
@@ -124,7 +125,8 @@ def outline(file: JournalFile) -> Outline | None:
         tail = (decode(line) for line in file.tail(size).split(b"\n")[::-1] if not line.startswith(_BULKY))
         if (last := next((each for each in tail if isinstance(each, Steps | Beat | End)), None)) is not None:
             block, shift = (last, 0.0) if isinstance(last, Steps) else (last.open, last.clock_shift)
-            ending, length = last.status if isinstance(last, End) else None, block.at + row_math.length(block)
+            ending = with_exit_code(last, file).status if isinstance(last, End) else None
+            length = block.at + row_math.length(block)
             last_seen = start.origin + length / 1e6 + shift
             return Outline(file, start, start_step, ending, last_seen, row_math.end_step(block), length)
         if size >= file.size:

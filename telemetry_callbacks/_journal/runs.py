@@ -35,7 +35,7 @@ def outlines(
             found[file] = each
         pause()
     known.clear()
-    known.update(found)
+    known.update({file: each for file, each in found.items() if each.ending != "exited"})  # a code may follow
     # Numbers come from the folder's contents, so they keep their order when hosts' clocks disagree.
     return sorted(found.values(), key=lambda o: (o.file.number, o.start.origin))
 
@@ -73,7 +73,7 @@ def split_runs(attempts: list[Outline]) -> list[list[Outline]]:
         trial = attempt.start.automatic_labels.get("trial")
         run = (by_trial.get(trial) if trial else None) or (runs[-1] if runs else [])
         other = run[-1].start.automatic_labels.get("trial") if run else None
-        is_over = run and (run[-1].ending == "completed" or (trial and other and trial != other))
+        is_over = run and (run[-1].ending in ("completed", "exited") or (trial and other and trial != other))
         has_stage = run and not run[-1].start.stage == attempt.start.stage == FIT
         if not run or has_stage or are_rivals(run[-1], attempt) or (is_over and step == 0):
             runs.append(run := [])

@@ -156,7 +156,7 @@ class Summaries:
             summary.offset, summary.names = summary.offset + len(reader.unfinished), {}
             summary.checksum = zlib.crc32(reader.unfinished, summary.checksum)
             summary.overview = dump_state(overview)
-            if keep and stored.is_over:
+            if keep and stored.is_over and attempt.status != "exited":
                 self._store(stored, self._encode(stored, summary, overview, stored.earlier))
         elif summary.seen != _seen(stored.outline.file):
             summary.seen = _seen(stored.outline.file)  # so that a copied journal is checked only once
@@ -183,6 +183,7 @@ class Summaries:
             summary.offset, summary.checksum = reader.offset, reader.checksum
             # What other ranks' journals gave may still change while they are being written.
             keep = keep and (stored.is_over or not attempt.reduced_here)
+            keep = keep and attempt.status != "exited"  # its exit code may still come
             gap = _LONGEST_GAP_BYTES if stored.is_followed else file.size - reader.offset
             if keep and reader.offset - stored_at >= max(TAIL_BYTES, min(gap, _LONGEST_GAP_BYTES)):
                 stored_at = reader.offset

@@ -8,6 +8,12 @@ from .._core import categories
 from .._core.text import duration
 from .._ledger.account import Account
 
+_UNKNOWN_EXIT_CODE = (
+    "`exited` means that the script raised SystemExit, whose code Python shows to no exit handler. On Linux, "
+    "with a log_dir that is no URL, a report made after the process is gone says `completed` or `failed`. "
+    "`with Telemetry(...)` sees every ending at once."
+)
+
 
 def tuning_seconds(account: Account) -> dict[str, float]:
     """Give the seconds of tuning by search, such as "the learning-rate finder".
@@ -28,7 +34,8 @@ def tuning_in_words(seconds: dict[str, float]) -> str:
 
 def time_notes(account: Account) -> list[str]:
     tuning = tuning_seconds(account)
-    return [f"Of `training_preparation`, {tuning_in_words(tuning)}."] if tuning else []
+    notes = [f"Of `training_preparation`, {tuning_in_words(tuning)}."] if tuning else []
+    return notes + [_UNKNOWN_EXIT_CODE] * any(each.status == "exited" for each in account.breakdowns)
 
 
 def has_setting(account: Account, name: str) -> bool:

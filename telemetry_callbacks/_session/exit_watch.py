@@ -20,6 +20,7 @@ class ExitWatch:
     """Notes the code given to `sys.exit`, `exit` or `quit`, and whether the script ran to its last line.
 
     It sees no code for `raise SystemExit`, or for `sys.exit(main())`, which looks the function up too early.
+    Those codes reach the journal after the process, through `_journal/exit_code.py`: too late for an alert.
     """
 
     def __init__(self, guard: Guard) -> None:

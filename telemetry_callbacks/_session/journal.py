@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from .._core import clock
 from .._core.guard import Guard
 from .._core.records import Begin, Carried, JournalRecord, Start
-from .._journal import codec, runs, storage
+from .._journal import codec, exit_code, runs, storage
 from .._journal.reader import Outline
 from .._journal.writer import Writer
 from .naming import Identity, as_branch, choose_name, with_saving_run
@@ -107,6 +107,10 @@ class Journal:
 
     def discard(self) -> None:
         self.submit(self._remove)
+
+    def keep_exit_code(self) -> None:
+        """Have the exit code of this process written beside the journal."""
+        self.submit(lambda: exit_code.write_at_exit(self._writer.file) if self._writer else None)
 
     def close(self, timeout: float) -> bool:
         """Finish the pending work and end the thread. Give whether all was done in time."""

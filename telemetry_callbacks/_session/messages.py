@@ -53,6 +53,7 @@ class Close:
     page: bool = False
     discard: bool = False
     exit: Exit | None = None  # unless it ends in good order
+    awaits_exit_code: bool = False  # it closes as if completed, but is recorded as "exited"
     began: float = field(default_factory=time.monotonic)
 
     @property

@@ -378,14 +378,8 @@ class Session:
         elif (ending := self._exit_watch.ending()) is not None:
             self.close(ending)
         else:
-            # A hand-written loop's last step is counted only as the attempt closes.
-            is_short = self.timeline.step + 1 < (self.options.total_steps or 0)
-            verdict = "as failed, being short of total_steps" if is_short else "as completed"
-            self.guard.note(
-                f"The script raised SystemExit with a code that could not be seen, so the attempt counts "
-                f"{verdict}. `with Telemetry(...)` sees every ending."
-            )
-            self.close(SystemExit(int(is_short)))
+            seconds, page = self.options.close_timeout_seconds, self.options.html_report
+            self._close(Close("completed", "SystemExit", seconds, page, awaits_exit_code=True))
 
     def _catch_up_wandb(self) -> Record | None:
         """Deliver what is due to a W&B run that the user is finishing, and give the summary so far."""

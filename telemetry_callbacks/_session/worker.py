@@ -332,6 +332,8 @@ class Worker:
         self._keep_notes()
         # Said again, so that a reader finds it in the journal's last line.
         self._journal.append(end, always=True)
+        if closing.awaits_exit_code:
+            self._journal.keep_exit_code()
         self.snapshot = Snapshot(self._recorder.timer_seconds(), run.carried() if run else None)
         if run is not None:
             with self._guard("Making the summary"):
@@ -361,7 +363,7 @@ class Worker:
         is_stage = self._launch is not None and self._launch.start.stage != FIT
         cpu_busy, cpu_wait = self._processor_time.shares()
         end = End(
-            closing.status,
+            "exited" if closing.awaits_exit_code else closing.status,
             self._recorder.open_row(0),
             closing.error,
             self._wall_clock.shift,

@@ -24,7 +24,7 @@ _BATCH_METRICS = 500  # MLflow takes 1,000, in 1 MB, which long names in other s
 _MOST_WAITING_RECORDS = 200  # for a run that the user has not started yet
 _LONGEST_KEY, _LONGEST_TAG = 250, 5000
 _OUR_KEYS_TAG = "telemetry.keys"
-_STATUSES = {"completed": "FINISHED", "failed": "FAILED", "running": "RUNNING"}
+_STATUSES = {"completed": "FINISHED", "exited": "FINISHED", "failed": "FAILED", "running": "RUNNING"}
 
 
 class MLflowSink(Sink):

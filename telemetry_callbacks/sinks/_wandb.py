@@ -169,7 +169,7 @@ class WandbSink(Sink):
         if lost:
             raise PartlyDropped(lost, "The wandb sink wrote nothing: the WandbLogger never started its run.")
         if rows is not None and rows.ours and not is_finished(rows.run):
-            rows.run.finish(exit_code=0 if rows.status in ("completed", "running") else 1)
+            rows.run.finish(exit_code=0 if rows.status in ("completed", "exited", "running") else 1)
 
     def _join(self) -> _HistoryRows | None:
         """Take up the user's run, if it has started. This imports nothing and starts nothing."""

@@ -32,6 +32,8 @@ def judge_run(
     limit, faults = gate.limit_percent, list(_faults(gate, baselines, run))
     if run.figures.status == "running" and not faults:
         return GateResult("inconclusive", limit, ["B is still running. Compare it again when it has ended."])
+    if run.figures.status == "exited" and not faults:
+        return GateResult("inconclusive", limit, ["B's exit code is not known, so it may have failed."])
     if timing is None:
         return GateResult("failed", limit, faults or ["B finished no step."])
     change, noise = 100 * timing[0], 100 * timing[1].total
@@ -49,13 +51,13 @@ def judge_run(
 def _faults(gate: Gate, baselines: Sequence[ComparedRun], run: ComparedRun) -> Iterator[str]:
     """Yield the reasons that fail a run however fast it was."""
     figures = run.figures
-    if figures.status not in ("completed", "running"):
+    if figures.status not in ("completed", "exited", "running"):
         cause = figures.attempts[-1].cause
         ending = "failed" if figures.status == "failed" else f"was {figures.status}"
         planned = f" of {total:,}" if (total := figures.progress.total_steps) else ""
         how = f": {ending_in_words(cause)}" if cause and (cause.error or cause.kind != figures.status) else ""
         yield f"B {ending} at step {figures.steps:,}{planned}{how}."
-    elif figures.status == "completed" and not gate.allows_shorter:
+    elif figures.status != "running" and not gate.allows_shorter:
         yield from _less_work(baselines, run)
     for finding in figures.findings:
         if finding.category == "divergence":

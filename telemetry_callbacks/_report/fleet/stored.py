@@ -83,7 +83,7 @@ def _is_final(report: Report) -> bool:
     """
     last = report._account.breakdowns[-1]
     if last.attempt.start.world_size == 1:
-        return last.status != "running"
+        return last.status not in ("running", "exited")
     return last.status == "completed" and not last.attempt.partial_steps
 
 

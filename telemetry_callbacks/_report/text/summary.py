@@ -104,7 +104,7 @@ def _headline(report: Figures, width: int) -> Iterator[Line]:
     kind, step = ("Run", "step") if report.stage == FIT else (f"{report.stage.capitalize()} run", "batch")
     yield Line(
         printable(f"{kind} {report.run_name}: {status}{reason} at {step} {report.steps:,}{ranks}"),
-        "bold" if status in ("completed", "running") else "bold red",
+        "bold" if status in ("completed", "exited", "running") else "bold red",
     )
     goodput = "unknown" if report.goodput is None else f"{report.goodput:.1%}"
     if hides_waits := report.settings.get("hidden_waits"):

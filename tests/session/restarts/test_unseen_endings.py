@@ -1,10 +1,12 @@
 """Endings that no exception names: an exit with the attempt still open, and a child killed for memory."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 from telemetry_callbacks import Telemetry
+from telemetry_callbacks._cli import main
 from telemetry_callbacks._platform.probes.cgroup import Cgroup
 from tests.support.accounting import quiet, report
 from tests.support.processes import run_python
@@ -14,17 +16,18 @@ import sys, threading
 from telemetry_callbacks import Telemetry
 from tests.support.accounting import quiet
 def main(code=None):
-    telemetry = Telemetry(**quiet(total_steps={total}))
+    telemetry = Telemetry(**quiet(print_summary=True, **{options}))
     for step in range(6):
         with telemetry.step(step):
             pass
     return code
 {ending}
 """
+ALWAYS_SUMMARISE = "from telemetry_callbacks._journal import summaries; summaries._MANY_ATTEMPTS = 0"
 
 
 @pytest.mark.parametrize(
-    ("ending", "total", "code", "status", "is_sure"),
+    ("ending", "total", "code", "status", "is_seen_in_time"),
     [
         ("main(); sys.exit(1)", None, 1, "failed", True),
         ("main(); sys.exit('out of data')", 6, 1, "failed", True),
@@ -33,16 +36,49 @@ def main(code=None):
         ("main()", 100, 0, "completed", True),  # stopped early, on purpose
         ("main()\ntry: sys.exit(1)\nexcept SystemExit: pass", None, 0, "completed", True),
         ("main(); threading.Thread(target=sys.exit, args=(1,)).start()", None, 0, "completed", True),
-        ("main(); raise SystemExit(1)", 100, 1, "failed", False),
-        ("sys.exit(main(1))", 100, 1, "failed", False),
-        ("sys.exit(main(0))", 6, 0, "completed", False),
+        ("main(); raise SystemExit(1)", None, 1, "failed", False),
+        ("raise SystemExit(main('out of data'))", 6, 1, "failed", False),
+        ("raise SystemExit(main())", 100, 0, "completed", False),
+        ("sys.exit(main(10))", None, 10, "failed", False),
+        ("sys.exit(main(0))", 100, 0, "completed", False),
+        (
+            "(t := threading.Thread(target=main)).start(); t.join(); raise SystemExit(3)",
+            6,
+            3,
+            "failed",
+            False,
+        ),
     ],
 )
-def test_an_open_attempt_ends_as_the_script_did(ending, total, code, status, is_sure):
-    run_python("-c", OPEN.format(ending=ending, total=total), expect=code)
+def test_an_open_attempt_ends_as_the_script_did(ending, total, code, status, is_seen_in_time):
+    printed = run_python("-c", OPEN.format(ending=ending, options={"total_steps": total}), expect=code).stdout
+    assert f"Run run: {status if is_seen_in_time else 'exited'} " in printed
     figures = report()
-    assert figures["status"] == status
-    assert any("could not be seen" in note for note in figures["notes"]) != is_sure
+    assert (figures["status"], figures["steps"]) == (status, 6)
+    assert not any("exited" in note for note in figures["notes"])
+    assert [attempt["error"] for attempt in figures["attempts"]] == ["SystemExit" if code else None]
+
+
+def test_a_late_exit_code_outdates_what_was_stored_before_it_and_makes_downtime(capsys):
+    job = OPEN.format(ending="sys.exit(main(1))", options={"html_report": True})
+    for _ in range(2):
+        run_python("-c", f"{ALWAYS_SUMMARISE}\n{job}", expect=1)
+    figures = report()
+    assert [attempt["status"] for attempt in figures["attempts"]] == ["failed", "failed"]
+    assert figures["seconds"]["downtime"] > 0
+    main(["runs", "telemetry", "--json"])
+    assert '"exited"' not in (listing := capsys.readouterr().out) and '"failed"' in listing
+
+
+def test_with_no_exit_code_the_status_claims_no_success(capsys):
+    run_python("-c", OPEN.format(ending="sys.exit(main(1))", options={}), expect=1)
+    [code] = Path("telemetry").rglob("*.exit")
+    code.unlink()  # as where the C library or the folder cannot keep it
+    figures = report()
+    assert figures["status"] == "exited"
+    assert any("SystemExit" in note for note in figures["notes"])
+    assert main(["compare", "telemetry/run", "telemetry/run", "--fail-if-slower", "5"]) != 0
+    assert "exit code is not known" in "".join(capsys.readouterr())
 
 
 def test_exit_is_put_back():
