@@ -3,6 +3,6 @@
 from __future__ import annotations
 
 
-def is_a(thing: object, class_name: str) -> bool:
-    """Whether `thing` is an instance of a class with that name."""
-    return any(kind.__name__ == class_name for kind in type(thing).__mro__)
+def is_a(thing: object, *class_names: str) -> bool:
+    """Whether `thing` is an instance of a class with one of those names."""
+    return any(kind.__name__ in class_names for kind in type(thing).__mro__)

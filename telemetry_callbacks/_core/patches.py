@@ -112,7 +112,7 @@ class _Layer:
         with self.lock:
             self._in_place.discard(self)
             self._bypass(self._original)
-            # Somebody else who replaced it after us keeps their version.
+            # If other code has replaced the attribute since, its version stays.
             if self._get() is self._replacement:
                 self._set(self._under)
             for layer in self._in_place:
@@ -171,6 +171,39 @@ def around(before: Callable[[], object] | None = None, after: Callable[[], objec
             if after is not None:
                 after()
             return result
+
+        return wrapped
+
+    return wrapper
+
+
+def bracketed(start: Callable[[], object] | None, stop: Callable[[], object]) -> Wrapper:
+    """A wrapper for `Patches.wrap` that calls `start`, and `stop` however the call ends."""
+
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if start is not None:
+                start()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                stop()
+
+        return wrapped
+
+    return wrapper
+
+
+def on_error(action: Callable[[BaseException], object]) -> Wrapper:
+    """A wrapper for `Patches.wrap` that shows `action` whatever the call raises, and lets that pass."""
+
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                action(error)
+                raise
 
         return wrapped
 

@@ -4,7 +4,7 @@ It exports all that a framework's adapter may use, and `docs/architecture.md` sa
 """
 
 from .._core.kinds import is_a
-from .._core.patches import Patches, Wrapper, around, wrap_for_good
+from .._core.patches import Patches, Wrapper, around, bracketed, on_error, wrap_for_good
 from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
 from .._platform.probes.flop_layers import flop_formula
 from .._platform.probes.flops import xla_flops
@@ -68,12 +68,14 @@ __all__ = [
     "World",
     "Wrapper",
     "around",
+    "bracketed",
     "detached",
     "find_frame",
     "flop_formula",
     "is_a",
     "is_unfinished",
     "loader_settings",
+    "on_error",
     "shield_workers",
     "snapshot",
     "to_floats",

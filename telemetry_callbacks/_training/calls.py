@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .._core.patches import Wrapper, on_error
 from .._session.causes.frames import handled_exception, has_gil, is_on_stack
 from .._session.process import UnseenError
 
@@ -39,25 +40,18 @@ class FitCall:
 
     def ending_on_error(
         self, end: Callable[[BaseException], None], expected: Callable[[BaseException], bool] | None = None
-    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    ) -> Wrapper:
         """Make a wrapper for what `fit` calls, which passes an error to `end`.
 
         `fit` itself catches the `expected` errors.
         """
 
-        def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
-            def watched_call(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return original(*args, **kwargs)
-                except BaseException as error:
-                    # Anyone else who calls the same method may catch the error.
-                    if self._is_fit(sys._getframe(1)) and not (expected and expected(error)):
-                        end(error)
-                    raise
+        def end_if_it_leaves_fit(error: BaseException) -> None:
+            # Anyone else who calls the same method may catch the error.
+            if self._is_called_by_fit() and not (expected and expected(error)):
+                end(error)
 
-            return watched_call
-
-        return wrapper
+        return on_error(end_if_it_leaves_fit)
 
     def find_abandonment(self) -> BaseException | None:
         """Give the error of a `fit` that was left past every wrapper, as by Ctrl-C. It serves `FitStart`."""
@@ -68,7 +62,9 @@ class FitCall:
             error = shown
         return error or UnseenError()
 
-    def _is_fit(self, caller: FrameType | None) -> bool:
+    def _is_called_by_fit(self) -> bool:
+        """Whether the nearest frame on this thread that is not ours is that of `fit`."""
+        caller: FrameType | None = sys._getframe()
         while caller is not None and caller.f_globals.get("__name__", "").startswith(_PACKAGE):
             caller = caller.f_back
         return caller is not None and caller is self._frame

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._core.categories import EVALUATION
 from .._core.guard import guarded
-from .._training import FitCall, Frame, Instrumentation, Job, Training, around
+from .._training import FitCall, Frame, Instrumentation, Job, Training
 from . import _internals
 from ._backend import Backend
 from ._jax import JaxBackend
@@ -85,10 +85,7 @@ class KerasFit:
                 wrap(call.callback_list, hook, self._ending_on_error, _LATE_ENDING)
             _internals.time_callbacks(tools, call.callbacks)
             _internals.warn_if_old(self._guard)
-            _internals.time_checkpoints(tools, model, call.callbacks)
-            for saver in ("save", "save_weights"):
-                noting = around(after=lambda: tools.note_saved_weights(lambda: weights_key(model)))
-                wrap(model, saver, noting, _internals.changed("a resume needs a run_name"))
+            _internals.time_checkpoints(tools, model, call.callbacks, lambda: weights_key(model))
             # Another callback's own `evaluate` calls none of our hooks.
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
             wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
@@ -188,15 +185,15 @@ class KerasFit:
         self._tools.patches.wrap(iterator, "__next__", wrapper, otherwise)
 
     def _ending_after(self, tell_all: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `on_train_end`, so that the attempt ends after the last callback, which may wait
-        for a save.
-        """
+        """Wrap `on_train_end` to end the attempt after the last callback, which may wait for a save."""
 
         def on_train_end(*args: Any, **kwargs: Any) -> None:
-            self._ending_on_error(tell_all)(*args, **kwargs)
+            if self._stops is not None:
+                self._stops.catch_up_at_the_end()
+            tell_all(*args, **kwargs)
             self.training.close(None)
 
-        return on_train_end
+        return self._ending_on_error(on_train_end)
 
     def _setting_aside(self, reset: Callable[[], None]) -> Callable[..., Any]:
         def reset_metrics() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from .._core.guard import Guard
-from .._training import Instrumentation, Patches, is_a
+from .._training import Instrumentation, Patches, around, is_a
 
 # With `evaluate`, the step and the loader, these are the calls that an error nearly always leaves `fit` by.
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end")
@@ -121,8 +121,18 @@ def data_adapter(call: Call) -> Any:
     return getattr(call.epoch_iterator, "data_adapter", None)
 
 
-def time_checkpoints(tools: Instrumentation, model: Any, callbacks: list[Any]) -> None:
-    saves: list[tuple[Any, str]] = [(model, "save"), (model, "save_weights")]
+def time_checkpoints(
+    tools: Instrumentation, model: Any, callbacks: list[Any], key_of_weights: Callable[[], str | None]
+) -> None:
+    """Time saves and restores, and leave a key to the saved weights, by which a resume finds its run."""
+    saving, noting = (
+        tools.timed(CHECKPOINT_SAVE),
+        around(after=lambda: tools.note_saved_weights(key_of_weights)),
+    )
+    unseen = changed("saves count as `other`, and a resume needs a run_name")
+    for name in ("save", "save_weights"):
+        tools.patches.wrap(model, name, lambda save: noting(saving(save)), unseen)
+    saves: list[tuple[Any, str]] = []
     for callback in callbacks:
         if is_a(callback, "BackupAndRestore"):
             saves.append((callback, "_save_model"))  # with its copy of the last backup
@@ -130,7 +140,7 @@ def time_checkpoints(tools: Instrumentation, model: Any, callbacks: list[Any]) -
             saves += [(callback, "wait_until_finished"), (callback, "_save_checkpoint")]
     for owner, name in saves:
         otherwise = changed(f"some of {type(owner).__name__}'s saving counts as `other`")
-        tools.patches.wrap(owner, name, tools.timed(CHECKPOINT_SAVE), otherwise)
+        tools.patches.wrap(owner, name, saving, otherwise)
     restoring = tools.timed(CHECKPOINT_RESTORE)
     tools.patches.wrap(model, "load_weights", restoring, changed("restores are not timed"))
 

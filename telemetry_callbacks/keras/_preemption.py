@@ -50,8 +50,6 @@ class KerasStops:
         )
         for owner, name, wrapper in (
             (call.callback_list, "on_epoch_begin", self._starting_an_epoch),
-            (call.callback_list, "on_train_end", around(self._catch_up_at_the_end)),
-            (call.callback_list, "on_train_batch_begin", around(self._get_busy)),
             (call.callback_list, "on_train_batch_end", self._ending_a_batch),
             (call.callback_list, "on_test_begin", around(after=self._start_test)),
             (call.callback_list, "on_test_batch_begin", around(self._start_test_batch)),
@@ -177,7 +175,7 @@ class KerasStops:
         with zipfile.ZipFile(path) as archive:
             return json.loads(archive.read(_OWED_MEMBER)) if _OWED_MEMBER in archive.namelist() else None
 
-    def _catch_up_at_the_end(self) -> None:
+    def catch_up_at_the_end(self) -> None:
         """Catch up in a fit that ran no epoch.
 
         A fit that has all of its epochs may still owe its last validation.

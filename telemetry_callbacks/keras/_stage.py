@@ -74,13 +74,13 @@ class KerasStage:
         wrap, stage = self._tools.patches.wrap, self._stage
         late = _internals.changed("an exception ends the stage only at exit or the next one")
         hooks = [f"on_{stage}_{moment}" for moment in ("batch_begin", "batch_end", "end")]
-        ending = around(after=lambda: self.training.close(None))
-        self._follows_callbacks = wrap(call.callback_list, hooks[-1], ending, late)
+        watched = self.call.ending_on_error(self.training.close)
         if stage == "predict" and self._backend.fetches_after_batch_begin:
             wrap(call.callback_list, hooks[0], around(after=self._backend.start_waiting), late)
-            wrap(call.callback_list, hooks[-1], around(self._backend.stop_waiting), late)
-        for hook in hooks:
-            wrap(call.callback_list, hook, self.call.ending_on_error(self.training.close), late)
+        for hook in hooks[:-1]:
+            wrap(call.callback_list, hook, watched, late)
+        ending = around(self._backend.stop_waiting, lambda: self.training.close(None))
+        self._follows_callbacks = wrap(call.callback_list, hooks[-1], lambda end: watched(ending(end)), late)
         _internals.time_callbacks(self._tools, call.callbacks, hooks)
 
     def _tap_batches(self, call: _internals.Call) -> None:

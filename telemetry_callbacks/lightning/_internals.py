@@ -7,7 +7,18 @@ from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
 from .._core.guard import Guard
-from .._training import FETCH, PEERS, Frame, Instrumentation, Training, detached
+from .._training import (
+    FETCH,
+    PEERS,
+    Frame,
+    Instrumentation,
+    Training,
+    around,
+    bracketed,
+    detached,
+    is_a,
+    on_error,
+)
 
 
 def changed(consequence: str) -> str:
@@ -15,9 +26,7 @@ def changed(consequence: str) -> str:
 
 
 def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
-    """Time what the "save_checkpoint" action leaves out: restoring, deleting, and the wait for the last
-    write.
-    """
+    """Time restores, deletions and the wait for the last write, which no profiler action covers."""
 
     def is_resuming(checkpoint_path: Any = None, *_: Any, **__: Any) -> bool:
         return bool(checkpoint_path or trainer.ckpt_path)
@@ -25,14 +34,7 @@ def time_checkpoints(tools: Instrumentation, trainer: Any) -> None:
     wrap, strategy = tools.patches.wrap, trainer.strategy
     connector = getattr(trainer, "_checkpoint_connector", None)
     restoring, saving = tools.timed(CHECKPOINT_RESTORE, is_resuming), tools.timed(CHECKPOINT_SAVE)
-    only_reading = changed("`checkpoint_restore` is only the reading of the file")
-    if not wrap(connector, "_restore_modules_and_callbacks", restoring, only_reading):
-        wrap(
-            strategy,
-            "load_checkpoint",
-            tools.timed(CHECKPOINT_RESTORE),
-            changed("restores are not timed"),
-        )
+    wrap(connector, "_restore_modules_and_callbacks", restoring, changed("loading the model is not timed"))
     wrap(connector, "restore_training_state", restoring, changed("restoring the optimizers is not timed"))
     wrap(strategy, "remove_checkpoint", saving, changed("deleting old checkpoints counts as `other`"))
     for saver in trainer.checkpoint_callbacks:
@@ -75,29 +77,18 @@ def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any)
             training.start_pass()
             frames.append(training.enter(FETCH))
 
-    def then_waiting(load_states: Callable[..., Any]) -> Callable[..., Any]:
-        def load_states_then_wait(*args: Any, **kwargs: Any) -> Any:
-            result = load_states(*args, **kwargs)
+    def wait_if_reloading() -> None:
+        if training.progress.begun and getattr(trainer.fit_loop, "_should_reload_train_dl", False):
             start_waiting()
-            return result
 
-        return load_states_then_wait
+    def stop_waiting() -> None:
+        while frames:
+            training.leave(frames.pop())
 
-    def ending_the_wait(set_up: Callable[..., Any]) -> Callable[..., Any]:
-        def set_up_and_stop_waiting(*args: Any, **kwargs: Any) -> Any:
-            if training.progress.begun and getattr(trainer.fit_loop, "_should_reload_train_dl", False):
-                start_waiting()
-            try:
-                return set_up(*args, **kwargs)
-            finally:
-                while frames:
-                    training.leave(frames.pop())
-
-        return set_up_and_stop_waiting
-
+    loop, wrap = trainer.fit_loop, tools.patches.wrap
     otherwise = changed("starting the loader counts as `training_preparation`")
-    if tools.patches.wrap(trainer.fit_loop, "setup_data", ending_the_wait, otherwise):
-        tools.patches.wrap(trainer.fit_loop, "_load_combined_loader_states", then_waiting, otherwise)
+    if wrap(loop, "setup_data", bracketed(wait_if_reloading, stop_waiting), otherwise):
+        wrap(loop, "_load_combined_loader_states", around(after=start_waiting), otherwise)
 
 
 def time_validation(tools: Instrumentation, trainer: Any) -> None:
@@ -125,18 +116,8 @@ def time_signal_broadcast(tools: Instrumentation, trainer: Any) -> None:
 
 def after_exception_hooks(tools: Instrumentation, trainer: Any, action: Callable[[], None]) -> None:
     """Call `action` after all hooks for an exception, by way of the strategy, which hears of it last."""
-
-    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
-        def on_exception(exception: BaseException) -> None:
-            try:
-                original(exception)
-            finally:
-                action()
-
-        return on_exception
-
     otherwise = changed("a checkpoint that is saved after an exception is not timed")
-    if not tools.patches.wrap(trainer.strategy, "on_exception", wrapper, otherwise):
+    if not tools.patches.wrap(trainer.strategy, "on_exception", bracketed(None, action), otherwise):
         action()
 
 
@@ -145,19 +126,9 @@ def on_error_in_child(tools: Instrumentation, trainer: Any, action: Callable[[Ba
 
     Under `ddp_spawn` and `ddp_fork`, only the parent's callbacks hear of an exception.
     """
-
-    def wrapper(original: Callable[[], Any]) -> Callable[[], Any]:
-        def run_stage() -> Any:
-            try:
-                return original()
-            except BaseException as error:
-                action(error)
-                raise
-
-        return run_stage
-
-    if hasattr(trainer.strategy.launcher, "_start_method"):
-        tools.patches.wrap(trainer, "_run_stage", wrapper, changed("a spawned rank's error is not named"))
+    if is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        otherwise = changed("a spawned rank's error is not named")
+        tools.patches.wrap(trainer, "_run_stage", on_error(action), otherwise)
 
 
 def latest_batch(trainer: Any, guard: Guard) -> Any:
@@ -179,7 +150,7 @@ def logger_step(trainer: Any) -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
-def _spoilt(result: Any) -> Any:
+def _nan_if_diverged(result: Any) -> Any:
     """Give zero while an epoch's running sum of a loss is finite, and NaN after."""
     return result.value * 0 if result.is_tensor and "loss" in result.meta.name.lower() else None
 
@@ -218,7 +189,7 @@ class LoggedScalars:
         """All that training steps log: the last value, or the epoch's sum where only that is kept."""
         results = getattr(self._trainer.fit_loop.epoch_loop, "_results", {})
         return {
-            result.meta.name: result._forward_cache if result.meta.on_step else _spoilt(result)
+            result.meta.name: result._forward_cache if result.meta.on_step else _nan_if_diverged(result)
             for result in results.values()
             if not result.has_reset
         }

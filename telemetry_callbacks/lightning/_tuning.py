@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
-from .._training import Instrumentation
+from .._training import Instrumentation, bracketed, is_a
 
 _SEARCHES = {
     "LearningRateFinder": ("lr_find", "the learning-rate finder"),
@@ -19,23 +19,8 @@ def time_searches(tools: Instrumentation, trainer: Any) -> None:
 
     A finder may search at the fit's start or at any epoch's. The Tuner adds one for its own call.
     """
-
-    def as_tuning(what: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        def wrapper(search: Callable[..., Any]) -> Callable[..., Any]:
-            def timed_search(*args: Any, **kwargs: Any) -> Any:
-                tools.tuning.start()
-                try:
-                    return search(*args, **kwargs)
-                finally:
-                    tools.tuning.stop(what)
-
-            return timed_search
-
-        return wrapper
-
     for callback in trainer.callbacks:
-        for kind in type(callback).__mro__:
-            if kind.__name__ in _SEARCHES:
-                method, what = _SEARCHES[kind.__name__]
-                tools.patches.wrap(callback, method, as_tuning(what), _UNSEEN)
-                break
+        for finder, (method, what) in _SEARCHES.items():
+            if is_a(callback, finder):
+                as_tuning = bracketed(tools.tuning.start, functools.partial(tools.tuning.stop, what))
+                tools.patches.wrap(callback, method, as_tuning, _UNSEEN)

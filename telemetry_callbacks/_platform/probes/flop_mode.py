@@ -99,20 +99,20 @@ class CountingMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
     def _observe(self, func: Any, kinds: set[str], args: Any, kwargs: Any, out: Any) -> None:
         node = torch._C._current_autograd_node()
         self._explore(node)
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if (packet := getattr(func, "overloadpacket", None)) is None:  # a higher-order one, such as `cond`
             self._obstacles.add(f"the operator {func.name()}")
             return
-        self._hide_from_backward(out if func._opname in _MODE_SENSITIVE else None)
-        flops = operator_flops(func._overloadpacket, args, kwargs, out)
-        if flops is None and not is_product(func._opname):
+        self._hide_from_backward(out if packet.__name__ in _MODE_SENSITIVE else None)
+        flops = operator_flops(packet, args, kwargs, out)
+        if flops is None and not is_product(packet.__name__):
             if func.namespace not in _PLUMBING:
-                self.passed_over.add(str(func._overloadpacket))
+                self.passed_over.add(str(packet))
         elif not _is_model_work(args):
             return
         elif "DTensor" in kinds:
             self._obstacles.add("products of DTensors, which several ranks share")
         elif flops is None:
-            self._obstacles.add(f"the operator {func._overloadpacket}")
+            self._obstacles.add(f"the operator {packet}")
         elif any(isinstance(arg, torch.Tensor) and arg.layout is not torch.strided for arg in args):
             self._obstacles.add("products of sparse tensors")
         else:
@@ -131,7 +131,7 @@ class CountingMode(_python_dispatch.TorchDispatchMode):  # type: ignore[misc]
 
     def _step_aside(self, gradients: Any) -> None:
         # Autograd restores the thread's modes after each node.
-        if _python_dispatch._get_current_dispatch_mode() is self:
+        if _python_dispatch._get_current_dispatch_mode_stack()[-1:] == [self]:
             _python_dispatch._pop_mode()
 
     def _explore(self, node: Any) -> None:

@@ -10,8 +10,9 @@ from ..._core.guard import Guard
 
 # Base classes in torch and Keras, by the setting that governs their products.
 _LAYER_KINDS = {
-    **dict.fromkeys(("_ConvNd", "BaseConv", "BaseConvTranspose"), "conv"),
-    **dict.fromkeys(("BaseDepthwiseConv", "BaseSeparableConv"), "conv"),
+    **dict.fromkeys(("Conv1d", "Conv2d", "Conv3d"), "conv"),
+    **dict.fromkeys(("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"), "conv"),
+    **dict.fromkeys(("BaseConv", "BaseConvTranspose", "BaseDepthwiseConv", "BaseSeparableConv"), "conv"),
     **dict.fromkeys(("RNNBase", "LSTM", "GRU"), "rnn"),
     **dict.fromkeys(("Linear", "MultiheadAttention", "Dense", "EinsumDense"), "matmul"),
 }

@@ -60,7 +60,8 @@ def _local(tensor: Any) -> Any:
     if hasattr(tensor, "placements"):
         if not all(placement.is_replicate() for placement in tensor.placements):
             return None
-        tensor = tensor._local_tensor
+        with sys.modules["torch"].no_grad():
+            tensor = tensor.to_local()
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         return tensor.elem if tensor.completed else None
     return tensor
