@@ -6,6 +6,7 @@ It exports all that a framework's adapter may use, and `docs/architecture.md` sa
 from .._core.kinds import is_a
 from .._core.patches import Patches, Wrapper, around, bracketed, on_error, wrap_for_good
 from .._core.speed_settings import JIT_DISABLED, RUN_EAGERLY
+from .._journal.storage import DEFAULT_LOG_DIR
 from .._platform.probes.flop_layers import flop_formula
 from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
@@ -38,6 +39,7 @@ from .training import FETCH, Training
 __all__ = [
     "BACKWARD",
     "COMPUTE",
+    "DEFAULT_LOG_DIR",
     "EXIT_CODE",
     "FETCH",
     "FORWARD",

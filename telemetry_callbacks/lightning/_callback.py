@@ -76,6 +76,16 @@ class TelemetryCallback(Telemetry, _Callback):
             super().load_state_dict(state_dict)
 
     @guarded
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None and self._fit.stops is not None:
+            self._fit.stops.describe_stop(checkpoint)
+
+    @guarded
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None and self._fit.stops is not None:
+            self._fit.stops.resuming.read_what_is_owed(checkpoint)
+
+    @guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._stage is not None:
             self._stage.training.close(RuntimeError("the last stage never ended"))

@@ -7,7 +7,16 @@ import os
 from typing import Any
 
 from .._core.categories import EVALUATION
-from .._training import TRANSFER, Frame, FrameworkLoggers, Instrumentation, Job, TorchNorms, Training
+from .._training import (
+    DEFAULT_LOG_DIR,
+    TRANSFER,
+    Frame,
+    FrameworkLoggers,
+    Instrumentation,
+    Job,
+    TorchNorms,
+    Training,
+)
 from . import _internals
 from ._batches import Batches
 from ._learning import LightningLearning
@@ -29,10 +38,10 @@ class LightningFit:
         self.learning = LightningLearning(training.progress, tools, trainer, module)
         self.batches = Batches(training, tools, trainer, module, self._logged)
         self._evaluation: Frame | None = None
-        self._stops: LightningStops | None = None
+        self.stops: LightningStops | None = None
         with tools.guard("Tapping Lightning"):
             if tools.options.save_on_preemption is not None:
-                self._stops = LightningStops(training, tools, trainer)
+                self.stops = LightningStops(training, tools, trainer)
             self._tap_profiler()
             _internals.time_checkpoints(tools, trainer)
             _internals.time_loader_set_up(training, tools, trainer)
@@ -57,7 +66,7 @@ class LightningFit:
                 precision,
                 device=trainer.strategy.root_device,
                 model=trainer.strategy.model,
-                last_save=self._stops.last_save if self._stops else None,
+                last_save=self.stops.last_save if self.stops else None,
                 may_know_pad_id=[trainer.datamodule],
                 before_close=self._before_close,
                 window_values=self._window_values,
@@ -69,13 +78,13 @@ class LightningFit:
         )
         self.batches.activate()
         is_elsewhere = os.path.abspath(trainer.default_root_dir) != os.getcwd()
-        if is_elsewhere and tools.options.log_dir == "telemetry":
+        if is_elsewhere and tools.options.log_dir == DEFAULT_LOG_DIR:
             tools.guard.note(
                 "This run's folder is under ./telemetry, and not in the Trainer's default_root_dir. "
                 "Set log_dir to move it."
             )
-        if self._stops is not None:
-            self._stops.begin()
+        if self.stops is not None:
+            self.stops.begin()
         if training.progress.ranks > 1:
             _internals.time_signal_broadcast(tools, trainer)
 

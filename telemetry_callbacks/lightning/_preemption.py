@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from .._core.guard import guarded
-from .._training import Instrumentation, LastSave, Patches, Place, Training, WeightSample, around, is_a
+from .._training import Instrumentation, LastSave, Place, Training, WeightSample, around, is_a
 from ._internals import changed, saves_asynchronously
 from ._resuming import BATCH_PROGRESS, OWED_KEY, VALIDATION_PROGRESS, Resuming
 
+# The endings of the profiler's names for these actions.
+_TRAINING_FETCH, _VALIDATION_FETCH = "].train_dataloader_next", "].val_next"
 _UNHEARD = changed("a notice may wait for a step's end, or save nothing")
 
 
@@ -29,7 +31,8 @@ class LightningStops:
         self._in_batch = self._in_validation = self._in_fetch = self._resumed_owing = False
         self._validation_progress: dict[str, Any] = {}  # as it was before the present validation
         self._weights: WeightSample | None = None
-        self._resuming = Resuming(tools, trainer, self._before_catching_up)
+        self._is_writing = False
+        self.resuming = Resuming(tools, trainer, self._before_catching_up)
         # The name is one that `ckpt_path="last"` finds.
         self.last_save = LastSave(
             "last-{step:09d}.ckpt", self._write, is_possible=self._can_save, has_caught_up=self._has_caught_up
@@ -41,19 +44,19 @@ class LightningStops:
         loop, connector = self._loop, getattr(self._trainer, "_logger_connector", None)
         self._step = self._trainer.global_step
         for owner, name, wrapper in (
-            (loop, "on_run_start", around(self._start_epoch, self._resuming.catch_up)),
-            (loop, "_on_before_fetch", around(self._start_fetch)),
-            (loop, "_on_after_fetch", around(after=self._get_busy)),
+            (self._trainer.profiler, "start", self._starting_fetches),
+            (self._trainer.profiler, "stop", self._ending_fetches),
             (connector, "on_batch_start", around(self._start_batch)),
             (connector, "on_batch_end", around(after=self._end_batch)),
             (loop, "on_advance_end", around(self._get_busy, self._end_advance)),
             (loop.val_loop, "run", around(self._start_validation, self._end_validation)),
-            (loop.val_loop, "_on_before_fetch", around(self._start_validation_fetch)),
-            (loop.val_loop, "_on_after_fetch", around(after=self._end_validation_fetch)),
             # The callbacks that monitor a metric act here, and must not do so again after the resume.
             (loop.val_loop, "_on_evaluation_end", around(self._end_validation)),
         ):
             self._tools.patches.wrap(owner, name, wrapper, _UNHEARD)
+        starting = around(self._start_epoch, self.resuming.catch_up)
+        if not self._tools.patches.wrap(loop, "on_run_start", starting, _UNHEARD):
+            self.resuming.let_loop_end()
         self._warn_of_stale_last()
 
     def _set_lightnings_handler_aside(self) -> None:
@@ -64,7 +67,9 @@ class LightningStops:
             def register_others(number: int, handler: Any) -> None:
                 can_agree = self._trainer.world_size == 1 or torch.distributed.is_initialized()
                 if number == signal.SIGTERM and can_agree and connector is not None:
-                    connector._original_handlers.pop(number, None)  # or its teardown would bring ours back
+                    connector._original_handlers.pop(
+                        number, None
+                    )  # or its teardown would reinstall our handler
                 else:
                     register(number, handler)
 
@@ -93,6 +98,26 @@ class LightningStops:
 
     def _has_caught_up(self) -> bool:
         return self._resumed_owing and not self._owes_step_end
+
+    def _starting_fetches(self, start: Callable[[str], None]) -> Callable[[str], None]:
+        def start_action(action_name: str) -> None:
+            if str(action_name).endswith(_TRAINING_FETCH):
+                self._start_fetch()
+            elif str(action_name).endswith(_VALIDATION_FETCH):
+                self._start_validation_fetch()
+            start(action_name)
+
+        return start_action
+
+    def _ending_fetches(self, stop: Callable[[str], None]) -> Callable[[str], None]:
+        def stop_action(action_name: str) -> None:
+            stop(action_name)
+            if str(action_name).endswith(_TRAINING_FETCH):
+                self._get_busy()
+            elif str(action_name).endswith(_VALIDATION_FETCH):
+                self._end_validation_fetch()
+
+        return stop_action
 
     def _start_epoch(self) -> None:
         self._training.stop_if_preempted(Place.STEP_END)
@@ -166,23 +191,19 @@ class LightningStops:
         if self._in_validation and self._in_fetch and self._has_swapped_weights():
             for callback in self._averaging_callbacks():
                 callback.on_validation_epoch_end(trainer, trainer.lightning_module)
-
-        def wrapper(state_dict: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
-            def state_as_of_last_step() -> dict[str, Any]:
-                self._describe_stop(state := state_dict())
-                return state
-
-            return state_as_of_last_step
-
-        with Patches(self._guard) as patches:
-            patches.wrap(trainer.fit_loop, "state_dict", wrapper, _UNHEARD)
+        self._is_writing = True
+        try:
             trainer.save_checkpoint(path)
+        finally:
+            self._is_writing = False
         if saves_asynchronously(trainer):
             trainer.strategy.checkpoint_io.teardown()
 
-    @guarded
-    def _describe_stop(self, state: dict[str, Any]) -> None:
-        """Make the loops' state say where the last step ended, and what was still to be done there."""
+    def describe_stop(self, checkpoint: dict[str, Any]) -> None:
+        """Make a preemption's checkpoint say where the last step ended, and what was left to do there."""
+        if not self._is_writing:
+            return
+        state = checkpoint["loops"]["fit_loop"]
         if self._in_validation:
             state[VALIDATION_PROGRESS] = self._validation_progress
         # Gradients are not saved, so the batches that fed them are to be taken again.

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .._training import Instrumentation, Patches, around, is_unfinished
+from .._training import Instrumentation, Patches, is_unfinished
 from ._internals import changed
 
 # Keys in the state of Lightning's fit loop, which passes over one that it does not know.
@@ -32,15 +32,34 @@ class Resuming:
     def __init__(self, tools: Instrumentation, trainer: Any, before_step_end: Callable[[], None]) -> None:
         self._tools, self._trainer, self._before_step_end = tools, trainer, before_step_end
         self._owed: dict[str, Any] | None = None
+        self._loop_class = type(trainer.fit_loop)
         connector = getattr(trainer, "_checkpoint_connector", None)
         tools.patches.wrap(connector, "resume_start", self._passing_over_unfinished, _UNSEEN)
-        tools.patches.wrap(trainer.fit_loop, "load_state_dict", self._reading_what_is_owed, _UNSEEN)
+
+    def read_what_is_owed(self, checkpoint: dict[str, Any]) -> None:
+        """Take what the saved step had still to do from a checkpoint, before the loops are restored."""
+        state = checkpoint.get("loops", {}).get("fit_loop", {})
+        self._owed = state.get(OWED_KEY)
+        if self._owed is None:
+            return
+        for counts in (state[BATCH_PROGRESS]["total"], state[BATCH_PROGRESS]["current"]):
+            counts["completed"] = counts["processed"]
+        if self._owed["step_end"]:
+            # A fit that has all of its steps would not enter its loop, but may owe its last validation.
+            kind = self._loop_class
+            self._trainer.fit_loop.__class__ = type(kind.__name__, (kind,), {"done": False})
+            self._tools.patches.on_undo(self.let_loop_end)
+
+    def let_loop_end(self) -> None:
+        """Give the fit loop back its own `done`."""
+        self._trainer.fit_loop.__class__ = self._loop_class
 
     def catch_up(self) -> None:
         """At the start of an epoch's loop: finish the saved step, as an unbroken fit would have."""
         owed, self._owed = self._owed, None
         if owed is None:
             return
+        self.let_loop_end()
         fit_loop = self._trainer.fit_loop
         loop = fit_loop.epoch_loop
         for each in (fit_loop, loop, loop.val_loop):
@@ -66,33 +85,6 @@ class Resuming:
             read(path, *args, **kwargs)
 
         return resume_start
-
-    def _reading_what_is_owed(self, load: Callable[..., None]) -> Callable[..., None]:
-        def load_state_dict(state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            self._owed = state.get(OWED_KEY)
-            if self._owed is not None:
-                for counts in (state[BATCH_PROGRESS]["total"], state[BATCH_PROGRESS]["current"]):
-                    counts["completed"] = counts["processed"]
-                if self._owed["step_end"]:
-                    self._enter_loop_even_if_done()
-            load(state, *args, **kwargs)
-
-        return load_state_dict
-
-    def _enter_loop_even_if_done(self) -> None:
-        """Make Lightning enter its fit loop once, even if it counts as done.
-
-        A fit that has all of its steps may still owe its last validation.
-        """
-        fit_loop = self._trainer.fit_loop
-        kind = type(fit_loop)
-
-        def restore() -> None:
-            fit_loop.__class__ = kind
-
-        if self._tools.patches.wrap(fit_loop, "on_advance_start", around(restore), _UNSEEN):
-            fit_loop.__class__ = type(kind.__name__, (kind,), {"done": False})
-            self._tools.patches.on_undo(restore)
 
     def _forgiving_once(self, end_epoch: Callable[[], None]) -> Callable[[], None]:
         """End an epoch of which this process ran no batch. A hook that needs one must not end the job."""

@@ -31,11 +31,13 @@ class TelemetryCallback(lightning.TelemetryCallback, Automatic):
 
     @guarded
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
         if state := super().state_dict():
             checkpoint[_CHECKPOINT_KEY] = state
 
     @guarded
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if isinstance(state := checkpoint.get(_CHECKPOINT_KEY), dict):
             self.load_state_dict(state)
 
