@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from .._session.recording import timeline as tl
-from .._session.recording.events import InputTime, State, Switch, TimelineEvent
-
-_TRAINING_STATES = frozenset({tl.OTHER, tl.DATA, *tl.COMPUTING})
+from .._session.recording.events import BatchEnd, InputTime, State, Switch, TimelineEvent
 
 
 class HeldTime:
@@ -27,10 +25,10 @@ class HeldTime:
             return
         timeline.append, timeline.is_held, state = self._append, False, None
         for event in self._events:
-            if instead is not None and type(event) is InputTime:
+            if instead is not None and type(event) in (InputTime, BatchEnd):
                 continue
             if instead is not None and type(event) is Switch:
-                previous, state = state, instead if event.state in _TRAINING_STATES else event.state
+                previous, state = state, instead if isinstance(event.state, int) else event.state
                 if state == previous:
                     continue
                 event.state = state

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .._core.categories import CHECKPOINT_RESTORE
@@ -40,18 +42,32 @@ class TelemetryCallback(Telemetry, _Callback):
     _stage: TrainerStage | None = None
     _is_attached = False
 
+    # `Trainer.add_callback` calls no hook, and the next one comes after the restore. But it makes the
+    # callback if it is given the class, and otherwise asks for the callback's class. Neither needs a patch.
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        callback = super().__new__(cls)
+        if (trainer := _trainer_that_adds(sys._getframe().f_back)) is not None:
+            callback._wrap_for_good(trainer)
+        return callback
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if (trainer := _trainer_that_adds(sys._getframe().f_back)) is not None:
+            self._join(trainer)
+        return type(self)
+
     @guarded
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer = self._attach("__init__", state)
-        if trainer is not None and (folder := self._options.save_on_preemption) is not None:
-            pass_over_unfinished(trainer, folder)
+        if (trainer := self._attach("__init__", state)) is not None:
+            self._join(trainer)
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # After `add_callback`, this is the first that the callback sees of its trainer.
+        # A callback that was put straight into the handler's list first sees its trainer here.
         trainer = None if self._fit_of(state) else self._attach("train", state)
         if trainer is not None and (fit := self._open(trainer)) is not None:
-            fit.make_up_for_late_start()
+            fit.note_late_start()
             self._begin()
 
     @guarded
@@ -72,8 +88,8 @@ class TelemetryCallback(Telemetry, _Callback):
             self._attach("evaluation_loop", state)
             self._guard.warn(
                 "added late",
-                "This evaluation or prediction is not recorded, since the callback was added after the "
-                "Trainer was made. Pass it in Trainer(callbacks=[...]).",
+                "This evaluation or prediction is not recorded, since the Trainer was not told of the "
+                "callback. Use Trainer(callbacks=[...]) or trainer.add_callback.",
             )
 
     @guarded
@@ -104,7 +120,16 @@ class TelemetryCallback(Telemetry, _Callback):
         self._wrap_for_good(trainer)
         return trainer
 
+    @guarded
+    def _join(self, trainer: Any) -> None:
+        """Get ready for the calls of a trainer that has just been given this callback."""
+        if self._options.enabled:
+            self._wrap_for_good(trainer)
+            if (folder := self._options.save_on_preemption) is not None and "train" not in vars(trainer):
+                pass_over_unfinished(trainer, folder)
+
     def _wrap_for_good(self, trainer: Any) -> None:
+        self._is_attached = True
         wrap_for_good(trainer, "_load_from_checkpoint", self._restoring)
         wrap_for_good(trainer, "_inner_training_loop", self._running)
         # Not `evaluate` or `predict`: in `Trainer(...).predict(data)`, only a method keeps the trainer.
@@ -181,3 +206,11 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def _store_state(self, state: Any) -> None:
         state.stateful_callbacks[_STATE_KEY] = self.state_dict()
+
+
+def _trainer_that_adds(caller: FrameType | None) -> Any:
+    """Give the trainer whose `add_callback` has led to a call from this frame, or None."""
+    if caller is None or caller.f_code.co_name != "add_callback":
+        return None
+    frame = find_frame("add_callback", lambda owner: hasattr(owner, "callback_handler"))
+    return None if frame is None else frame.f_locals["self"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION, TRAINING_PREPARATION
 from .._core.guard import guarded
 from .._training import (
     FETCH,
@@ -19,6 +19,7 @@ from .._training import (
     Training,
     around,
 )
+from .._training.held_time import HeldTime
 from ._preemption import TrainerStops
 from ._saves import SaveChores
 from ._settings import describe_job, precision_of, sequence_shards
@@ -65,6 +66,7 @@ class TrainerFit:
         self._evaluation_fetch: Frame | None = None
         self._epoch = self._first_step = 0
         self._stops: TrainerStops | None = None
+        self._trial: HeldTime | None = None  # a first step, whose batch size may yet prove too large
         with tools.guard("Tapping the Trainer"):
             self._tap_checkpoints(lambda: store_state(trainer.state))
             self._tap_evaluation()
@@ -103,18 +105,25 @@ class TrainerFit:
                 framework_loggers=FrameworkLoggers(wandb_step_key=_wandb_step_key(trainer)),
                 last_save=self._stops.last_save if self._stops else None,
                 count_parameters=lambda: TorchNorms.count_parameters(trainer.model.parameters()),
+                before_close=lambda status: self._end_trial(),
             )
         )
         self._steps.tap()
+        if trainer.args.auto_find_batch_size:
+            self._wrap(
+                trainer.callback_handler, "on_step_end", around(self._end_trial), "no step is recorded"
+            )
         if self._stops is not None:
             self._stops.begin()
         if training.progress.ranks > 1:
             otherwise = "the ranks' wait to add up their labels counts as `data_loading`"
-            self._wrap(trainer, "_get_num_items_in_batch", tools.timed(PEERS), otherwise)
+            self._wrap(trainer.accelerator, "gather", tools.timed(PEERS, self._is_between_batches), otherwise)
 
     def start_epoch(self) -> None:
         self._epoch = int(self.trainer.state.epoch or 0)
         self._steps.start_epoch()
+        if self.trainer.args.auto_find_batch_size and self.training.progress.step == self._first_step:
+            self._trial = self._trial or self.tools.hold_time()
 
     def end_epoch(self) -> None:
         self.training.end_epoch(self._epoch)
@@ -130,12 +139,11 @@ class TrainerFit:
         }:
             self.training.record(values, averaged=False)
 
-    def make_up_for_late_start(self) -> None:
-        self._wrap(self.trainer, "_run_epoch", self.ending_on_error, "an exception is noticed late")
+    def note_late_start(self) -> None:
         if self.trainer.state.global_step:
             self.tools.guard.note(
-                "Restoring counts as `startup`, since the callback was added later. "
-                "Pass it in Trainer(callbacks=[...]) to have that timed."
+                "Restoring counts as `startup`, since the Trainer was not told of the callback. Use "
+                "Trainer(callbacks=[...]) or trainer.add_callback to have that timed."
             )
 
     def ending_on_error(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,10 +158,24 @@ class TrainerFit:
                 ):
                     self._end(error, starts_over)
                 elif self.training.progress.begun:
+                    self._end_trial(has_failed=True)
                     self.tools.tuning.start()
                 raise
 
         return watched_call
+
+    @guarded
+    def _end_trial(self, *, has_failed: bool = False) -> None:
+        """Book the first step as it was, or as tuning if `auto_find_batch_size` is to try a smaller one."""
+        trial, self._trial = self._trial, None
+        if trial is not None:
+            trial.release(TRAINING_PREPARATION if has_failed else None)
+            if has_failed:
+                self.tools.tuning.report("auto_find_batch_size", self.tools.now_ns() - trial.since_ns)
+
+    def _is_between_batches(self, *_: Any, **__: Any) -> bool:
+        progress = self.training.progress
+        return not (progress.in_batch or progress.evaluating or progress.in_custom_phase)
 
     @guarded
     def _will_retry(self, error: BaseException) -> bool:

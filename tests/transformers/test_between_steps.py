@@ -71,20 +71,46 @@ def test_a_restore_by_deepspeed(clock, model, monkeypatch):
     assert transformers.trainer.deepspeed_load_checkpoint is load
 
 
-def test_the_search_for_a_batch_size_is_tuning(clock, monkeypatch):
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_the_search_for_a_batch_size_is_tuning(clock, monkeypatch, accumulation):
     def step():
         if job._train_batch_size > 6:
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-        clock.sleep(0.1)
+            clock.sleep(3)
+            tried.append(1)
+            if len(tried) % accumulation == 0:  # so the batches before it have gone through
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        else:
+            clock.sleep(0.1)
 
-    made = []
+    made, tried = [], []
     monkeypatch.setattr(
         *slow_to(transformers.Trainer, "get_train_dataloader", lambda: (made.append(1), clock.sleep(2)))
     )
     options = {"auto_find_batch_size": True, "per_device_train_batch_size": 8, "max_steps": 4}
+    options |= {"gradient_accumulation_steps": accumulation, "data": Rows(200)}
     job = trainer(TelemetryCallback(**quiet()), model=tiny_model(step), **options)
     job.train()
     assert len(made) > 1
-    assert spent() == exactly(productive=0.4, training_preparation=2 * len(made))
-    assert any("tuning, by auto_find_batch_size" in note for note in report()["notes"])
-    assert report()["throughput"]["samples"] == 4 * job._train_batch_size
+    assert spent() == exactly(
+        productive=0.4 * accumulation, training_preparation=2 * len(made) + 3 * len(tried)
+    )
+    tuning = 2 * (len(made) - 1) + 3 * len(tried)
+    assert any(f"{tuning:.1f} s was tuning, by auto_find_batch_size" in note for note in report()["notes"])
+    assert report()["throughput"]["samples"] == 4 * accumulation * job._train_batch_size
+
+
+@pytest.mark.parametrize("as_class", [False, True])
+def test_a_callback_that_is_added_later_misses_nothing(clock, monkeypatch, as_class):
+    def added(name):
+        monkeypatch.setenv("TELEMETRY_RUN_NAME", name)
+        model = tiny_model(lambda: clock.sleep(0.1), lambda: clock.sleep(2))
+        job = trainer(model=model, evaluation=Rows(4), max_steps=6)
+        job.add_callback(TelemetryCallback if as_class else TelemetryCallback(**quiet(run_name=name)))
+        return job
+
+    added("judged").evaluate()
+    assert (report("judged")["stage"], spent("judged")) == ("validate", exactly(productive=4))
+    trainer(max_steps=2, save_strategy="steps", save_steps=2).train()
+    monkeypatch.setattr(*slow_to(torch.nn.Module, "load_state_dict", lambda: clock.sleep(3)))
+    added("resumed").train(resume_from_checkpoint=True)
+    assert spent("resumed") == exactly(productive=0.4, checkpoint_restore=3)

@@ -17,12 +17,6 @@ _TRAINER_ATTRIBUTE = "_automatic_telemetry"
 class TelemetryCallback(transformers.TelemetryCallback, Automatic):
     """The callback that `run` adds."""
 
-    def join(self, trainer: Any) -> None:
-        """Do what the trainer's constructor has a callback do, so that a restore is timed too."""
-        trainer.add_callback(self)
-        self._is_attached = True
-        self._wrap_for_good(trainer)
-
 
 @contextlib.contextmanager
 def with_callback(method: Any, args: Any, kwargs: Any, may_start: bool) -> Iterator[tuple[Any, Any]]:
@@ -35,7 +29,7 @@ def with_callback(method: Any, args: Any, kwargs: Any, may_start: bool) -> Itera
     # One for the trainer's life, so that a second call goes on with the first one's run.
     ours = vars(trainer).get(_TRAINER_ATTRIBUTE) or TelemetryCallback()
     setattr(trainer, _TRAINER_ATTRIBUTE, ours)
-    ours.join(trainer)
+    trainer.add_callback(ours)
     if ours._options.save_on_preemption is not None:
         given, kwargs = with_whole_checkpoint(trainer, args[1:], kwargs)
         args = (trainer, *given)
