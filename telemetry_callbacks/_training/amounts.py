@@ -6,8 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from .._core import count_sources
 from .._core.guard import Guard
@@ -15,24 +14,16 @@ from .._core.patches import Patches
 from .._platform.probes.flops import TorchFlopCount
 from .._platform.probes.scalars import to_floats
 from .._session.options import Options
-from .batches.loaders import CombinedLoaders, SamplerWatch, find_pad_token, inner_loader
+from .batches.loaders import CombinedLoaders, SamplerWatch, inner_loader
 from .batches.parts import shapes_of
-from .batches.reader import BatchLayout, BatchReader, Counted
+from .batches.reader import BatchCounts as BatchCounts
+from .batches.reader import BatchLayout, BatchReader
+from .batches.special_tokens import SpecialTokens, find_special_tokens
 from .flop_model import BatchShape, FlopModel, batch_shape
 from .job import Job
 from .tensors import detached
 
-
-class BatchCounts(Struct, frozen=True, gc=False):
-    """What a batch holds. Each is a number, a tensor or function that is read later, or None if unknown."""
-
-    samples: Any = None
-    tokens: Any = None
-    flops: Any = None  # under flops_per_batch="auto", a `BatchShape` until `total` has them
-    positions: Any = None  # in `input_ids`, where padding can be told from tokens
-
-
-_UNKNOWN = BatchCounts()
+_UNKNOWN, _EMPTY = BatchCounts(), BatchCounts(0, 0, 0, 0, 0, 0)
 
 
 class AmountCounter:
@@ -61,10 +52,10 @@ class AmountCounter:
 
     def expect(self, job: Job) -> None:
         """Take what the adapter knows of the batches, as training begins."""
-        pad_token = None
+        special = SpecialTokens()
         with self._guard.outside("Looking for the pad id"):
-            pad_token = find_pad_token([*job.may_know_pad_id, job.model])
-        self._layout = BatchLayout(job.first_axis_is_samples, pad_token, job.sequence_shards)
+            special = find_special_tokens([*job.may_know_pad_id, job.model])
+        self._layout = BatchLayout(job.first_axis_is_samples, special, job.sequence_shards)
         for reader in self._readers:
             reader.expect(self._layout)
 
@@ -91,10 +82,9 @@ class AmountCounter:
         `batch` is None where it cannot be seen. `known` has what the trainer says of it.
         """
         if known is None and not self._has_rules and self._combined is None and batch is not None:
-            read = self._readers[0].read(batch)
-            return BatchCounts(read.samples, read.tokens, None, read.positions)
+            return self._readers[0].read(batch)
         samples_rule, tokens_rule, flops_rule = self._rules
-        samples, tokens, flops, positions = astuple(known or _UNKNOWN)
+        samples, tokens, flops, positions, _, _ = astuple(known or _UNKNOWN)
         if samples_rule is not None:
             samples = self._apply("samples", samples_rule, batch)
         elif samples is not None:
@@ -105,9 +95,10 @@ class AmountCounter:
             self._token_source = count_sources.TRAINER
         reads_samples = samples is None and samples_rule is None
         reads_tokens = tokens is None and tokens_rule is None
-        rows = samples
+        rows, size = samples, samples if type(samples) in (int, float) else None
         if batch is not None and (reads_samples or reads_tokens):
             read = self._read(batch)
+            size = read.size or size
             if reads_samples:
                 samples, rows = read.samples, read.rows
             if reads_tokens:
@@ -116,7 +107,7 @@ class AmountCounter:
             flops = self._shape(batch, rows)
         elif flops_rule is not None:
             flops = self._apply("flops", flops_rule, batch)
-        return BatchCounts(samples, tokens, flops, positions)
+        return BatchCounts(samples, tokens, flops, positions, size, rows)
 
     def sources(self) -> dict[str, str | None]:
         """Where the counts so far came from, as settings for the journal. A doubt also leaves a note."""
@@ -162,14 +153,13 @@ class AmountCounter:
             self.wants_flop_count, self._flops = False, None
             self._guard.note(f'flops_per_batch="auto" {why}')
 
-    def _read(self, batch: Any) -> Counted:
+    def _read(self, batch: Any) -> BatchCounts:
         parts = [batch] if self._combined is None else self._combined.split(batch)
         if parts is None:
             self._guard.note("A batch is not nested as its loaders are, so it is not counted.")
-            return Counted(None, None, None, None)
+            return _UNKNOWN
         pairs = zip(self._readers, parts, strict=False)
-        counts = [reader.read(part) for reader, part in pairs if part is not None] or [Counted(0, 0, 0, 0)]
-        return Counted(*(_total(column) for column in zip(*map(astuple, counts), strict=True)))
+        return _added([reader.read(part) for reader, part in pairs if part is not None])
 
     def _shape(self, batch: Any, samples: Any) -> BatchShape | None:
         if self._flops is None:
@@ -181,14 +171,14 @@ class AmountCounter:
         return shape
 
     def _total_with_flops(self, measured: list[BatchCounts]) -> BatchCounts:
-        total = _added([BatchCounts(each.samples, each.tokens, None, each.positions) for each in measured])
+        total = _added([replace(each, flops=None) for each in measured])
         flops, model = None, self._flops
         if self._counted is not None:
             flops, self._counted = self._counted.stop(), None
             self.learn_flops(flops, *measured)
         elif model is not None:
             flops = _total([each.flops and model.of(each.flops) for each in measured])
-        return BatchCounts(total.samples, total.tokens, flops, total.positions)
+        return replace(total, flops=flops)
 
     def _apply(self, name: str, rule: Any, batch: Any) -> Any:
         if not callable(rule):
@@ -205,17 +195,17 @@ def _least_sure(sources: Iterable[str | None]) -> str | None:
 
 def _added(batches: Sequence[BatchCounts]) -> BatchCounts:
     if not batches:
-        return BatchCounts(0, 0, 0, 0)
+        return _EMPTY
     return BatchCounts(*(_total(column) for column in zip(*map(astuple, batches), strict=True)))
 
 
 def _total(amounts: Sequence[Any]) -> Any:
-    if any(amount is None for amount in amounts):
+    kinds = set(map(type, amounts))
+    if type(None) in kinds:
         return None
     if len(amounts) == 1:
         return amounts[0]
-    is_plain = all(type(amount) in (int, float) for amount in amounts)
-    return sum(amounts) if is_plain else functools.partial(_read_total, amounts)
+    return sum(amounts) if kinds <= {int, float} else functools.partial(_read_total, amounts)
 
 
 def _read_total(amounts: Sequence[Any]) -> float | None:

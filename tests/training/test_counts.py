@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import random
+import types
 
 import pytest
 import torch
@@ -54,6 +55,24 @@ def with_filler(rows):
     return {"input_ids": fill(ids, PAD), "labels": fill(ids, -100), "position_ids": fill(positions(rows), 0)}
 
 
+def blocks(rows, attends=True, hidden=False, filler=0):
+    """One packed row, marked only by its attention mask. The filler attends to nothing."""
+    allowed = torch.block_diag(*(torch.ones(len(row), len(row)).tril() for row in rows))
+    allowed = torch.nn.functional.pad(allowed, (0, filler, 0, filler)).bool()
+    ids = torch.nn.functional.pad(flat(rows), (0, filler))
+    return {"input_ids": ids, "attention_mask": torch.where(allowed, attends, hidden)[None, None]}
+
+
+class NamesItsEnd:
+    """Packs rows two by two, with the last token of each replaced by the end-of-sequence token."""
+
+    pad_token_id, eos_token_id = PAD, 1000
+
+    def __call__(self, rows):
+        ended = [torch.cat([row[:-1], torch.tensor([self.eos_token_id])]) for row in rows]
+        return masked([torch.cat(ended[start : start + 2]) for start in range(0, len(rows), 2)])
+
+
 class NamesItsPad:
     pad_token_id = PAD
 
@@ -81,6 +100,10 @@ TEXT = {
         "input_ids": flat(rows),
         "attention_mask": flat([torch.full_like(row, number + 1) for number, row in enumerate(rows)]),
     },
+    "packed by blocks": blocks,
+    "packed by additive blocks": lambda rows: blocks(rows, 0.0, -1e9, filler=4),
+    "packed by blocks where true hides": lambda rows: blocks(rows, False, True, filler=1),
+    "packed by an end token": NamesItsEnd(),
     "packed and padded": with_filler,
     "packed with no sign": lambda rows: {"input_ids": flat(rows)},
     "ragged": lambda rows: {"input_ids": [row.tolist() for row in rows]},
@@ -108,7 +131,13 @@ OTHER = {
     "opaque": lambda rows: object(),
 }
 # Nothing in these agrees with the loader, or tells the padding.
-MAY_BE_MARKED = {"nothing tells the padding", "packed with no sign", "points alone", "two views in one array"}
+MAY_BE_MARKED = {
+    "nothing tells the padding",
+    "packed by an end token",
+    "packed with no sign",
+    "points alone",
+    "two views in one array",
+}
 
 
 class Plain:
@@ -142,6 +171,7 @@ class Wrapping:
     def __init__(self, collate, wrap):
         self.collate, self.wrap = collate, wrap
         self.pad_token_id = getattr(collate, "pad_token_id", None)
+        self.eos_token_id = getattr(collate, "eos_token_id", None)
 
     def __call__(self, rows):
         return self.wrap(self.collate(rows))
@@ -171,7 +201,7 @@ def make_loader(kind, rows, collate, draw):
         return DataLoader(rows, size, shuffle=True, collate_fn=collate)
     if kind == "uneven":
         return DataLoader(rows, batch_sampler=Uneven(len(rows), draw), collate_fn=collate)
-    if kind == "stream":
+    if kind in ("stream", "unasked stream"):
         return DataLoader(Stream(rows), size, collate_fn=collate)
     return [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
 
@@ -192,26 +222,35 @@ def counted(loader, epochs=1, **options):
 
 @pytest.mark.parametrize("form", [*TEXT, *OTHER])
 def test_a_count_is_exact_or_marked(form):
-    for seed, kind in itertools.product(range(SEEDS), ["sized", "uneven", "stream", "list"]):
+    for seed, kind in itertools.product(
+        range(SEEDS), ["sized", "uneven", "stream", "unasked stream", "list"]
+    ):
         draw = random.Random(f"{form} {kind} {seed}")
         torch.manual_seed(seed)
         rows = text(draw, draw.randint(5, 30))
         loader = make_loader(kind, rows, Wrapping((TEXT | OTHER)[form], draw.choice(WRAPPERS)), draw)
-        figures = counted(loader, epochs=2, run_name=f"{kind}-{seed}")
-        truth = {"samples": 2 * len(rows), "tokens": 2 * sum(map(len, rows)) if form in TEXT else None}
+        epochs = draw.choice([1, 2])
+        # Without the patch, a stream tells as little as one with workers does.
+        figures = counted(loader, epochs, run_name=f"{kind}-{seed}", patch_torch=kind != "unasked stream")
+        truth = {
+            "samples": epochs * len(rows),
+            "tokens": epochs * sum(map(len, rows)) if form in TEXT else None,
+        }
         for name, true_count in truth.items():
             is_marked = name in figures["guessed"] or figures[name] is None
             assert figures[name] == true_count or is_marked, (seed, kind, name, true_count, figures[name])
             # Marking everything would pass too. With a sampler to ask, the count must be known.
-            if kind in ("sized", "uneven") and form not in MAY_BE_MARKED and form != "ragged":
+            if kind in ("sized", "uneven", "stream") and form not in MAY_BE_MARKED and form != "ragged":
                 assert (figures[name], name in figures["guessed"]) == (true_count, False), (seed, kind, name)
 
 
 @pytest.mark.parametrize(("form", "count", "size"), [("mask", 5, 8), ("time first", 5, 8), ("images", 16, 3)])
-def test_a_streams_short_batch_is_not_taken_for_a_full_one(form, count, size):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_streams_short_batch_is_not_taken_for_a_full_one(form, count, size, workers):
     rows = [torch.arange(1, 9) + 10 * number for number in range(count)]  # as long as a full batch
-    figures = counted(DataLoader(Stream(rows), size, collate_fn=(TEXT | OTHER)[form]), epochs=2)
-    assert figures["samples"] == 2 * count or "samples" in figures["guessed"]
+    figures = counted(DataLoader(Stream(rows), size, collate_fn=(TEXT | OTHER)[form], num_workers=workers))
+    is_marked = "samples" in figures["guessed"]
+    assert (figures["samples"], is_marked) == (count, False) or (workers and is_marked)
 
 
 def test_a_tuple_as_long_as_the_batch_does_not_hide_that_time_comes_first():
@@ -256,6 +295,78 @@ def test_rows_that_the_dataset_packed_count_as_their_sequences():
     row = {"input_ids": torch.arange(1, 11), "position_ids": torch.tensor([0, 1, 2, 0, 1, 0, 1, 2, 3, 4])}
     figures = counted(DataLoader([row] * 10, 4))
     assert (figures["samples"], figures["tokens"], figures["sources"]["samples"]) == (30, 100, "boundaries")
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, torch.Tensor.numpy])
+@pytest.mark.parametrize(("attends", "hidden"), [(True, False), (1, 0), (0.0, -torch.inf), (False, True)])
+def test_rows_that_the_dataset_packed_under_a_block_mask_count_as_their_sequences(kind, attends, hidden):
+    row = blocks([torch.arange(1, 4), torch.arange(4, 6), torch.arange(6, 11)], attends, hidden, filler=2)
+
+    def collate(rows):
+        return {name: kind(torch.cat([row[name] for row in rows])) for name in row}
+
+    figures = counted(DataLoader([row] * 50, 4, collate_fn=collate))
+    assert (figures["samples"], figures["tokens"], figures["guessed"]) == (150, 500, [])
+
+
+def test_a_mask_that_cannot_be_read_marks_the_samples():
+    def collate(rows):
+        return {"input_ids": torch.stack(rows), "attention_mask": types.SimpleNamespace(shape=(4, 1, 9, 9))}
+
+    figures = counted(DataLoader([torch.arange(9)] * 16, 4, collate_fn=collate))
+    assert (figures["samples"], figures["guessed"]) == (16, ["samples"])
+
+
+class Documents:
+    """Rows of 24 tokens, from a dataset that holds its tokenizer."""
+
+    def __init__(self, rows, chat_template=None, **others):
+        self.tokenizer = types.SimpleNamespace(eos_token_id=2, chat_template=chat_template)
+        self.rows, self.others = rows, others
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        ids = torch.tensor([*self.rows[index], *[PAD] * 24][:24])
+        return {"input_ids": ids, "attention_mask": (ids != PAD).long(), **self.others}
+
+
+def test_rows_that_only_an_end_token_divides_are_marked_and_others_are_not():
+    draw = random.Random(0)
+
+    def document(length):
+        return [*draw.sample(range(3, 100), length - 1), 2]
+
+    stream = [token for _ in range(200) for token in document(draw.randint(5, 12))]
+    single = [document(draw.randint(5, 24)) for _ in range(600)]
+    whole = [document(8) + document(8) + document(8) for _ in range(40)]
+    turns = [document(4) + document(draw.randint(3, 20)) for _ in range(40)]
+    packed = {
+        "whole": Documents(whole),
+        "cut": Documents([stream[start : start + 24] for start in range(0, 960, 24)]),
+        "packed chats": Documents(whole, "{{ turns }}"),
+        "late": Documents(single[:400] + whole * 4),
+    }
+    unpacked = {
+        "single": Documents(single),
+        "random": Documents([draw.choices(range(1, 50), k=24) for _ in range(600)]),
+        "chats": Documents(turns, "{{ turns }}"),
+        "pairs with a class": Documents(turns, labels=1),
+    }
+    for name, dataset in (packed | unpacked).items():
+        figures = counted(DataLoader(dataset, 4), run_name=name)
+        assert (figures["samples"], figures["tokens"]) == (len(dataset), sum(map(len, dataset.rows))), name
+        assert figures["guessed"] == (["samples"] if name in packed else []), name
+
+
+@pytest.mark.parametrize("later", ["packed by the mask", "packed by blocks", "labels", "packed"])
+def test_a_change_of_form_after_many_usual_batches_is_seen(later):
+    rows, calls = text(random.Random(0), 160), itertools.count()
+    figures = counted(
+        DataLoader(rows, 4, collate_fn=lambda rows: TEXT["mask" if next(calls) < 20 else later](rows))
+    )
+    assert (figures["samples"], figures["tokens"], figures["guessed"]) == (160, sum(map(len, rows)), [])
 
 
 @pytest.mark.parametrize("has_labels", [True, False])

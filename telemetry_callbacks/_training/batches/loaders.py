@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,7 +16,6 @@ from ..._core.kinds import is_a
 from ..._core.patches import Patches
 
 _MAX_SAMPLERS, _MAX_WAITING_BATCHES = 64, 4096
-_PAD_NAMES = ("pad_token_id", "pad_id", "pad_idx", "pad_index", "padding_idx")
 _UNSEEN = (
     "This version of torch differs, so a loader's batch sampler is not asked for the size of each batch."
 )
@@ -27,11 +28,17 @@ class Drawn(Struct, frozen=True, gc=False):
     is_exact: bool  # otherwise it is the loader's `batch_size`, of which a batch may fall short
 
 
-class PadToken(NamedTuple):
-    """A pad id, and whether the same id also ends sequences."""
+class _StreamIndices(list[None]):
+    """Stands in for the indices of a stream's batch, and counts the samples that were fetched for them.
 
-    id: int
-    ends_sequences: bool  # it is also the end-of-sequence token, and so may be a real one
+    Torch's fetcher asks for an index, then for a sample, until either runs out. So it asks for one index
+    more than it gets samples.
+    """
+
+    asks: Iterator[int]
+
+    def __iter__(self) -> Iterator[None]:
+        return map(itemgetter(1), zip(self.asks, super().__iter__(), strict=False))
 
 
 class CombinedLoaders:
@@ -48,14 +55,15 @@ class CombinedLoaders:
 
 
 class SamplerWatch:
-    """Notes the length of each list of indices that torch's loaders draw from their batch samplers.
+    """Notes how many samples torch's loaders draw for each batch, from a batch sampler or from a stream.
 
     A loader with workers draws as soon as it is started, so the watch must be there before any is known.
     """
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._sizes: dict[int, deque[int]] = {}  # by the sampler's id, so that none is kept alive
+        # By the sampler's id, so that none is kept alive. For a stream, each is the `asks` of its indices.
+        self._sizes: dict[int, deque[Any]] = {}
         self._asked: deque[int] = deque(maxlen=_MAX_SAMPLERS // 2)  # those of the latest training loaders
 
     def start(self, patches: Patches) -> None:
@@ -69,70 +77,57 @@ class SamplerWatch:
             sampler = loader.sampler  # the dataset is given whole lists of indices
         size = getattr(sampler, "batch_size", None)
         # With `split_batches`, Accelerate's sampler has the size of all ranks' batches together.
-        is_own = type(size) is int and not getattr(sampler, "split_batches", False)
-        at_most, key = Drawn(size, False) if size and is_own else None, id(sampler)
+        is_split = any(getattr(each, "split_batches", False) for each in (sampler, loader))
+        # One rank draws the batches of all, and deals them out.
+        is_dealt = is_a(loader, "DataLoaderDispatcher") and loader.state.num_processes > 1
+        is_full = type(sampler).__name__ == "BatchSampler" and getattr(sampler, "drop_last", False)
+        is_own = type(size) is int and not is_split
+        unasked = Drawn(size, bool(is_full) and not is_dealt) if size and is_own else None
+        key = 0 if is_dealt else id(sampler)
         self._asked.append(key)
 
         def next_drawn() -> Drawn | None:
-            sizes = self._sizes.get(key)
-            return Drawn(sizes.popleft(), True) if sizes else at_most
+            if not (sizes := self._sizes.get(key)):
+                return unasked
+            size = sizes.popleft()
+            return Drawn(size if type(size) is int else next(size) - 1, True)
 
         return next_drawn
 
     def _noting(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def next_index_noted(iterator: Any) -> Any:
             indices = next_index(iterator)
-            self._note(iterator, indices)
-            return indices
+            return self._note(iterator, indices) or indices
 
         return next_index_noted
 
     @guarded
-    def _note(self, iterator: Any, indices: Any, /) -> None:
-        if not isinstance(indices, (list, tuple, range)) and getattr(indices, "ndim", 0) != 1:
-            return
-        if type(indices) is list and indices and indices[0] is None:
-            return  # an iterable dataset's, whatever it goes on to yield
+    def _note(self, iterator: Any, indices: Any, /) -> _StreamIndices | None:
+        """Note a batch's size. For a stream, give the indices that will count its samples."""
+        kind = type(indices)
+        if kind is not list and kind not in (tuple, range) and getattr(indices, "ndim", 0) != 1:
+            return None
+        is_stream = kind is list and indices and indices[0] is None
+        if is_stream and hasattr(iterator, "_send_idx"):
+            return None  # a worker does the fetching, and does not tell
         key = id(iterator._index_sampler)
         sizes = self._sizes.get(key)
         if sizes is None or not (iterator._num_yielded or getattr(iterator, "_send_idx", 0)):
             if sizes is None and len(self._sizes) >= _MAX_SAMPLERS:
                 self._sizes = {key: left for key, left in self._sizes.copy().items() if key in self._asked}
             sizes = self._sizes[key] = deque(maxlen=_MAX_WAITING_BATCHES)  # a new pass
-        sizes.append(len(indices))
+        if not is_stream:
+            sizes.append(len(indices))
+            return None
+        counting = _StreamIndices(indices)
+        counting.asks = itertools.count()
+        sizes.append(counting.asks)
+        return counting
 
 
 def inner_loader(loader: Any) -> Any:
     """The loader inside a progress bar, or `loader` itself."""
     return loader.iterable if is_a(loader, "tqdm") else loader
-
-
-def find_pad_token(owners: Iterable[Any]) -> PadToken | None:
-    """The first pad id that is named by one of `owners`: collators, datasets, tokenizers or models."""
-    for owner in owners:
-        for holder in _holders(owner):
-            pad = next((value for name in _PAD_NAMES if type(value := holder(name)) is int), None)
-            if pad is not None:
-                ends = holder("eos_token_id")
-                return PadToken(pad, pad in (ends if isinstance(ends, list) else [ends]))
-    return None
-
-
-def _holders(owner: Any) -> Iterator[Callable[[str], Any]]:
-    """Yield functions that look up a name on `owner` or in what it holds.
-
-    Only a tokenizer's or a configuration's properties are run.
-    """
-    owner = getattr(owner, "__self__", owner)  # a collate function may be a method
-    is_model = is_a(owner, "Module") and hasattr(owner, "modules")
-    for each in owner.modules() if is_model else [owner]:
-        held = {**vars(type(each)), **getattr(each, "__dict__", {})}
-        if type(each).__name__ == "partial":
-            held |= each.keywords
-        known = [held.get(name) for name in ("tokenizer", "config")]
-        for named in [each] if "Tokenizer" in type(each).__name__ else known:
-            yield lambda name, named=named: getattr(named, name, None)  # type: ignore[misc]
-        yield held.get
 
 
 def _leaves(nest: Any) -> Iterator[Any]:

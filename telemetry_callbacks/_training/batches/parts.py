@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 _MAX_DEPTH, _MAX_PARTS = 6, 64
@@ -35,6 +37,12 @@ def part_at(batch: Any, path: Path) -> Any:
         else:
             raise TypeError("an array where a container was")  # indexing it would run on the device
     return batch
+
+
+def getter_for(batch: Any, path: Path) -> Callable[[Any], Any]:
+    """Give a quicker `part_at`, for batches of this one's type only."""
+    is_item = len(path) == 1 and type(path[0]) is not _Attribute and isinstance(batch, _CONTAINERS)
+    return itemgetter(path[0]) if is_item else functools.partial(part_at, path=path)
 
 
 def fields_of(part: Any) -> Mapping[Any, Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,11 +11,10 @@ from msgspec import Struct
 
 from ..._core import count_sources as sources
 from .loaders import Drawn
-from .parts import PLAIN, WRONG_PATH, Path, are_alike, part_at, parts_of, shape_of
+from .parts import PLAIN, WRONG_PATH, Path, are_alike, getter_for, part_at, parts_of, shape_of
 
 _MOST_FIELDS = 4  # a longer list of alike arrays is taken for samples, unless the loader says otherwise
 _MOST_RIVALS = 4
-_LASTING_DISPUTE = 8  # after so many batches in a row, the next that looks the same is not searched
 
 
 class SampleCount(Struct, frozen=True, gc=False):
@@ -42,15 +42,13 @@ class _Axis(Struct, frozen=True):
             return None
 
 
-class _Dispute(Struct):
-    """A case in which the loader's size was preferred to `axis`, as when collating joins or
-    repeats samples.
-    """
+class _Plan(Struct, frozen=True):
+    """All that a count rested on. A batch that is the same in these ways has the same count."""
 
-    axis: _Axis
-    usual: int | None
+    kind: type
+    drawn: Drawn | None
+    axes: list[tuple[Callable[[Any], Any], Callable[[Any], int], int]]  # a part, its measure and its size
     count: SampleCount
-    batches: int  # in a row
 
 
 class SampleReader:
@@ -63,17 +61,52 @@ class SampleReader:
         self.first_axis_is_samples = False  # by the framework's own rule, as in Keras
         self.is_time_major = False
         self._axis: _Axis | None = None
-        self._dispute: _Dispute | None = None
         self._rivals: list[_Axis] = []  # as long as the chosen one, when a full batch confirmed it
+        self._likeliest: _Axis | None = None  # of the last batch, if none of its axes fitted the loader
         self._largest_confirmed = 0
         self._judged = SampleCount(None, sources.GUESS)  # the axis, where there is no loader to ask
-
-    def could_be_transposed(self) -> bool:
-        """Whether the samples could lie along another axis, had the batch that showed theirs been short."""
-        shapes = [axis.shape for axis in (self._axis, *self._rivals) if axis is not None and axis.shape]
-        return bool(shapes) and all(len(shape) > 1 for shape in shapes)
+        self._last: SampleCount | None = None
+        self._plan: _Plan | None = None
+        self._largest: tuple[type, Callable[[Any], Any]] | None = None  # a kind of batch, and its array
 
     def count(self, batch: Any, drawn: Drawn | None) -> SampleCount:
+        """Count a batch. Once two in a row have the same count, the next are only compared with them."""
+        plan = self._plan
+        if plan is not None and type(batch) is plan.kind and drawn == plan.drawn:
+            try:
+                for part, length, size in plan.axes:
+                    if length(part(batch)) != size:
+                        break
+                else:
+                    return plan.count
+            except WRONG_PATH:
+                pass
+        self._likeliest = None
+        count = self._count_anew(batch, drawn)
+        self._plan = self._plan_for(batch, drawn, count) if count == self._last else None
+        self._last = count
+        return count
+
+    def work_in(self, batch: Any, count: SampleCount) -> int | None:
+        """Measure a batch that has just been counted, with no guess: by its largest array, or its samples."""
+        if self._largest is not None and type(batch) is self._largest[0]:
+            try:
+                elements: int = math.prod(self._largest[1](batch).shape)
+            except WRONG_PATH:
+                return None
+            return elements
+        return None if count.doubt else count.size
+
+    def _plan_for(self, batch: Any, drawn: Drawn | None, count: SampleCount) -> _Plan | None:
+        rivals = [] if drawn is not None and drawn.is_exact else self._rivals
+        axes = []
+        for axis in filter(None, [self._axis, self._likeliest, *rivals]):
+            if (size := axis.size_in(batch)) is None:
+                return None
+            axes.append((getter_for(batch, axis.path), axis.length, size))
+        return None if count.size is None else _Plan(type(batch), drawn, axes, count)
+
+    def _count_anew(self, batch: Any, drawn: Drawn | None) -> SampleCount:
         size = None if self._axis is None else self._axis.size_in(batch)
         if drawn is None:
             if size is None:
@@ -85,29 +118,29 @@ class SampleReader:
             if not drawn.is_exact and size <= drawn.size:
                 return self._unless_rivals_differ(batch, size, drawn.size)
             if size == drawn.size:
-                if size > self._largest_confirmed:
-                    self._largest_confirmed = size
+                self._largest_confirmed = max(self._largest_confirmed, size)
                 return SampleCount(size, sources.LOADER)
-        dispute = self._dispute
-        if (
-            dispute is not None
-            and dispute.batches >= _LASTING_DISPUTE
-            and (drawn.size, size) == (dispute.count.size, dispute.usual)
-            and drawn.is_exact
-            and dispute.axis.size_in(batch) == dispute.axis.size
-        ):
-            return dispute.count
         return self._hold_against(batch, drawn, size)
+
+    def _search(self, batch: Any) -> list[_Axis]:
+        """List a batch's axes, and note its largest array, unless that is one of a list of samples."""
+        axes = [axis for path, part in parts_of(batch) if (axis := _axis_of(path, part))]
+        arrays = [axis for axis in axes if axis.length is _first_dimension and None not in axis.shape]
+        largest = max(arrays, key=lambda axis: math.prod(axis.shape), default=None)
+        self._largest = None
+        if largest is not None and not any(_holds_as_sample(axis, largest) for axis in axes):
+            self._largest = type(batch), getter_for(batch, largest.path)
+        return axes
 
     def _hold_against(self, batch: Any, drawn: Drawn, usual: int | None) -> SampleCount:
         """Look for an axis as long as the loader says. `usual` is the length of the last one that was."""
-        axes, dispute, self._dispute = _axes_of(batch), self._dispute, None
+        axes = self._search(batch)
         if matching := _matching(axes, drawn.size):
             self._axis, self._rivals = matching[0], matching[1 : 1 + _MOST_RIVALS]
             self.is_time_major = matching[0].length is _second_dimension
             self._largest_confirmed = 0 if matching[0].is_fields else max(self._largest_confirmed, drawn.size)
             self._judged = SampleCount(None, sources.LOADER)
-            if not drawn.is_exact and _may_fit_by_chance(matching[0], axes):
+            if not drawn.is_exact and _may_fit_by_chance(matching[0], axes, self.first_axis_is_samples):
                 return SampleCount(
                     drawn.size, sources.GUESS, "A batch may be as long as the loader's by chance"
                 )
@@ -115,7 +148,7 @@ class SampleReader:
         lengths = {axis.size for axis in axes if axis.shape or axis.is_stated}
         if usual is not None and self._is_plausible(usual, drawn, lengths):
             return SampleCount(usual, sources.BATCH)  # the collate function has left some out
-        found = _likeliest(axes, batch)
+        found = self._likeliest = _likeliest(axes, batch)
         if found is not None and found.is_stated:
             return SampleCount(found.size, sources.BATCH)
         if drawn.is_exact and not lengths:
@@ -124,11 +157,7 @@ class SampleReader:
             return SampleCount(drawn.size, sources.GUESS, "A batch shows no size, and may not be full")
         is_short = found.size < drawn.size and (2 * found.size > drawn.size or not drawn.is_exact)
         doubt = f"The loader gave a batch {drawn.size} samples, but its likeliest axis is {found.size} long"
-        count = SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
-        if not is_short:
-            earlier = dispute.batches if dispute is not None and dispute.count == count else 0
-            self._dispute = _Dispute(found, usual, count, earlier + 1)
-        return count
+        return SampleCount(found.size if is_short else drawn.size, sources.DISPUTED, doubt)
 
     def _is_plausible(self, size: int, drawn: Drawn, first_axes: set[int]) -> bool:
         """Whether an axis that the loader has confirmed before can be believed against it now."""
@@ -154,7 +183,7 @@ class SampleReader:
 
         With no loader to ask, an axis is certain only if it is the one that all arrays share.
         """
-        axes, self.is_time_major = _axes_of(batch), False
+        axes, self.is_time_major = self._search(batch), False
         shapes = [axis.shape for axis in axes if axis.shape]
         agree = len({shape[0] for shape in shapes}) == 1
         if self.first_axis_is_samples and agree:
@@ -169,10 +198,6 @@ class SampleReader:
         doubt = f"No loader tells a batch's size, and the first was taken to have {size} samples"
         self._judged = SampleCount(size, source, doubt if source == sources.GUESS else "")
         return self._judged
-
-
-def _axes_of(batch: Any) -> list[_Axis]:
-    return [axis for path, part in parts_of(batch) if (axis := _axis_of(path, part))]
 
 
 def _axis_of(path: Path, part: Any) -> _Axis | None:
@@ -212,12 +237,20 @@ def _matching(axes: list[_Axis], size: int) -> list[_Axis]:
     return found
 
 
-def _may_fit_by_chance(axis: _Axis, axes: list[_Axis]) -> bool:
-    """Whether a stream's batch could as well be a short one, with another axis of the full length."""
+def _may_fit_by_chance(axis: _Axis, axes: list[_Axis], first_axis_is_samples: bool) -> bool:
+    """Whether a batch of unknown size could as well be a short one, with another axis of the full length."""
     arrays = [each for each in axes if each.shape]
     if axis.length is _second_dimension:
-        return len(arrays) == 1
-    return axis.is_fields or (bool(axis.shape) and any(each.size < axis.size for each in arrays))
+        return len(arrays) == 1 or all(each.size < axis.size for each in arrays)
+    widths = {each.shape[1] if len(each.shape) > 1 else None for each in arrays}
+    may_be_time_first = len(widths) == 1 and (widths.pop() or axis.size) < axis.size
+    is_among_shorter = bool(axis.shape) and any(each.size < axis.size for each in arrays)
+    return axis.is_fields or is_among_shorter or (may_be_time_first and not first_axis_is_samples)
+
+
+def _holds_as_sample(axis: _Axis, array: _Axis) -> bool:
+    """Whether `axis` is a list, of more than a few fields, with `array` inside."""
+    return not axis.shape and axis.size > _MOST_FIELDS and array.path[: len(axis.path)] == axis.path
 
 
 def _likeliest(axes: list[_Axis], batch: Any) -> _Axis | None:

@@ -1,29 +1,20 @@
-"""Tells tokens from padding, and finds the sequences in packed rows. It works on NumPy arrays."""
+"""Tells tokens from padding, and counts them and their sequences. It works on NumPy arrays."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
 from ..._core import count_sources as sources
-from .loaders import PadToken
+from .packing import EndWatch, TokenArrays, count_restarts, tokens_by_diagonal
+from .special_tokens import SpecialTokens
 
 _IGNORED_LABEL = -100
 # Real text seldom ends in a repeated token. Above either share, such ends may be padding.
 _REPEATING_ROWS, _REPEATED_POSITIONS = 0.2, 0.01
-
-
-class TokenArrays(NamedTuple):
-    """What a batch holds for one run of tokens. All but `boundaries` have one shape; any may be None."""
-
-    ids: Any
-    mask: Any
-    labels: Any
-    position_ids: Any
-    sequence_ids: Any  # each position's sequence within its row
-    boundaries: Any  # the sequences' cumulative lengths
+_FEW_ROWS = 32  # up to here, a loop over the rows' ends is quicker than NumPy
 
 
 class TokenCount(Struct, frozen=True, gc=False):
@@ -32,14 +23,16 @@ class TokenCount(Struct, frozen=True, gc=False):
     tokens: Any
     positions: int | None  # where padding can be told
     rows: int = 0
-    restarts: int | None = None  # sequences beyond the first of each row, if the batch marks them
+    restarts: int | None = None  # sequences beyond the first of each row, if they outrank the rows
 
 
 class SequenceCounter:
     """Counts one loader's batches, and learns from them how they are padded."""
 
     def __init__(self) -> None:
-        self.named_pad: PadToken | None = None
+        self.special = SpecialTokens()
+        self._ends = EndWatch()
+        self._has_seen_restarts = self._has_read_blocks = False
         self.plain_masks = 0  # those read in a row that held only zeros and ones; -1 after any other
         self.may_be_time_major = False
         self._learnt_pad: int | None = None
@@ -58,17 +51,29 @@ class SequenceCounter:
         )
         return sources.GUESS if is_doubtful else self._source
 
-    def count(self, arrays: TokenArrays) -> TokenCount:
+    @property
+    def doubt(self) -> str:
+        """Why the count of samples may be wrong, going by the tokens so far."""
+        if not self._has_seen_restarts and self._ends.has_seen_packing:
+            return (
+                "Rows hold end-of-sequence tokens inside, so each may pack several samples. Rows were counted"
+            )
+        if self._has_seen_restarts and self._has_read_blocks and self.source == sources.GUESS:
+            return "Some of the blocks in the attention mask may be padding, and all were counted as samples"
+        return ""
+
+    def count(self, arrays: TokenArrays, looks_for_ends: bool = False) -> TokenCount:
         """Count the tokens and the packed sequences in one batch's arrays.
 
         Each array but `boundaries` has a row for each of the batch's.
         """
-        numpy, mask = sys.modules["numpy"], arrays.mask
-        rows, length = (arrays.ids if mask is None else mask).shape
-        sequence_ids = arrays.sequence_ids
+        mask, sequence_ids = arrays.mask, arrays.sequence_ids
+        rows, length = shape = (arrays.ids if mask is None else mask).shape
+        if arrays.on_itself is not None:
+            self._has_read_blocks, mask = True, tokens_by_diagonal(arrays)
         if mask is None:
             real = self._without_padding(arrays)
-            knows_padding = self.named_pad is not None or self._learnt_pad is not None
+            knows_padding = self.special.pad is not None or self._learnt_pad is not None
         else:
             self._source, knows_padding = self._source or sources.MASK, True
             # An additive mask has zero for a token. Some packers number the sequences in the mask.
@@ -79,35 +84,44 @@ class SequenceCounter:
             self.plain_masks = (
                 -1 if is_additive or is_numbered or self.plain_masks < 0 else self.plain_masks + 1
             )
-        tokens = rows * length if real is None else int(numpy.count_nonzero(real))
-        restarts = _restarts(arrays, sequence_ids, real, rows, length)
+        tokens = rows * length if real is None else int(sys.modules["numpy"].count_nonzero(real))
+        restarts = count_restarts(arrays, sequence_ids, real, shape)
         if restarts and restarts + rows >= tokens:
             restarts = 0  # positions that never advance are no sequences
-        return TokenCount(tokens, rows * length if knows_padding else None, rows, restarts)
+        if restarts:
+            self._has_seen_restarts = True
+        elif looks_for_ends and arrays.ids is not None:
+            self._ends.look_at(arrays.ids, real, self.special)
+        positions = rows * length if knows_padding or self._source == sources.MASK else None
+        return TokenCount(tokens, positions, rows, restarts if restarts or rows == 1 else None)
 
     def _without_padding(self, arrays: TokenArrays) -> Any:
         """Which positions are tokens, or None for all. Padding is a run of the pad id at a row's end."""
-        ids, named = arrays.ids, self.named_pad
-        self._rows += len(ids)
+        ids, named = arrays.ids, self.special.pad
+        rows, length = ids.shape
+        self._rows += rows
         self._positions += ids.size
         self._source = self._source or (sources.LENGTH if named is None else sources.PAD_ID)
-        if ids.shape[1] < 3:
+        if length < 3:
             self._repeated_positions += ids.size if self.may_be_time_major and named is None else 0
-            return None if named is None or named.ends_sequences else ids != named.id
+            return None if named is None or named in self.special.ends else ids != named
+        pad = named if self._learnt_pad is None else self._learnt_pad
+        if rows <= _FEW_ROWS and not self.may_be_time_major and _has_plain_ends(ids, pad):
+            return None
         repeats = (ids[:, -1] == ids[:, -2]) | (ids[:, 0] == ids[:, 1])
-        if repeats.any():
+        if repeats.any() and self._learnt_pad is None:
             self._learn_pad(arrays)
-        pad = self._learnt_pad if self._learnt_pad is not None else named and named.id
-        has_pad = pad is not None and bool(((ids[:, -1] == pad) | (ids[:, 0] == pad)).any())
-        real = ~self._padding(arrays, ids == pad) if has_pad else None
-        if (others := ids[repeats & (ids[:, -1] != pad) & (ids[:, 0] != pad)]).size:
+            pad = named if self._learnt_pad is None else self._learnt_pad
+        is_padded = (ids[:, -1] == pad) | (ids[:, 0] == pad)
+        real = ~self._padding(arrays, ids == pad) if is_padded.any() else None
+        if (others := ids[repeats & ~is_padded]).size:
             runs = (_at_ends(others == others[:, -1:]) | _at_ends(others == others[:, :1])).sum(1) - 1
             self._repeating_rows += len(others)
             self._repeated_positions += int(runs[runs > 2].sum())
         if self.may_be_time_major and real is not None:
             self._repeated_positions += int((real & (ids == pad)).sum())
-        elif self.may_be_time_major and len(ids) > 2:
-            self._columns += ids.shape[1]
+        elif self.may_be_time_major and rows > 2:
+            self._columns += length
             self._repeating_columns += int(((ids[-1] == ids[-2]) | (ids[0] == ids[1])).sum())
         return real
 
@@ -116,6 +130,7 @@ class SequenceCounter:
 
         Three equal ids at a row's end are padding, if no loss is taken or the positions stand still.
         """
+        named = self.special.pad
         for end in (slice(-3, None), slice(3)):
             ids = arrays.ids[:, end]
             is_run = (ids == ids[:, :1]).all(1)
@@ -125,7 +140,7 @@ class SequenceCounter:
             if (positions := arrays.position_ids) is not None:
                 is_idle |= (positions[:, end] == positions[:, end][:, :1]).all(1)
             found = ids[is_run & is_idle, 0]
-            is_named = self.named_pad is not None and (self.named_pad.id in found or self._has_seen_padding)
+            is_named = named is not None and (named in found or self._has_seen_padding)
             if found.size and not is_named and self._learnt_pad is None:
                 self._learnt_pad, self._source = int(found[0]), sources.LABELS
 
@@ -135,8 +150,8 @@ class SequenceCounter:
         self._has_seen_padding |= bool(in_runs.any())
         ignored = None if arrays.labels is None else padding & (arrays.labels == _IGNORED_LABEL)
         self._labels_mark_padding |= ignored is not None and bool(ignored.any())
-        named = self.named_pad if self._learnt_pad is None else None
-        if named is not None and not named.ends_sequences:
+        named = self.special.pad if self._learnt_pad is None else None
+        if named is not None and named not in self.special.ends:
             return padding if ignored is None or self._has_seen_padding else ignored
         # This id may also be a real token, such as the one that ends a sequence.
         if ignored is not None and self._labels_mark_padding:
@@ -148,26 +163,16 @@ class SequenceCounter:
         return padding & in_runs[:, None]
 
 
+def _has_plain_ends(ids: Any, pad: int | None) -> bool:
+    """Whether no row starts or ends with the pad id, or with a repeated token."""
+    for first, second, before_last, last in ids.take((0, 1, -2, -1), 1).tolist():
+        if first in (second, pad) or last in (before_last, pad):
+            return False
+    return True
+
+
 def _at_ends(flags: Any) -> Any:
     """The true values that run from the start of their row, or to its end."""
-    others_so_far = (~flags).cumsum(1)
-    return flags & ((others_so_far == 0) | (others_so_far == others_so_far[:, -1:]))
-
-
-def _restarts(arrays: TokenArrays, sequence_ids: Any, real: Any, rows: int, length: int) -> int | None:
-    """How often a token starts a new sequence straight after a token of another. None if nothing tells."""
-    if (positions := arrays.position_ids) is not None and sequence_ids is None:
-        is_new = positions[:, 1:] <= positions[:, :-1]
-    elif sequence_ids is not None:
-        is_new = sequence_ids[:, 1:] != sequence_ids[:, :-1]
-    elif (boundaries := arrays.boundaries) is not None:
-        starts = boundaries[..., :-1][boundaries[..., 1:] > boundaries[..., :-1]]  # some lists end in filler
-        if real is not None and rows == 1:
-            starts = starts[real[0, starts.clip(0, length - 1)] != 0]
-        return max(0, int(starts.size) - rows)
-    else:
-        return None
-    if real is not None:
-        is_token = real != 0
-        is_new &= is_token[:, 1:] & (is_token.cumsum(1)[:, :-1] > 0)
-    return int(is_new.sum())
+    columns = sys.modules["numpy"].arange(flags.shape[1])
+    first_false, last_false = flags.argmin(1), flags.shape[1] - 1 - flags[:, ::-1].argmin(1)
+    return (columns < first_false[:, None]) | (columns > last_false[:, None]) | flags.all(1)[:, None]

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._core import count_sources as sources
-from ..._platform.probes import cuda
+from .host_arrays import UNREADABLE, diagonal_on_host, to_host
+from .packing import TokenArrays
 from .parts import WRONG_PATH, Path, are_alike, elements_of, fields_of, part_at, parts_of, shape_of
-from .sequences import SequenceCounter, TokenArrays, TokenCount
+from .plans import TokenPlan, plan_for_arrays, plan_for_mask
+from .sequences import SequenceCounter, TokenCount
 
 _MASK_NAMES = {"input_ids": "attention_mask", "token_ids": "padding_mask"}
 _SEQUENCE_ID_NAMES = ("seq_idx", "document_ids")
 _BOUNDARY_NAMES = ("cu_seq_lens_q", "cu_seqlens_q", "cu_seq_lens", "cu_seqlens")
-_PLAIN_MASKS = 8  # once so many were read, a mask is only summed, on its own device
+# So many batches are read whole at first, and then one in so many. Of the rest, a plain mask is only summed.
+_FIRST_LOOKS, _BETWEEN_LOOKS = 8, 128
 _EVERY_ITEM = object()  # a step of a path
-_UNREADABLE = object()
 
 # A count, or a function that gives one on the thread that may wait for a device.
 Reading = TokenCount | Callable[[], TokenCount | None] | None
@@ -41,7 +42,9 @@ class TokenReader:
         self.counter = SequenceCounter()
         self.has_none = False  # this pass's batches hold no tokens, and need not be read
         self._places: list[_TokenHolder] | None = None
-        self._plain_holder: _TokenHolder | None = None  # the only one, if nothing in it marks sequences
+        self._plan: TokenPlan | None = None
+        self._batches = 0
+        self._own_doubt = ""
         self._own_source: str | None = None
         self._awaits_device = False
 
@@ -52,13 +55,28 @@ class TokenReader:
             return sources.GUESS
         return found[1] or found[0]
 
+    @property
+    def doubt(self) -> str:
+        """Why the count of samples may be wrong, going by the tokens so far."""
+        return self._own_doubt or self.counter.doubt
+
     def look_again(self) -> None:
         """Forget where the tokens were.
 
         The coming batches may have another form, and hold tokens where the last had none.
         """
-        self._places = self._plain_holder = None
+        self._places = self._plan = None
         self.has_none = False
+
+    def read_by_plan(self, batch: Any) -> TokenCount | None:
+        """Count a batch of the usual form with the least work. Call it first; None asks for `read`."""
+        self._batches += 1
+        if self._plan is None or not self._batches % _BETWEEN_LOOKS:
+            return None
+        try:
+            return self._plan(batch)
+        except WRONG_PATH:
+            return None
 
     def read(self, batch: Any, is_time_major: bool) -> list[Reading]:
         """Read a batch, and give one reading for each run of tokens, such as a query and its passage."""
@@ -66,29 +84,30 @@ class TokenReader:
         if found is None:
             self._places = _find_places(batch)
             self.has_none = not self._places
-            runs = [names for holder in self._places for names in holder.names]
-            self._plain_holder = self._places[0] if len(runs) == 1 and not any(runs[0][3:]) else None
             found = self._arrays_in(batch) or []
+        can_plan = self._places and len(found) == 1 and self._batches >= _FIRST_LOOKS and not is_time_major
+        self._plan = self._plan_for(found[0]) if can_plan else None
         return [self._read(arrays, is_time_major) for arrays in found]
 
-    def by_plain_mask(self, batch: Any) -> TokenCount | None:
-        """Count the usual batch quickly: one that has one torch mask and nothing that marks sequences."""
-        if (holder := self._plain_holder) is None or self.counter.plain_masks < _PLAIN_MASKS:
+    def _plan_for(self, arrays: TokenArrays) -> TokenPlan | None:
+        assert self._places
+        holder, first = self._places[0], arrays.mask if arrays.ids is None else arrays.ids
+        is_on_host = type(first).__name__ == "ndarray" or getattr(first, "is_cpu", False)
+        if not (is_on_host or (arrays.mask is not None and getattr(first, "is_cuda", False))):
             return None
-        names = holder.names[0]
-        try:
-            fields = part_at(batch, holder.path) if holder.path else batch
-            mask = fields[names.mask]
-            if len(fields) != holder.fields or mask.shape != fields[names.ids].shape:
-                return None
-            if mask.is_cuda:
-                return None if cuda.is_capturing() else TokenCount(mask.count_nonzero(), mask.numel())
-            array = mask.numpy()
-        except WRONG_PATH:
+        shape = shape_of(first)
+        has_other_mask = arrays.mask is not None and shape_of(arrays.mask) != shape
+        if has_other_mask or _EVERY_ITEM in holder.path or getattr(first, "is_nested", False):
             return None
-        # On a small array, `max` takes several times as long.
-        is_plain = array.size and array.dtype.kind != "f" and array.item(array.argmax()) <= 1
-        return TokenCount(int(sys.modules["numpy"].count_nonzero(array)), array.size) if is_plain else None
+        needed = zip(holder.names[0], _needed(arrays, shape, with_ids=False), strict=True)
+        names = TokenArrays._make(None if array is None else name for name, array in needed)
+        if not any(names._replace(mask=None)) and self.counter.plain_masks >= _FIRST_LOOKS - 1:
+            return plan_for_mask(holder.path, holder.fields, names.mask, arrays.mask)
+        return (
+            plan_for_arrays(holder.path, holder.fields, names, type(first), self.counter)
+            if is_on_host
+            else None
+        )
 
     def _arrays_in(self, batch: Any) -> list[TokenArrays] | None:
         found = []
@@ -111,20 +130,35 @@ class TokenReader:
         shape = shape_of(arrays.mask if ids is None else ids)
         if not shape or None in shape or 0 in shape:
             return None
-        arrays = _needed(arrays, shape)
-        mask, counter = arrays.mask, self.counter
-        on_host = [_on_host(each) for each in arrays]
-        if any(each is _UNREADABLE for each in on_host):
+        counter, pairs = self.counter, arrays.mask if _is_pairwise(arrays, shape) else None
+        if ids is None and len(shape) > 2 and shape[-1] == shape[-2]:
+            return None  # a mask for pairs of positions, with no ids to tell which of its values is which
+        # Labels of another shape, such as a class for each row, show that a row is one sample.
+        looks_for_ends = (
+            bool(counter.special.ends)
+            and (self._batches <= _FIRST_LOOKS or not self._batches % _BETWEEN_LOOKS)
+            and (arrays.labels is None or shape_of(arrays.labels) == shape)
+        )
+        arrays = _needed(arrays, shape, with_ids=looks_for_ends)
+        mask = arrays.mask
+        on_host = [to_host(each) for each in arrays]
+        if any(each is UNREADABLE for each in on_host):
             return None if mask is not None else self._guess(math.prod(shape))
+        if pairs is not None and not is_time_major:
+            diagonals = [diagonal_on_host(pairs, offset) for offset in (0, -1)]
+            if not any(each is UNREADABLE for each in diagonals):
+                on_host[-2:] = diagonals
+            elif all(each is None for each in (arrays.position_ids, arrays.sequence_ids, arrays.boundaries)):
+                self._own_doubt = "The attention mask cannot be read, and rows may pack several samples each"
 
         def count() -> TokenCount | None:
-            read = [each() if callable(each) else each for each in on_host]
+            read = TokenArrays._make(each() if callable(each) else each for each in on_host)
             on_host.clear()  # frees the copies on the device
-            if any(each is _UNREADABLE for each in read):
+            if any(each is UNREADABLE for each in read):
                 return None
-            *same, boundaries = read
-            rows = [None if each is None else _as_rows(each, is_time_major) for each in same]
-            return counter.count(TokenArrays._make([*rows, boundaries]))
+            rows = [None if each is None else _as_rows(each, is_time_major) for each in read[:5]]
+            diagonals = [None if each is None else each.repeat(shape[0] // len(each), 0) for each in read[6:]]
+            return counter.count(TokenArrays._make([*rows, read.boundaries, *diagonals]), looks_for_ends)
 
         if not any(map(callable, on_host)):
             return count()
@@ -143,10 +177,10 @@ class TokenReader:
         positions = sum(filter(None, lengths))
         if isinstance(mask, list | tuple):
             masks = [
-                row if isinstance(row, list | tuple) else _on_host(row)
+                row if isinstance(row, list | tuple) else to_host(row)
                 for row in ([mask] if rows[0] is ids else mask)
             ]
-            if any(row is _UNREADABLE or callable(row) for row in masks):
+            if any(row is UNREADABLE or callable(row) for row in masks):
                 return None
             self._own_source = self._own_source or sources.MASK
             return TokenCount(sum(int(sum(row)) for row in masks), positions)
@@ -203,19 +237,19 @@ def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
             named = [ids]
         if named:
             return [
-                TokenArrays._make(
-                    [present(key.replace(ids, name)) for name in (ids, mask, "labels", "position_ids")]
-                    + [
+                TokenArrays(
+                    *[present(key.replace(ids, name)) for name in (ids, mask, "labels", "position_ids")],
+                    *[
                         present(*each) if key == ids else None
                         for each in (_SEQUENCE_ID_NAMES, _BOUNDARY_NAMES)
-                    ]
+                    ],
                 )
                 for key in named
             ]
     return []
 
 
-def _needed(arrays: TokenArrays, shape: tuple[int, ...]) -> TokenArrays:
+def _needed(arrays: TokenArrays, shape: tuple[int, ...], *, with_ids: bool) -> TokenArrays:
     """Drop the arrays of another shape, such as a four-dimensional mask, and those that add nothing."""
     ids, mask, labels, positions, sequence_ids = (
         each if each is not None and shape_of(each) == shape else None for each in arrays[:5]
@@ -223,52 +257,19 @@ def _needed(arrays: TokenArrays, shape: tuple[int, ...]) -> TokenArrays:
     is_told = positions is not None or sequence_ids is not None
     boundaries = None if is_told or not shape_of(arrays.boundaries) else arrays.boundaries
     if mask is not None:
-        ids = labels = None
+        ids, labels = ids if with_ids else None, None
     return TokenArrays(ids, mask, labels, positions, sequence_ids, boundaries)
+
+
+def _is_pairwise(arrays: TokenArrays, shape: tuple[int, ...]) -> bool:
+    """Whether the mask has a value for each pair of a row's positions. All rows may share one."""
+    pairs = shape_of(arrays.mask)
+    return (
+        len(shape) == 2 and len(pairs) in (3, 4) and pairs[0] in (1, shape[0]) and pairs[-2:] == shape[1:] * 2
+    )
 
 
 def _as_rows(array: Any, is_time_major: bool) -> Any:
     if is_time_major and array.ndim == 2:
         return array.T
     return array if array.ndim == 2 else array.reshape(-1, array.shape[-1])
-
-
-def _on_host(array: Any) -> Any:
-    """Give an array as NumPy's, as a function that gives that on another thread, or as `_UNREADABLE`.
-
-    None stays None.
-    """
-    numpy = sys.modules.get("numpy")
-    if array is None or type(array).__name__ == "ndarray":
-        return array
-    if numpy is None:
-        return _UNREADABLE
-    if hasattr(array, "is_cuda"):
-        return _from_torch(array)
-    # JAX's and TensorFlow's arrays never change, so another thread can wait for them.
-    can_wait = getattr(array, "is_fully_addressable", True) and not type(array).__name__.startswith(
-        "Symbolic"
-    )
-    return (lambda: numpy.asarray(array)) if can_wait and hasattr(array, "__array__") else _UNREADABLE
-
-
-def _from_torch(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
-        return _UNREADABLE
-    if tensor.is_cpu:
-        return (tensor.detach().float() if tensor.is_floating_point() else tensor).numpy()
-    # On XLA a copy would add a program of its own to each step.
-    if not tensor.is_cuda or cuda.is_capturing():
-        return _UNREADABLE
-    # A copy, since the step may write to its batch.
-    copy = tensor.detach().to(torch.float32 if tensor.is_floating_point() else torch.int32, copy=True)
-    gpu = cuda.gpu(tensor.get_device())
-    if (written := gpu.mark()) is None:
-        return _UNREADABLE
-
-    def read() -> Any:
-        written.wait()
-        return _UNREADABLE if (array := gpu.read_array(copy)) is None else array
-
-    return read

@@ -12,7 +12,9 @@ from tests.support.simulated_cuda import simulate
 from tests.training.test_counts import TEXT, text
 
 
-@pytest.mark.parametrize("form", ["mask", "labels", "packed and padded", "packed by the mask"])
+@pytest.mark.parametrize(
+    "form", ["mask", "labels", "packed and padded", "packed by the mask", "packed by additive blocks"]
+)
 def test_counts_are_exact_and_nothing_waits_for_the_device(clock, form):
     rows = text(random.Random(0), 96)
 
