@@ -1,11 +1,11 @@
-"""One `Trainer.train`, translated for `Training`. With `_steps.py`, it holds the reaches into the Trainer."""
+"""One `Trainer.train`, translated for `Training`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION, TRAINING_PREPARATION
+from .._core.categories import EVALUATION, TRAINING_PREPARATION
 from .._core.guard import guarded
 from .._training import (
     FETCH,
@@ -18,26 +18,20 @@ from .._training import (
     TorchNorms,
     Training,
     around,
+    is_a,
+    on_error,
 )
 from .._training.held_time import HeldTime
 from ._preemption import TrainerStops
-from ._saves import SaveChores
+from ._saves import TrainerSaves
 from ._settings import describe_job, precision_of, sequence_shards
 from ._steps import TrainerSteps
 
-_RESTORES = ("_load_optimizer_and_scheduler", "_load_rng_state")
 # Each of these has a metric of ours already, or sums up the whole fit.
 _NOT_FORWARDED = frozenset(
     {"loss", "grad_norm", "learning_rate", "epoch", "total_flos", "train_loss", "train_runtime"}
     | {"train_samples_per_second", "train_steps_per_second", "train_tokens_per_second"}
 )
-
-
-class SIGTERMException(Exception):
-    """Stands for a preemption that Transformers has handled itself.
-
-    It is never raised: by this name, an attempt's ending is known to be a preemption.
-    """
 
 
 def callback_kind(callback: object) -> str | None:
@@ -60,24 +54,25 @@ class TrainerFit:
         store_state: Callable[[Any], None],
     ) -> None:
         self.training, self.tools, self.trainer, self.call = training, tools, trainer, call
-        self._end, self._guard, self._steps = end, tools.guard, TrainerSteps(training, tools, trainer)
+        self._begin, self._end, self._guard = begin, end, tools.guard
+        self._steps = TrainerSteps(training, tools, trainer)
         self._wrap, handler = self._steps.wrap, trainer.callback_handler
-        self._ending: BaseException | None = None
         self._evaluation_fetch: Frame | None = None
         self._epoch = self._first_step = 0
         self._stops: TrainerStops | None = None
         self._trial: HeldTime | None = None  # a first step, whose batch size may yet prove too large
         with tools.guard("Tapping the Trainer"):
-            self._tap_checkpoints(lambda: store_state(trainer.state))
+            saves = TrainerSaves(training, tools, trainer, self._wrap, lambda: store_state(trainer.state))
             self._tap_evaluation()
-            chores = SaveChores(training, tools, trainer, self._wrap)
             tools.hooks.wrap_dispatch(handler, "call_event", "TrainerCallback", callback_kind)
             # After every callback's hook: one may start a W&B run, and one may still be saving at the end.
-            self._wrap(handler, "on_train_begin", around(after=begin), "no step is recorded")
-            ending = around(after=lambda: chores.after_last_push(lambda: end(self._ending)))
+            self._wrap(
+                handler, "on_train_begin", around(after=self._begin_and_catch_up), "no step is recorded"
+            )
+            ending = around(saves.book_last_deletion, lambda: saves.after_last_push(end))
             self._wrap(handler, "on_train_end", ending, "the end is unseen")
             if tools.options.save_on_preemption is not None:
-                self._stops = TrainerStops(training, tools, trainer)
+                self._stops = TrainerStops(training, tools, trainer, saves)
 
     def begin(self) -> None:
         """Describe the job and tap its steps. `auto_find_batch_size` calls it again for a smaller batch."""
@@ -126,6 +121,8 @@ class TrainerFit:
             self._trial = self._trial or self.tools.hold_time()
 
     def end_epoch(self) -> None:
+        if self._stops is not None:
+            self._stops.end_epoch()
         self.training.end_epoch(self._epoch)
 
     def end_evaluation_batch(self) -> None:
@@ -147,22 +144,21 @@ class TrainerFit:
             )
 
     def ending_on_error(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def watched_call(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return original(*args, **kwargs)
-            except BaseException as error:
-                # A batch that was too large from the start is part of the set-up, and no failed attempt.
-                if (
-                    not (starts_over := self._will_retry(error))
-                    or self.training.progress.step > self._first_step
-                ):
-                    self._end(error, starts_over)
-                elif self.training.progress.begun:
-                    self._end_trial(has_failed=True)
-                    self.tools.tuning.start()
-                raise
+        return on_error(self._end_unless_retried)(original)
 
-        return watched_call
+    def _begin_and_catch_up(self) -> None:
+        self._begin()
+        if self._stops is not None:
+            self._stops.catch_up()
+
+    def _end_unless_retried(self, error: BaseException) -> None:
+        # A batch that was too large from the start is part of the set-up, and no failed attempt.
+        starts_over = self._will_retry(error)
+        if not starts_over or self.training.progress.step > self._first_step:
+            self._end(error, starts_over)
+        elif self.training.progress.begun:
+            self._end_trial(has_failed=True)
+            self.tools.tuning.start()
 
     @guarded
     def _end_trial(self, *, has_failed: bool = False) -> None:
@@ -184,22 +180,6 @@ class TrainerFit:
         self._steps.abandon_batch()
         can_retry = self.trainer.args.auto_find_batch_size and self.trainer._train_batch_size > 1
         return bool(can_retry and should_reduce_batch_size(error))
-
-    def _tap_checkpoints(self, store_state: Callable[[], None]) -> None:
-        tools, trainer = self.tools, self.trainer
-        # Some versions call these with None when there is nothing to resume from.
-        restoring = tools.timed(CHECKPOINT_RESTORE, lambda *args, **named: any((*args, *named.values())))
-        for name in _RESTORES:
-            self._wrap(trainer, name, restoring, "a restore is timed only in part")
-        loading_best = tools.timed(CHECKPOINT_RESTORE)
-        self._wrap(trainer, "_load_best_model", loading_best, "loading the best model counts as `other`")
-        unsaved = "saves count as `other`, and a resume needs run_name to join its run"
-        self._wrap(trainer, "_save_checkpoint", around(store_state), unsaved)
-        self._wrap(trainer, "_save_checkpoint", tools.timed(CHECKPOINT_SAVE), unsaved)
-        for callback in trainer.callback_handler.callbacks:
-            if (manager := getattr(callback, "jit_manager", None)) is not None:
-                noticed = around(lambda: setattr(self, "_ending", SIGTERMException()))
-                self._wrap(manager, "execute_jit_checkpoint", noticed, "a preemption counts as completed")
 
     def _tap_evaluation(self) -> None:
         trainer = self.trainer
@@ -223,5 +203,5 @@ class TrainerFit:
 
 def _wandb_step_key(trainer: Any) -> str | None:
     """Give the axis of Transformers' own W&B callback, which never passes `step=`, if it is in use."""
-    kinds = (kind for callback in trainer.callback_handler.callbacks for kind in type(callback).__mro__)
-    return "train/global_step" if any(kind.__name__ == "WandbCallback" for kind in kinds) else None
+    callbacks = trainer.callback_handler.callbacks
+    return "train/global_step" if any(is_a(callback, "WandbCallback") for callback in callbacks) else None

@@ -24,6 +24,7 @@ from .._training import (
     around,
     is_unfinished,
 )
+from ._saves import TrainerSaves
 
 _NAME = "checkpoint-{step}"
 _OWED_KEY = "telemetry_callbacks_owed"  # in the Trainer's state: what the saved step had still to do
@@ -76,13 +77,14 @@ def _users_handler(handler: Any) -> Any:
 class TrainerStops:
     """Tells `Training` where the fit is, writes the checkpoint, and does what a resumed step still owes."""
 
-    def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
+    def __init__(self, training: Training, tools: Instrumentation, trainer: Any, saves: TrainerSaves) -> None:
         self._training, self._tools, self._guard, self._trainer = training, tools, tools.guard, trainer
-        self._checkpoint: str | None = None  # that the fit resumes from
-        self._resumed: dict[str, Any] | None = None  # what that one owes
+        self._saves, saves.after_save = saves, self._note_own_save
+        self._resumed: dict[str, Any] | None = None  # what the restored checkpoint still owes
         self._due: dict[str, Any] = {}  # in the present call of `_maybe_log_save_evaluate`
         self._log_step: Callable[[], object] = lambda: None
-        self._in_epoch = self._in_evaluation = self._is_writing = self._has_caught_up = False
+        self._epoch_ended_at: int | None = None  # the step at which the last epoch ended, or the fit began
+        self._in_evaluation = self._is_writing = self._has_caught_up = False
         self._saved_step: int | None = None  # by the Trainer itself, in our folder
         self._random_state: Any = None  # before the present fetch or evaluation drew from it
         self._weights: WeightSample | None = None
@@ -95,23 +97,22 @@ class TrainerStops:
             is_needed=lambda: not self._has_saved_this_step() or any(self._owed().values()),
             replaces_own=self._has_saved_this_step,
         )
-        self._wrap(trainer, "_load_optimizer_and_scheduler", self._noting_checkpoint)
-        self._wrap(trainer.callback_handler, "on_train_begin", around(after=self._catch_up))
 
     def begin(self) -> None:
         """Follow the loops, once the fit has begun."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         self._resumed = trainer.state.stateful_callbacks.pop(_OWED_KEY, None)
+        self.end_epoch()
         self._wrap(trainer, "get_batch_samples", around(self._start_fetch, self._get_busy))
         self._wrap(trainer, "_get_num_items_in_batch", around(self._start_counting_labels))
-        self._wrap(handler, "on_step_end", around(lambda: setattr(self, "_in_epoch", True)))
-        self._wrap(handler, "on_epoch_end", around(lambda: setattr(self, "_in_epoch", False)))
         self._wrap(trainer, "_maybe_log_save_evaluate", self._ending_the_step)
         self._wrap(trainer, "_evaluate", around(self._start_evaluation, self._end_evaluation))
         self._wrap(trainer, "evaluation_loop", around(self._pause, self._get_busy))
         self._wrap(trainer, "prediction_step", around(lambda: self._pause(Place.EVALUATING)))
         self._wrap(handler, "on_prediction_step", around(after=self._pause))
-        self._wrap(trainer, "_save_checkpoint", around(after=self._note_own_save))
+
+    def end_epoch(self) -> None:
+        self._epoch_ended_at = self._trainer.state.global_step
 
     def _wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         self._tools.patches.wrap(owner, name, wrapper, _UNHEARD)
@@ -126,9 +127,7 @@ class TrainerStops:
         self._training.stop_if_preempted(Place.BUSY)
 
     def _start_counting_labels(self) -> None:
-        """End the wait for input as the ranks add up their labels, unless that is for an
-        evaluation's batch.
-        """
+        """End the wait for a training batch, since adding up its labels is a collective."""
         if not self._in_evaluation:
             self._get_busy()
 
@@ -172,7 +171,7 @@ class TrainerStops:
     def _owes_epoch_end(self) -> bool:
         control, epoch = self._trainer.control, float(self._trainer.state.epoch or 0)
         is_over = epoch.is_integer() or control.should_epoch_stop or control.should_training_stop
-        return bool(self._in_epoch and is_over)
+        return bool(is_over and self._trainer.state.global_step != self._epoch_ended_at)
 
     def _owed(self) -> dict[str, Any]:
         stops = self._trainer.control.should_training_stop
@@ -218,31 +217,26 @@ class TrainerStops:
 
     # The resume
 
-    def _noting_checkpoint(self, load: Callable[..., Any]) -> Callable[..., Any]:
-        def load_and_note(checkpoint: str | None, *args: Any, **kwargs: Any) -> Any:
-            self._checkpoint = checkpoint
-            return load(checkpoint, *args, **kwargs)
-
-        return load_and_note
-
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Evaluate, save and end the epoch, where the saved step was still to do so."""
         owed, self._resumed = self._resumed, None
         if owed is None or not any(owed.values()):
             return
         trainer, control = self._trainer, self._trainer.control
-        trainer._load_rng_state(self._checkpoint)
+        trainer._load_rng_state(self._saves.resumed_from)
         control.should_evaluate, control.should_save = owed.get("evaluate", False), owed.get("save", False)
-        control.should_training_stop, self._in_epoch = owed["stop"], True
-        self._in_epoch = owed["epoch_end"] or not self._owes_epoch_end()  # or it had ended before the save
+        control.should_training_stop, self._epoch_ended_at = owed["stop"], None
+        if self._owes_epoch_end() and not owed["epoch_end"]:
+            self.end_epoch()  # it had ended before the save
         self._log_save_evaluate(owed.get("ignore_keys"))
         self._has_caught_up = True
         if owed["epoch_end"] or self._owes_epoch_end():
+            self.end_epoch()
             # This process ran none of the epoch's steps. A hook that needs one must not end the job.
             with self._guard.outside("Ending the epoch that the preemption had cut short"):
                 trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, control)
             self._log_save_evaluate(owed.get("ignore_keys"))
-        self._in_epoch = False
+        self.end_epoch()
         random_state = torch.get_rng_state()
         self._wrap(trainer, "_load_rng_state", around(after=lambda: torch.set_rng_state(random_state)))
         if control.should_training_stop:  # the Trainer looks at that only after another step
