@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from .._core.patches import Patches
-from .._interop.traces import UNFINISHED_STEP
+from .._interop.traces import SEVERAL_STEPS, UNFINISHED_STEP
 from .._platform.probes.cuda import is_capturing
 from .._platform.probes.identity import started_jax_devices
 from .._platform.probes.profilers import FrameworkProfiler, JaxProfiler, TorchProfiler
@@ -39,6 +39,7 @@ class _Running:
     restarts: int
     thread: int = field(default_factory=threading.get_ident)
     mark: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # of the present step
+    marked_after: int | None = None  # the steps finished as that mark began
     is_superseded: bool = False  # by a profiler that the job started on another thread
 
 
@@ -64,7 +65,8 @@ class Tracer:
     def stop_if_left(cls) -> None:
         """Stop the trace of a fit that has closed.
 
-        A fit that another thread closed has left its profiler on, for the thread that started it.
+        A fit that another thread closed has left its profiler on, for the thread that started it. That
+        comes here with its next `record_function`, as in each fetch and each optimizer's step.
         """
         if cls._active is not None and cls._active._session.closed:
             cls._active.close(keep=False)
@@ -182,14 +184,21 @@ class Tracer:
         is_jax_loop = self._session.framework == "loop" and not is_torchs and started_jax_devices()
         if self._backend == "jax" or is_jax_loop:
             return JaxProfiler()
-        return (
-            TorchProfiler(self._device) if self._backend != "tensorflow" and "torch" in sys.modules else None
-        )
+        has_torch = self._backend != "tensorflow" and "torch" in sys.modules
+        return TorchProfiler(self._device, before_range=self.stop_if_left) if has_torch else None
 
     def _mark_next_step(self, step: int) -> None:
         if (running := self._running) is not None:
+            self._mark_several_steps(running)
             running.mark.close()
+            running.marked_after = step
             running.mark.enter_context(running.profiler.mark(f"ProfilerStep#{step + 1}"))
+
+    def _mark_several_steps(self, running: _Running) -> None:
+        """Say in the open mark how many steps it holds, under Keras's `steps_per_execution`."""
+        count = 0 if running.marked_after is None else self._timeline.step - running.marked_after
+        if count > 1 and self._backend is not None:
+            running.mark.enter_context(running.profiler.mark(f"{SEVERAL_STEPS}{count}"))
 
     def _stop(
         self, reason: str | None, *, keep: bool = True, job_goes_on: bool = False, at_step_end: bool = False
@@ -211,6 +220,8 @@ class Tracer:
                 with running.mark:
                     if keep and not at_step_end:
                         running.mark.enter_context(profiler.mark(UNFINISHED_STEP))
+                    elif keep:
+                        self._mark_several_steps(running)
                 if keep:
                     self._wait_for_device()
                     folder = tempfile.mkdtemp(prefix="telemetry-trace-")

@@ -6,3 +6,5 @@ Times are microseconds until `summary` gives seconds.
 
 # A job that has to stop its trace between two step ends puts a span of this name into the open step.
 UNFINISHED_STEP = "ProfilerStep#unfinished"
+# One that makes several steps in a call puts this, with their number, into the span of the first.
+SEVERAL_STEPS = "StepsInThisCall#"

@@ -104,7 +104,7 @@ def summarize_trace(
         rank=trace.rank,
         is_jax=trace.is_jax,
         event_count=trace.event_count,
-        step_numbers=trace.steps.labels,
+        step_numbers=trace.step_numbers(),
         step_seconds=sum(end - start for start, end in step_windows) / 1e6,
         has_stacks=any(thread.frames for thread in threads),
         has_launches=any(thread.runtime_calls for thread in threads),

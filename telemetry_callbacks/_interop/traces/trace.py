@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from . import UNFINISHED_STEP
+from . import SEVERAL_STEPS, UNFINISHED_STEP
 from .decoding import EventArguments, TraceEvent, TracePiece
 from .frames import frame_to_blame
 from .spans import Spans
@@ -30,6 +30,7 @@ _JAX_COPY = re.compile("Memcpy|Copy(Host|Device)To")
 _JAX_RUNTIME_CALL = re.compile("(cu|cuda|hip)[A-Z]")
 _TOUCHES_HOST = re.compile("HtoD|DtoH|H2D|D2H|host", re.IGNORECASE)
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
+_SEVERAL_STEPS = re.compile(SEVERAL_STEPS + r"(\d{1,4})")
 _LONGEST_MICROSECONDS = 1e19
 # A profiler that is left just after `step()` records a last step with nothing in it.
 _STUB_STEP_SHARE = 0.05
@@ -81,6 +82,17 @@ class Trace:
     steps: Spans[int]
     is_jax: bool
     event_count: int
+
+    def step_numbers(self) -> list[int]:
+        """List the numbers of the whole steps, of which a span may hold several."""
+        counts = [1] * len(self.steps)
+        for start, _, mark in self.threads[self.main_thread].annotations if self.main_thread else ():
+            if (found := _SEVERAL_STEPS.fullmatch(mark)) and (
+                index := self.steps.index_at(start)
+            ) is not None:
+                counts[index] = int(found[1])
+        spans = zip(self.steps.labels, counts, strict=True)
+        return [first + offset for first, count in spans for offset in range(count)]
 
 
 class _Track(Spans[str]):

@@ -64,8 +64,9 @@ class TorchProfiler:
 
     stops_on_any_thread = False
 
-    def __init__(self, device: Any) -> None:
-        self._torch = sys.modules["torch"]
+    def __init__(self, device: Any, before_range: Callable[[], None] = lambda: None) -> None:
+        """`before_range` is called on this thread before each of the job's ranges, and may stop the trace."""
+        self._torch, self._before_range = sys.modules["torch"], before_range
         self._device = device if getattr(device, "type", None) == "cuda" else None
         self._profile: Any = None
         self._thread = threading.get_ident()
@@ -140,6 +141,7 @@ class TorchProfiler:
     def _noting_ranges(self, enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def noting(user_range: Any) -> Any:
             if threading.get_ident() == self._thread:
+                self._before_range()
                 self._ranges.add(user_range)
             return enter(user_range)
 

@@ -151,6 +151,8 @@ def failing_in_the_trace():
 def closed_by_another_thread():
     def close(job):
         on_another_thread(job.close)
+        next(iter(torch.utils.data.DataLoader([1])))
+        assert not is_traced()
         Path("stop").touch()
 
     with telemetry() as job:
@@ -161,6 +163,23 @@ def closed_by_another_thread():
             between(job)
     own_profile()
     assert not is_traced()
+
+
+def several_steps_in_a_call():
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    from telemetry_callbacks.keras import TelemetryCallback
+
+    def batches():
+        for _ in steps():
+            work()
+            yield torch.ones(2, 1), torch.ones(2, 1)
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", steps_per_execution=4)
+    callback = TelemetryCallback(run_name="run", sinks=[], print_summary=False, find_causes=False)
+    model.fit(batches(), callbacks=[callback], verbose=0)
 
 
 def failing_export():

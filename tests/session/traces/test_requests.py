@@ -34,6 +34,13 @@ def test_a_job_with_no_option_gives_the_steps_that_are_asked_for_again_and_again
     assert "has ended (completed)" in job.profile(refused=True)
 
 
+def test_each_step_of_an_execution_counts(job):
+    job.start("several_steps_in_a_call")
+    [trace] = job.profile("--steps", "8")["traces"]
+    [kept] = job.finish()["step_breakdown"]["traces"]
+    assert trace["steps"] == list(range(kept["start_step"], kept["start_step"] + 8))
+
+
 def test_a_jax_job_is_traced(job):
     job.start("on_jax")
     found = job.profile()
