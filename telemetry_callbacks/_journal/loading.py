@@ -105,8 +105,10 @@ def kept_steps(sources: Sequence[Source], resumed_at: int | None = None) -> list
     """
     steps = []
     for source in reversed(sources):
-        steps.append(None if source.start.resume_step_is_unknown else resumed_at)
-        if source.start_step is not None:
+        steps.append(resumed_at)
+        if source.start.resume_step_is_unknown:
+            resumed_at = None  # its steps, and those after it, compare with no earlier ones
+        elif source.start_step is not None:
             resumed_at = source.start_step if resumed_at is None else min(resumed_at, source.start_step)
     return steps[::-1]
 

@@ -107,6 +107,11 @@ class Outline:
     end_step: int | None = None
     length: int = 0  # microseconds from its origin to its last record
 
+    @property
+    def resumed_step(self) -> int | None:
+        """The step that it began at, where that compares with the steps of earlier attempts."""
+        return None if self.start.resume_step_is_unknown else self.start_step
+
 
 def outline(file: JournalFile) -> Outline | None:
     """Read the two ends of a journal. Give None for a file that does not open with a whole start record."""

@@ -55,7 +55,7 @@ def setbacks(account: Account) -> Iterator[Setback]:
     saved: list[int] = []
     for index, (breakdown, resumed) in enumerate(zip(account.breakdowns, _next_starts(account), strict=True)):
         start, reached = breakdown.attempt.start_step, breakdown.end_step
-        if start is None or reached is None or breakdown.attempt.start.resume_step_is_unknown:
+        if start is None or reached is None:
             continue
         saved = [step for step in saved[-2:] if step <= start] + saved_steps(breakdown)
         if resumed is not None and resumed < reached:
@@ -97,7 +97,7 @@ def _stuck(account: Account) -> Iterator[bool]:
         start, end = breakdown.attempt.start_step, breakdown.end_step or 0
         if breakdown.status not in DISRUPTED:
             yield False
-        elif breakdown.attempt.start.resume_step_is_unknown:
+        elif breakdown.attempt.start.resume_step_is_unknown and resumed is None:
             yield not end
         elif start is None or resumed == start:
             yield True
@@ -120,8 +120,10 @@ def _fail_at_one_step(breakdowns: list[Breakdown]) -> bool:
 
 
 def _next_starts(account: Account) -> list[int | None]:
-    """For each attempt, the step that training next began from."""
+    """For each attempt, the step that training next began from, if that is known."""
     starts: list[int | None] = [None]
     for breakdown in account.breakdowns[:0:-1]:
-        starts.append(starts[-1] if breakdown.attempt.start_step is None else breakdown.attempt.start_step)
+        attempt = breakdown.attempt
+        known = starts[-1] if attempt.start_step is None else attempt.start_step
+        starts.append(None if attempt.start.resume_step_is_unknown else known)
     return starts[::-1]

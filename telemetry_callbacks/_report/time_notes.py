@@ -7,7 +7,13 @@ from collections import defaultdict
 from .._core import categories
 from .._core.text import duration
 from .._ledger.account import Account
+from .restart_history import has_unknown_resumes
 
+_UNKNOWN_RESUME = (
+    "`run` could not tell the step at which the script resumed: it saw no save of those weights, and the "
+    "optimizer has no count to go by. So that attempt counts its steps from 0, work that it repeats is not "
+    "booked as lost, and the cost of the disruption is left out."
+)
 _UNKNOWN_EXIT_CODE = (
     "`exited` means that the script raised SystemExit, whose code Python shows to no exit handler. On Linux, "
     "with a log_dir that is no URL, a report made after the process is gone says `completed` or `failed`. "
@@ -35,6 +41,7 @@ def tuning_in_words(seconds: dict[str, float]) -> str:
 def time_notes(account: Account) -> list[str]:
     tuning = tuning_seconds(account)
     notes = [f"Of `training_preparation`, {tuning_in_words(tuning)}."] if tuning else []
+    notes += [_UNKNOWN_RESUME] * has_unknown_resumes(account)
     return notes + [_UNKNOWN_EXIT_CODE] * any(each.status == "exited" for each in account.breakdowns)
 
 

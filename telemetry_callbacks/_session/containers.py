@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import socket
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +18,8 @@ _NODE_VARIABLES = ("NODE_NAME", "K8S_NODE_NAME", "KUBE_NODE_NAME", "KUBERNETES_N
 # Kubernetes, AWS Batch, SageMaker and Vertex AI start each attempt in a new container.
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "AWS_BATCH_JOB_ID", "TRAINING_JOB_NAME", "CLOUD_ML_JOB_ID")
 _LONGEST_NODE_NAME = 253
+# Kubernetes draws five of these characters, and cuts a long name to 58 before them.
+_DRAWN_SUFFIX = re.compile(r"(?:-|(?<=^.{58}))[bcdfghjklmnpqrstvwxz24-9]{5}$")
 
 
 def in_kubernetes() -> bool:
@@ -26,6 +30,17 @@ def node_name() -> str | None:
     """Give the Kubernetes node under this pod, if the pod has been told."""
     names = (os.environ.get(variable, "").strip() for variable in _NODE_VARIABLES if in_kubernetes())
     return printable(next(filter(None, names), "")[:_LONGEST_NODE_NAME]) or None
+
+
+def workload_name() -> str | None:
+    """Give the name of this pod without the part that a Job or a Deployment draws anew for each.
+
+    A notebook's pod or a Ray cluster's is no one job's, and has none.
+    """
+    if not (in_kubernetes() and _is_container_job()) or "RAY_JOB_ID" in os.environ:
+        return None
+    pod = os.environ.get("HOSTNAME") or socket.gethostname()
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", _DRAWN_SUFFIX.sub("", pod))[:100] or None
 
 
 def dies_with_container(folder: str) -> bool:

@@ -135,7 +135,7 @@ class HistoryReader:
             sources, self.run_number = summariser.sources_up_to(summaries, own)
             self.sources, self._own, known = sources[:-1], sources[-1], []
         unread = self.sources[len(known) :]
-        pairs = list(zip(unread, kept_steps(unread, own.start_step), strict=True))
+        pairs = list(zip(unread, kept_steps(unread, own.resumed_step), strict=True))
         if sum(source.unread_bytes(kept) for source, kept in pairs) > _MAX_BYTES_HERE:
             # If that leaves no summaries, as in a folder that takes no writes, it is all read here, slowly.
             self.awaits_summariser = True

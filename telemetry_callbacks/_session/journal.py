@@ -56,6 +56,7 @@ class Journal:
         self.dropped = 0
         self._log_dir, self._guard, self._on_change = log_dir, guard, on_change
         self._jobs: deque[Callable[[], None]] = deque()
+        self._folder_jobs: list[Callable[[], None]] = []  # those that wait for `confirm`
         self._lines: deque[bytes] = deque()
         self._queued_bytes = self._taken_bytes = 0  # each has one writer, so neither needs a lock
         self._unwritten = bytearray()
@@ -101,6 +102,17 @@ class Journal:
         """Run `job` on this thread, after the lines appended so far are written."""
         self._jobs.append(job)
         self._wake.set()
+
+    def submit_in_folder(self, job: Callable[[str], None]) -> None:
+        """Run `job` on this thread with the run's folder, once that is final."""
+
+        def run_or_keep() -> None:
+            if not self.confirmed:
+                self._folder_jobs.append(run_or_keep)
+            elif self.place is not None:
+                job(self.place.run_dir)
+
+        self.submit(run_or_keep)
 
     def hurry(self) -> None:
         self._is_hurried = True
@@ -190,7 +202,7 @@ class Journal:
     def _open(self, identity: Identity, start: Start, attempts_before: int = 0) -> None:
         if self._chosen is not None and self.place is not None:
             same_run = identity == self._chosen[0] or identity.name == self.place.name
-            if same_run and start.world_size == self._chosen[1].world_size:
+            if same_run and _fixed_facts(start) == _fixed_facts(self._chosen[1]):
                 return
             self._remove()
         name = identity.likely_name
@@ -238,6 +250,7 @@ class Journal:
         if start_step is not None:
             self._head += codec.encode([Begin(start_step)])
         self.confirmed = True
+        self._jobs.extendleft(reversed(self._folder_jobs))
         self._on_change()
 
     def _remove(self) -> None:
@@ -275,3 +288,8 @@ class Journal:
             f"Name clash: another job is running as {place.name!r}. Each keeps its own journal; give "
             "each its own run_name.",
         )
+
+
+def _fixed_facts(start: Start) -> tuple[int, bool]:
+    """Give what a provisional journal's first line may have got wrong, so that it has to be written anew."""
+    return start.world_size, start.resume_step_is_unknown

@@ -14,7 +14,7 @@ from .._core.records import FIT, Start
 from .._core.text import is_plain
 from .._journal import runs, storage
 from .._journal.reader import Outline
-from .containers import in_kubernetes
+from .containers import in_kubernetes, workload_name
 from .launches import launch_folder
 
 NAME_VARIABLE = "TELEMETRY_RUN_NAME"
@@ -30,8 +30,9 @@ _SCHEDULERS = {
     "torchrun": ("TORCHELASTIC_RUN_ID",),  # last, since on one node it is new at each launch
 }
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "PMIX_NAMESPACE")
-_LAUNCH_PREFIX = "job-"
-SAVED_WEIGHTS = "saved"  # a folder in the run's, with an empty file named after the key of each save
+_LAUNCH_PREFIX, _POD_PREFIX = "job-", "k8s-"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+SAVED_WEIGHTS = "saved"  # a folder in the run's, with a file named after the key of each save
 _MOST_RUNS_SEARCHED = 500
 
 
@@ -71,16 +72,18 @@ def usable(name: object) -> str | None:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", name)[:100] if name_problem(name) else name
 
 
-def scheduler_job() -> str | None:
-    """Give a name for the job that this process belongs to, the same on all its nodes and in its retries."""
+def scheduler_job(may_use_pod: bool = False) -> str | None:
+    """Give a name for the job that this process belongs to, which stays the same in its retries."""
+    workload = workload_name() if may_use_pod else None
     for scheduler, variables in _SCHEDULERS.items():
         job, *tasks = (os.environ.get(variable, "") for variable in variables)
-        if job and job != "none":
+        is_drawn = scheduler == "torchrun" and _UUID.fullmatch(job)
+        if job and job != "none" and not (workload and is_drawn):
             # AWS Batch adds "#" and the node's index. A task is set off by "_", as "-2" means a second fit.
             job = "_".join([job.partition("#")[0], *(task for task in tasks if task not in ("", "0"))])
             job = re.sub(r"[^A-Za-z0-9_-]+", "-", job.replace(":", "_"))
             return f"{scheduler}-{job[:100]}"
-    return None
+    return workload and f"{_POD_PREFIX}{workload}"
 
 
 def restarter() -> str | None:
@@ -115,7 +118,7 @@ def launch_name(fit_number: int, stage: str) -> str:
 
 
 def identify(
-    given: str | None, job_folder: str | None, fit_number: int, fresh: str, resuming: bool
+    given: str | None, job_folder: str | None, fit_number: int, fresh: str, resuming: bool, may_use_pod: bool
 ) -> Identity:
     """Gather what names an attempt's run, from the environment and the job.
 
@@ -126,18 +129,22 @@ def identify(
         fingerprint = digest(storage.absolute(job_folder))
         family: str | None = f"backup-{fingerprint}"
     else:
-        fingerprint, family = command_fingerprint(fit_number), scheduler_job()
+        fingerprint, family = command_fingerprint(fit_number), scheduler_job(may_use_pod)
     return Identity(name, family, fresh, fingerprint, resuming and name is None and bool(family))
 
 
 def with_saving_run(identity: Identity, log_dir: str, step: int) -> Identity:
     """Name a resumed attempt after the run that saved its weights, if one in the log folder did."""
     if identity.weights_key is not None and identity.name is None:
-        # Made-up names hold the time, so this looks at the newest first.
-        for name in sorted(storage.sizes(log_dir), reverse=True)[:_MOST_RUNS_SEARCHED]:
+        for name in newest_names(log_dir):
             if storage.entry(storage.join(log_dir, name, SAVED_WEIGHTS, identity.weights_key)):
                 return replace(identity, name=name, saved_step=step)
     return identity
+
+
+def newest_names(log_dir: str) -> list[str]:
+    """List the runs to search for a save. Made-up names hold the time, so the newest come first."""
+    return sorted(storage.names(log_dir), reverse=True)[:_MOST_RUNS_SEARCHED]
 
 
 def as_branch(identity: Identity, log_dir: str) -> Identity | None:
@@ -174,7 +181,7 @@ def choose_name(identity: Identity, log_dir: str, start: Start) -> str:
     members = [name for name in taken if re.fullmatch(rf"{re.escape(identity.family)}(-\d+)?", name)]
     files = {name: storage.journal_files(storage.join(log_dir, name)) for name in members}
     latest = {name: found for name in members if (found := runs.newest(files[name]))}
-    continued = [name for name, attempt in latest.items() if _may_continue(attempt, identity)]
+    continued = [name for name, attempt in latest.items() if _may_continue(attempt, identity, start)]
     if continued:
         return max(
             continued,
@@ -183,9 +190,15 @@ def choose_name(identity: Identity, log_dir: str, start: Start) -> str:
     return next(name for name in names if name not in taken and _claim(storage.join(log_dir, name)))
 
 
-def _may_continue(attempt: Outline, identity: Identity) -> bool:
-    if attempt.ending is None and runs.process_is_alive(attempt.start):
+def _may_continue(attempt: Outline, identity: Identity, start: Start) -> bool:
+    is_alive = attempt.ending is None and runs.process_is_alive(attempt.start)
+    if is_alive:
         return False
+    if (identity.family or "").startswith(_POD_PREFIX):
+        # A workload may run several pods at once, and a pod may serve for one experiment after another.
+        is_sibling = is_alive is None and attempt.last_seen > start.origin
+        if is_sibling or attempt.start.fingerprint != identity.fingerprint:
+            return False
     return identity.resuming or (
         attempt.ending != "completed" and attempt.start.fingerprint == identity.fingerprint
     )

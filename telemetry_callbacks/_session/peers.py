@@ -83,6 +83,7 @@ class Bulletin(Struct, frozen=True, omit_defaults=True):
     slowdowns: int = 0  # so far; at a new one, each rank looks for its cause
     is_in_long_phase: bool = False  # some rank is busy
     trace: TraceOrder | None = None  # the latest
+    restored_count: int | None = None  # of steps or batches, where only the saved weights tell it
 
 
 encode_message = msgspec.msgpack.Encoder().encode

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core import clock as _clock
+from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import Guard
 from .._core.records import FIT, FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
 from .._core.streams import print_harmlessly
@@ -43,6 +44,7 @@ from .recording import timeline as tl
 from .recording.events import Entry, Switch
 from .recording.recorder import BUILTIN_TIMERS
 from .sampling import Sampler
+from .saved_weights import SavedWeights
 from .sigterm import SigtermWatch
 from .stages import StageLink
 from .state import Restored, to_state
@@ -65,7 +67,7 @@ class FitStart:
     began_ns: int | None = None  # when the fit was called, if that was before the first hook
     tuned_ns: int = 0  # spent before that call on a search for its settings
     is_repeat: bool = False  # the callback has seen a fit before
-    resume_step_is_unknown: bool = False  # so each attempt counts its steps from 0
+    restored_ns: int = 0  # spent before that call on reading a checkpoint
     status_at_exit: Ending = "failed"  # if the process exits first, with no exception
     error_at_exit: Callable[[], BaseException | None] = lambda: None  # one that only the adapter has seen
     # From any thread: gives the error, if the fit has been left without a word to the adapter.
@@ -85,7 +87,8 @@ class Session:
         clock = _clock.current
         now_ns, now = clock.now_ns(), clock.wall()
         self._called_ns = fit_start.began_ns or now_ns
-        age = max(start_up_seconds(fit_start.stage), (now_ns - self._called_ns + fit_start.tuned_ns) / 1e9)
+        before_call_ns = fit_start.tuned_ns + fit_start.restored_ns
+        age = max(start_up_seconds(fit_start.stage), (now_ns - self._called_ns + before_call_ns) / 1e9)
         self.stage, self._link = fit_start.stage, StageLink(fit_start.stage, options)
         options = self._link.options
         saves = fit_start.checkpoint_folder, fit_start.job_folder, os.fspath(options.save_on_preemption or "")
@@ -104,6 +107,8 @@ class Session:
         self.wake = functools.partial(post, Wake())
         self.timeline = tl.Timeline(clock.now_ns)
         self.tuned_ns = fit_start.tuned_ns  # of preparation, which would otherwise be `startup`
+        if fit_start.restored_ns:
+            self.timeline.append(Switch(CHECKPOINT_RESTORE, now_ns - before_call_ns))
         self.timeline.append(Switch(self.timeline.base[0], now_ns - self.tuned_ns))
         self.timers = TimerTap(timers, self.guard)
         self._fit_start, self._restored = fit_start, restored
@@ -111,7 +116,7 @@ class Session:
         self._token = os.urandom(6).hex()
         self._pid, hostname, node = os.getpid(), socket.gethostname(), containers.node_name()
         self._host, self._pod = (node, hostname) if node else (hostname, "")
-        self._weights_key: str | None = None
+        self._resume_step_is_unknown = False
         self._exit_watch: ExitWatch | None = None
         self._fit_number = Process.fits = Process.fits + (self.stage == FIT)
         self._fresh_name = naming.fresh_name(now, self._token)
@@ -120,6 +125,10 @@ class Session:
         self._is_over = threading.Event()
         self._journal = Journal(
             storage.absolute(options.log_dir), self.guard, self.wake, self._link.take_in_stages
+        )
+        is_named = bool(options.run_name or os.environ.get(naming.NAME_VARIABLE))
+        self.saved_weights = SavedWeights(
+            self._journal, storage.absolute(options.log_dir), is_named, lambda: self._mailbox, self.guard
         )
         self._worker = Worker(
             options,
@@ -168,16 +177,6 @@ class Session:
     def is_restored(self) -> bool:
         return self._restored is not None
 
-    def keep_file(self, name: str, content: bytes) -> None:
-        """Write a file in the run's folder, without waiting for it."""
-
-        def write() -> None:
-            with self.guard.outside(f"Writing {name}"):
-                if self.run_dir is not None:
-                    storage.write_whole(storage.join(self.run_dir, name), content)
-
-        self._journal.submit(write)
-
     def find_world(self) -> World:
         """Find this process's rank again, and give it.
 
@@ -195,18 +194,13 @@ class Session:
 
     @property
     def is_named_by_user(self) -> bool:
-        return bool(self.options.run_name or os.environ.get(naming.NAME_VARIABLE))
+        return self.saved_weights.is_named
 
     def resume_weights(self, key: str | None) -> None:
-        """Go on with the run that has called `note_saved_weights` with this key, if any.
-
-        Call it before `begin`.
-        """
-        self._weights_key = key
+        self.saved_weights.resumed_key = key
 
     def note_saved_weights(self, key: str) -> None:
-        if self.world.rank == 0:
-            self.keep_file(f"{naming.SAVED_WEIGHTS}/{key}", b"")
+        self.saved_weights.note(key, None)
 
     def begin(
         self,
@@ -220,7 +214,7 @@ class Session:
         `settings` describes the job; `docs/journal.md` lists the keys.
         """
         self.find_world()
-        self.begun = True
+        self.begun, self._resume_step_is_unknown = True, bool(settings.get("resume_step_is_unknown"))
         self._worker.surveys.describe_job(settings)
         peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process, self._pod))
         if self.world.rank == 0:
@@ -391,25 +385,35 @@ class Session:
         self.dispatcher.flush(seconds, WandbSink)
         return summary
 
+    @functools.cached_property
+    def _mailbox(self) -> Mailbox | None:
+        """The way to the other ranks, if there are any and they have a store. Its first use opens it."""
+        if self.find_world().size == 1 or not store_available():
+            return None
+        Process.shared_fits += self.stage == FIT
+        Process.shared_stages += self.stage != FIT
+        channel = f"fit{Process.shared_fits}" if self.stage == FIT else f"stage{Process.shared_stages}"
+        mailbox = Mailbox(self.world, channel, self.guard)
+        mailbox.on_announcement = self.wake
+        return mailbox
+
     def _meet_peers(self, hello: Hello) -> Peers:
         world = self.world
         if world.size == 1:
             return Alone()
-        if not store_available():
+        if (mailbox := self._mailbox) is None:
             self._fresh_name = naming.launch_name(self._fit_number, self.stage)
             self.guard.note(
                 "The ranks have no store to meet in, so live figures are rank zero's. A report reduces the "
                 "other ranks' journals where it can read them."
             )
             return Alone()
-        Process.shared_fits += self.stage == FIT
-        Process.shared_stages += self.stage != FIT
-        channel = f"fit{Process.shared_fits}" if self.stage == FIT else f"stage{Process.shared_stages}"
-        mailbox = Mailbox(world, channel, self.guard)
-        mailbox.on_announcement = self.wake
         if world.rank:
             return Follower(mailbox, world, hello)
-        return Leader(mailbox, world, hello, self.options.hang_timeout_seconds, self.guard)
+        leader = Leader(mailbox, world, hello, self.options.hang_timeout_seconds, self.guard)
+        if (count := self.saved_weights.agreed_count) is not None:
+            leader.announce(restored_count=count)
+        return leader
 
     def _launch(self, step: int | None, peers: Peers) -> None:
         restored = self._restored
@@ -418,8 +422,8 @@ class Session:
         identity = self._identity(bool(step))
         is_ours = restored is not None and restored.run_name == identity.name and self.world.rank == 0
         carried = restored.carried if restored and is_ours else None
-        if step and self._weights_key is not None and self.world.rank == 0:
-            identity = replace(identity, weights_key=self._weights_key)
+        if step and self.world.rank == 0:
+            identity = replace(identity, weights_key=self.saved_weights.resumed_key)
         before_call = (self._called_ns - self._origin_ns) // 1000
         self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher, before_call))
 
@@ -436,8 +440,10 @@ class Session:
             self._restored or Restored(None, None),
             self._fit_start.job_folder,
         )
+        # Each rank has a pod of its own, so one may name the run only if it can tell the others.
+        may_use_pod = self.world.size == 1 or (self.world.rank == 0 and store_available())
         identity = naming.identify(
-            named or restored.run_name, folder, self._fit_number, self._fresh_name, resuming
+            named or restored.run_name, folder, self._fit_number, self._fresh_name, resuming, may_use_pod
         )
         if named or restored.carried is None or self.world.rank or os.environ.get(naming.NAME_VARIABLE):
             return identity
@@ -463,7 +469,7 @@ class Session:
             beside=self._link.fit.token if self._link.fit else "",
             stages_before=self._link.stages_before,
             pod=self._pod,
-            resume_step_is_unknown=self._fit_start.resume_step_is_unknown,
+            resume_step_is_unknown=self._resume_step_is_unknown,
         )
 
     @functools.cached_property

@@ -63,4 +63,4 @@ def main() -> None:
     else:
         [own] = [each for each in summaries.outlines() if each.file.token == token]
         own = replace(own, start_step=None if task == "None" else int(task))
-        fold_all(sources_up_to(summaries, own)[0][:-1], own.start_step)
+        fold_all(sources_up_to(summaries, own)[0][:-1], own.resumed_step)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from .._session.recording import timeline as tl
 from .._session.recording.events import BatchEnd, InputTime, State, Switch, TimelineEvent
 
@@ -18,20 +20,32 @@ class HeldTime:
         self._events: list[TimelineEvent] = []
         timeline.append, timeline.is_held = self._events.append, True
 
-    def release(self, instead: State | None = None) -> None:
-        """Hand the stretch on as it was booked, or with its fetches and batches booked as `instead`."""
+    def release(self, instead: State | None = None, until_ns: int | None = None) -> None:
+        """Hand the stretch on as it was booked, or with its fetches and batches booked as `instead`.
+
+        From `until_ns` on, they are `other`.
+        """
         timeline = self._timeline
         if timeline.append != self._events.append:  # the attempt has closed
             return
-        timeline.append, timeline.is_held, state = self._append, False, None
-        for event in self._events:
-            if instead is not None and type(event) in (InputTime, BatchEnd):
-                continue
-            if instead is not None and type(event) is Switch:
-                previous, state = state, instead if isinstance(event.state, int) else event.state
-                if state == previous:
-                    continue
-                event.state = state
+        timeline.append, timeline.is_held = self._append, False
+        for event in self._events if instead is None else self._rebooked(instead, until_ns):
             timeline.append(event)
-        if instead is not None and state != (present := timeline.stack[-1][0]):
-            timeline.append(Switch(present, timeline.now_ns(), timeline.mark()))
+
+    def _rebooked(self, instead: State, until_ns: int | None) -> Iterator[TimelineEvent]:
+        timeline, state = self._timeline, None
+        for event in self._events:
+            if type(event) is not Switch:
+                if type(event) not in (InputTime, BatchEnd):
+                    yield event
+                continue
+            if until_ns is not None and event.ns > until_ns:
+                if state == instead:
+                    yield Switch(state := tl.OTHER, until_ns)
+                instead, until_ns = tl.OTHER, None
+            previous, state = state, instead if isinstance(event.state, int) else event.state
+            if state != previous:
+                event.state = state
+                yield event
+        if state != (present := timeline.stack[-1][0]):
+            yield Switch(present, timeline.now_ns(), timeline.mark())

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .._core import metrics
-from .._core.categories import TRAINING_PREPARATION
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, TRAINING_PREPARATION
 from .._core.guard import guarded
 from .._session.recording.timeline import COMPUTE, OTHER
 from . import (
@@ -29,13 +29,11 @@ from . import (
     loader_settings,
     snapshot,
 )
+from .torch_loss import BatchLoss
 from .torch_passes import Pass, Passes
+from .torch_resume import ResumePoint
 
 _Result = TypeVar("_Result")
-_UNKNOWN_RESUME = (
-    "`run` cannot see the step at which a plain torch script resumes. Each attempt counts its steps from 0, "
-    "and work that a restart repeats is not booked as lost."
-)
 _NO_LOADER = (
     "Some steps took no batch from a DataLoader on the main thread, so their samples are unknown, and "
     "whatever ran between them, such as loading or evaluation, counts as `productive`."
@@ -52,6 +50,7 @@ class TorchLoop:
         self, training: Training, tools: Instrumentation, optimizers: Any, on_begin: Callable[[], object]
     ) -> None:
         self.is_fetching = False  # what a dataset does meanwhile is part of the fetch
+        self.has_loaded = self.scales_loss = False  # as far as the taps have seen
         self._training, self._tools, self._guard = training, tools, tools.guard
         self._progress, self._now_ns = training.progress, tools.now_ns
         self._optimizers, self._on_begin = optimizers, on_begin
@@ -59,6 +58,7 @@ class TorchLoop:
         self._passes = Passes(training, tools)
         self._by_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._norms = TorchNorms(tools.options.log_norms, tools.guard)
+        self._resume_point = ResumePoint(tools, training.progress, optimizers)
         self._epoch = 0
         self._has_begun = self._in_backward = False
         # The batch in progress
@@ -67,7 +67,7 @@ class TorchLoop:
         self._has_worked = self._may_have_skipped = False
         self._backwards = 0
         self._after_backward = FORWARD  # OPTIMIZER where batches have one backward pass, as most do
-        self._loss: Any = None
+        self._loss = BatchLoss()
         # The step in progress. Optimizers are known by their ids, so that none is kept alive.
         self._stepped: set[int] = set()
         self._last_stepped: set[int] = set()
@@ -125,13 +125,18 @@ class TorchLoop:
                 self._training.leave(token)
                 self._go_on()
 
+    @guarded
+    def see_restore(self, since_ns: int) -> None:
+        """Book a call that has turned out to read a checkpoint."""
+        self._training.enter(CHECKPOINT_RESTORE, since_ns)
+        self._since_ns = self._now_ns()
+
     # The step
 
     @guarded
     def see_loss(self, loss: Any) -> None:
         """Keep a batch's first loss, as it was before any scaling."""
-        if self._loss is None and getattr(loss, "ndim", None) == 0:
-            self._loss = loss.detach()
+        self._loss.see(loss)
 
     @guarded
     def start_backward(self, loss: Any) -> bool:
@@ -143,8 +148,7 @@ class TorchLoop:
             return False
         if not self._has_worked or self._batch is None:
             self._work()
-        if self._loss is None and getattr(loss, "ndim", None) == 0:
-            self._loss = loss.detach()
+        self._loss.see(loss)
         self._backwards += 1
         self._in_backward = True
         self._training.mark(BACKWARD)
@@ -232,7 +236,11 @@ class TorchLoop:
             self._end_batch()
         elif self._batch is not None and not self._has_worked:
             self._leave_batch(was_idle=True)
-        return self._training.enter(category)
+        self._passes.cut_evaluation(OTHER)
+        token = self._training.enter(category)
+        if category == CHECKPOINT_SAVE and self._has_begun:
+            self._resume_point.before_save()
+        return token
 
     @guarded
     def _go_on(self) -> None:
@@ -287,11 +295,14 @@ class TorchLoop:
             step = self._progress.step + 1
             if not self._is_fed:
                 counts = [self._tools.count(None)] * max(1, self._backwards // len(stepped))
-                self._guard.note(_NO_LOADER)
+                if self._last_was_fed or not self._last_stepped:
+                    self._guard.note(_NO_LOADER)
+                    self._training.begin(Job(0, {"hidden_input": True}))
             self._expected = stepped & self._last_stepped or stepped
             self._last_stepped, self._last_was_fed, self._is_fed = stepped, self._is_fed, False
-        self._training.end_batch(BatchResult(counts, step, self._loss))
-        passes.waiting, self._stepped, self._batch, self._loss = [], set(), None, None
+        loss, factor = self._loss.take(self._backwards // (len(stepped) or 1), ends_step=bool(stepped))
+        self._training.end_batch(BatchResult(counts, step, loss, factor))
+        passes.waiting, self._stepped, self._batch = [], set(), None
         self._has_worked = self._may_have_skipped = False
         self._after_backward = OPTIMIZER if self._backwards == 1 else FORWARD
         self._backwards, self._since_ns = 0, self._now_ns()
@@ -306,18 +317,17 @@ class TorchLoop:
             any(each.state for each in self._optimizers) and len(self._passes.waiting) > 2
         )
         loader = self._passes.waiting[0][0].loader() if self._passes.waiting else None
+        step = self._resume_point.find(has_loaded=self.has_loaded, may_skip_updates=self.scales_loss)
         self._training.begin(
             Job(
-                0,
-                loader_settings(loader),
+                step or 0,
+                {**loader_settings(loader), "resume_step_is_unknown": step is None or None},
                 device=next((p.device for p in self._parameters() if not p.is_cpu), None),
                 window_values=self._window_values,
                 count_parameters=lambda: TorchNorms.count_parameters(self._parameters()) or None,
                 before_close=self._before_close,
             )
         )
-        if self._progress.rank == 0:
-            self._guard.note(_UNKNOWN_RESUME)
         self._training.leave(preparing)
 
     def _parameters(self) -> list[Any]:
@@ -338,7 +348,7 @@ class TorchLoop:
         if self._batch is not None:
             self._training.leave(self._batch)
         self._passes.settle()
-        if status == "completed" and not self._progress.step:
+        if status == "completed" and not self._last_stepped:
             self._guard.note(
                 "Backward passes ran, but no `torch.optim.Optimizer` stepped on the main thread."
             )

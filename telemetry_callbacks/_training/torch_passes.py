@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .._core.categories import EVALUATION, TRAINING_PREPARATION
-from .._session.recording.timeline import OTHER
+from .._session.recording.timeline import COMPUTE, OTHER
 from . import BatchCounts, Frame, Instrumentation, Training
 from .batches.reader import BatchReader
 from .held_time import HeldTime
@@ -30,8 +30,15 @@ class Pass:
         self.loader: Callable[[], Any] = weakref.ref(loader) if loader is not None else lambda: None
         self.iterator: Callable[[], Any] = lambda: self  # until there is one
         self.reader = BatchReader()
-        self.fetches = 0
+        self.fetches = self.first_fetch_ns = self.last_fetch_ns = 0
         self.is_exhausted = False
+
+    @property
+    def likely_end_ns(self) -> int | None:
+        """When the work on its latest batch ended, if that took as long as the earlier ones did."""
+        if self.fetches < 2 or not self.first_fetch_ns:
+            return None
+        return self.last_fetch_ns + (self.last_fetch_ns - self.first_fetch_ns) // (self.fetches - 1)
 
     @property
     def is_dropped(self) -> bool:
@@ -63,6 +70,7 @@ class Passes:
             self._end_doubt()
             self._evaluate(current)
             return
+        self.cut_evaluation(OTHER)
         self.end_evaluation()
         if current in self._in_doubt:
             assert self._held is not None
@@ -83,6 +91,10 @@ class Passes:
 
     def add_batch(self, current: Pass, batch: Any) -> None:
         current.fetches += 1
+        if not self.is_settled:
+            current.last_fetch_ns = self._tools.now_ns()
+            if current.fetches == 1:
+                current.first_fetch_ns = current.last_fetch_ns
         if batch is None:  # what a collate function gives for a batch to skip
             return
         if self._evaluation is None:
@@ -122,6 +134,7 @@ class Passes:
 
         That is so where a pass seemed to be evaluation, and yet nothing else can have fed this step.
         """
+        self.cut_evaluation(COMPUTE)
         self.end_evaluation()
         spare, self._spare = self._spare if needs_batch else [], []
         takes_spare = bool(spare) and not self.waiting
@@ -137,7 +150,18 @@ class Passes:
         Call it with no batch open, as the attempt ends.
         """
         self._end_doubt()
+        self.cut_evaluation(OTHER)
         self.end_evaluation()
+
+    def cut_evaluation(self, then: int) -> None:
+        """End an evaluation that was broken off unseen, and book the time since its last batch as `then`.
+
+        That is so where the script or a loader with persistent workers keeps the iterator.
+        """
+        end_ns = None if self._evaluated is None else self._evaluated.likely_end_ns
+        if end_ns is not None and end_ns < self._tools.now_ns():
+            self._training.enter(then, end_ns)
+            self.end_evaluation()
 
     def end_evaluation(self) -> None:
         if (evaluation := self._evaluation) is not None:
@@ -154,7 +178,7 @@ class Passes:
         """Settle the passes in doubt, as the script has turned to something else with no backward pass."""
         doubted = self._in_doubt
         if any(each.fetches > 1 for each in doubted):
-            self._decide_for_evaluation(doubted[-1])
+            self._decide_for_evaluation(doubted[-1], doubted[-1].likely_end_ns)
             self._spare = []
             self.end_evaluation()
         elif doubted and all(each.is_dropped for each in doubted):  # it only looked at a batch
@@ -163,21 +187,21 @@ class Passes:
         else:  # its one batch still waits for a step, which may need another loader's too
             self._release()
 
-    def _decide_for_evaluation(self, current: Pass) -> None:
+    def _decide_for_evaluation(self, current: Pass, until_ns: int | None = None) -> None:
         for each in self._in_doubt:
             each.kind = "evaluation"
         self._spare = [entry for entry in self.waiting if entry[0] in self._in_doubt]
         self.waiting = [entry for entry in self.waiting if entry[0] not in self._in_doubt]
         self._evaluate(current)
-        self._release(EVALUATION)
+        self._release(EVALUATION, until_ns)
 
     def _read_with(self, reader: BatchReader) -> None:
         self._reader = reader
         self._tools.read_with(reader)
 
-    def _release(self, instead: str | int | None = None) -> None:
+    def _release(self, instead: str | int | None = None, until_ns: int | None = None) -> None:
         held, self._held, self._in_doubt = self._held, None, []
         self._read_with(self._trained_reader)  # the report tells of this one's doubts
         if held is not None:
-            held.release(instead)
+            held.release(instead, until_ns)
         self.is_settled = self._evaluation is None

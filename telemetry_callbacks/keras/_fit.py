@@ -25,7 +25,7 @@ _BACKENDS: dict[str, type[Backend]] = {
     "torch": TorchBackend,
 }
 
-
+_RANK_ZERO_SECONDS = 10.0
 _LATE_ENDING = (
     "The call of `fit` could not be seen, so an exception ends the attempt only at exit or the next fit."
 )
@@ -85,7 +85,7 @@ class KerasFit:
                 wrap(call.callback_list, hook, self._ending_on_error, _LATE_ENDING)
             _internals.time_callbacks(tools, call.callbacks)
             _internals.warn_if_old(self._guard)
-            _internals.time_checkpoints(tools, model, call.callbacks, lambda: weights_key(model))
+            _internals.time_checkpoints(tools, model, call.callbacks, self._note_save)
             # Another callback's own `evaluate` calls none of our hooks.
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
             wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
@@ -105,15 +105,32 @@ class KerasFit:
         if last is not None and (counted == last.optimizers_batches if counted else epoch == last.epochs):
             self._first_batch = last.batches
         elif self._first_batch and _internals.scales_loss(self._model):
-            self._first_batch = max(self._first_batch, by_epoch)
+            self._first_batch = self._batches_of_save(max(self._first_batch, by_epoch))
         elif not self._first_batch and by_epoch:
             self._first_batch = by_epoch
             self._guard.note(
                 "The model's optimizer has counted no steps, so the step restored is taken from the epoch."
             )
         self._uncounted = self._first_batch - counted
-        if self._first_batch and last is None:
-            self._tools.resume_weights(lambda: weights_key(self._model))
+        if self._first_batch and last is None and not self._tools._session.saved_weights.is_named:
+            self._tools._session.saved_weights.resumed_key = self._weights_key()
+
+    def _batches_of_save(self, otherwise: int) -> int:
+        """Give the batches before the restored save, with those whose update loss scaling skipped."""
+        saved, key = self._tools._session.saved_weights, self._weights_key()
+        found = None if key is None else saved.find(key)
+        return saved.agree(max(found or 0, otherwise), self.training.progress.rank, _RANK_ZERO_SECONDS)
+
+    def _note_save(self) -> None:
+        """Leave a key to the saved weights, where a resume will need it to find its run or its step."""
+        saved = self._tools._session.saved_weights
+        if (not saved.is_named or _internals.scales_loss(self._model)) and (key := self._weights_key()):
+            saved.note(key, self._steps.batches)
+
+    def _weights_key(self) -> str | None:
+        with self._guard.outside("Reading the weights"):
+            return weights_key(self._model) if self.training.progress.rank == 0 else None
+        return None
 
     def begin(self, epoch: int, params: Mapping[str, Any]) -> None:
         if self.training.progress.begun:
@@ -124,6 +141,7 @@ class KerasFit:
         precision = None
         with self._guard("Describing the job"):
             settings = describe_job(self._model, self._arguments) | backend.layout()
+            settings["hidden_input"] = not backend.sees_input or None
             precision = precision_of(self._model, backend.float32_precision())
             if params.get("steps") and params.get("epochs"):
                 planned = self._first_batch + (params["epochs"] - epoch) * params["steps"]

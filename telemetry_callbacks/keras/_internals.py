@@ -122,12 +122,12 @@ def data_adapter(call: Call) -> Any:
 
 
 def time_checkpoints(
-    tools: Instrumentation, model: Any, callbacks: list[Any], key_of_weights: Callable[[], str | None]
+    tools: Instrumentation, model: Any, callbacks: list[Any], note_save: Callable[[], None]
 ) -> None:
-    """Time saves and restores, and leave a key to the saved weights, by which a resume finds its run."""
+    """Time saves and restores, and call `note_save` after each save of the model."""
     saving, noting = (
         tools.timed(CHECKPOINT_SAVE),
-        around(after=lambda: tools.note_saved_weights(key_of_weights)),
+        around(after=note_save),
     )
     unseen = changed("saves count as `other`, and a resume needs a run_name")
     for name in ("save", "save_weights"):

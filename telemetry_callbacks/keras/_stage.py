@@ -41,6 +41,7 @@ class KerasStage:
         precision = None
         with self._guard("Describing the job"):
             settings = describe_stage(model, call, params.get("steps")) | backend.layout()
+            settings["hidden_input"] = (self._stage == "test" and not backend.sees_input) or None
             precision = precision_of(model, backend.float32_precision())
         self.training.begin(
             Job(

@@ -44,3 +44,27 @@ def test_an_unnamed_resume_goes_on_with_the_run_that_saved_its_weights(suffix):
     figures = load_report(runs[0]).to_dict()
     assert [(each["start_step"], each["end_step"]) for each in figures["attempts"]] == [(0, 8), (8, 12)]
     assert not any("run_name" in note for note in figures["notes"]) and len(os.listdir("telemetry")) == 2
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+def test_updates_that_loss_scaling_skipped_are_not_lost_after_a_backup_inside_an_epoch(name):
+    class Dying(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 12:
+                raise ZeroDivisionError
+
+    def attempt(*callbacks):
+        model = new_model(0)
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**127), "mse")
+        backup = keras.callbacks.BackupAndRestore("backup", save_freq=10, delete_checkpoint=False)
+        data = keras.ops.ones((16, 4)), keras.ops.ones((16, 1)) * 9
+        model.fit(*data, batch_size=1, verbose=0, callbacks=[backup, *callbacks, telemetry])
+        return int(model.optimizer.inner_optimizer.iterations)
+
+    telemetry = TelemetryCallback(**quiet(run_name=name))
+    with pytest.raises(ZeroDivisionError):
+        attempt(Dying())
+    telemetry = TelemetryCallback(**quiet(run_name=name))
+    assert 16 < attempt() < 26
+    attempts = load_report(telemetry.run_dir).to_dict()["attempts"]
+    assert [(each["start_step"], each["end_step"]) for each in attempts] == [(0, 12), (10, 26)]

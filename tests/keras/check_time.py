@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from telemetry_callbacks import load_report
 from tests.keras.jobs import (
     BACKEND,
     VERSION,
@@ -121,6 +122,15 @@ def test_every_fetch_of_an_execution_is_input_wait():
     fit(make_model(steps_per_execution=4), Batches(48, lambda: time.sleep(0.02)), callbacks=telemetry)
     assert telemetry.report()["steps"] == 48 and not telemetry.noted("no logs")
     assert telemetry.report()["seconds"]["data_loading"] >= 0.85 * 48 * 0.02
+
+
+@only_on("tensorflow")
+def test_fetches_inside_the_graph_make_goodput_an_upper_bound():
+    telemetry = Watched()
+    fit(make_model(steps_per_execution=4), loader(16, lambda: time.sleep(0.01)), callbacks=telemetry)
+    text = " ".join(str(load_report(telemetry.run_dir)).split())
+    assert "Goodput at most" in text and "a wait for input counts as productive" in text
+    assert "Examined: input" not in text
 
 
 def test_a_loader_that_is_slow_between_epochs_is_input_wait(clock):

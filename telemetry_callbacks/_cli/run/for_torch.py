@@ -20,7 +20,7 @@ class _AutomaticTelemetry(Telemetry, Automatic):
     _starts_itself = False
 
 
-def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
+def open_loop(optimizers: object, exits: ExitWatch, restored_ns: int) -> TorchLoop | None:
     """Give the adapter, or None in a process where there is nothing for it to measure."""
     is_worker = sys.modules["torch"].utils.data.get_worker_info() is not None
     # These live on long after they have trained, and that time would be taken for a hang.
@@ -31,7 +31,7 @@ def open_loop(optimizers: object, exits: ExitWatch) -> TorchLoop | None:
         "torch",
         status_at_exit="completed",
         error_at_exit=lambda: getattr(sys, "last_value", None) or exits.ending(),
-        resume_step_is_unknown=True,
+        restored_ns=restored_ns,
     )
     if (opened := open_training(_AutomaticTelemetry(save_on_preemption=None), start)) is None:
         take_token()  # it is switched off, which needs no explaining

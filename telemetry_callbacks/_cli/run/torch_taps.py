@@ -11,12 +11,15 @@ import functools
 import importlib
 import io
 import os
+import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from ..._core import clock
 from ..._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from ..._core.guard import Guard
 from ..._core.patches import Patches, Wrapper
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from ..._training.torch_loop import TorchLoop
 
 _Call = Callable[..., Any]
+_MOST_ITEMS = 32
+_STATE_KEY = re.compile(r"\.weight$|^param_groups$")
 
 
 class TorchTaps:
@@ -39,6 +44,8 @@ class TorchTaps:
         self._loop: TorchLoop | None = None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._thread = threading.main_thread().ident  # None while nothing is to be followed
+        self._has_loaded = False  # any weights, perhaps
+        self._restored_ns = 0  # spent on checkpoints while there was no loop
         self._pauses = 0
         self._is_stopped = False
         if hasattr(os, "register_at_fork"):
@@ -71,11 +78,13 @@ class TorchTaps:
         self._patches.on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         self._wrap(torch.optim.Optimizer, "__init__", self._noting_optimizer)
         self._wrap(torch.amp.GradScaler, "step", self._stepping)
-        self._wrap(torch.amp.GradScaler, "scale", self._announcing_loss)
+        self._wrap(torch.amp.GradScaler, "scale", self._scaling)
         self._wrap(torch.autograd, "backward", self._going_backward)
         self._wrap(loaders.DataLoader, "__iter__", self._starting_pass)
         self._wrap(loaders._BaseDataLoaderIter, "__next__", self._fetching)
         self._wrap(torch, "save", self._timed(CHECKPOINT_SAVE, _writes_a_file))
+        self._wrap(torch, "load", self._loading)
+        self._wrap(torch.nn.Module, "load_state_dict", self._noting_load)
 
     def hide_from_dynamo(self, dynamo: Any) -> None:
         """Keep Dynamo from tracing these taps, in a step that is compiled before the attempt starts."""
@@ -91,6 +100,7 @@ class TorchTaps:
 
     def tap_pretrained_models(self, module: Any) -> None:
         self._wrap(module.PreTrainedModel, "save_pretrained", self._timed(CHECKPOINT_SAVE))
+        self._note_load()  # `from_pretrained` calls nothing that is tapped
 
     def tap_accelerator(self, module: Any) -> None:
         self._wrap(module.Accelerator, "backward", self._announcing_loss)
@@ -132,7 +142,10 @@ class TorchTaps:
             with self._guard("Starting"):
                 from .for_torch import open_loop
 
-                self._loop = open_loop(self._optimizers, self._exits)
+                self._loop = open_loop(self._optimizers, self._exits, self._restored_ns)
+                self._restored_ns = 0
+                if self._loop is not None:
+                    self._loop.has_loaded = self._has_loaded
             self._is_stopped = self._loop is None
             self._follow(threading.get_ident())
         return self._loop
@@ -203,6 +216,17 @@ class TorchTaps:
 
         return announcing
 
+    def _scaling(self, scale: _Call) -> _Call:
+        announcing = self._announcing_loss(scale)
+
+        def noted_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            result = announcing(scaler, *args, **kwargs)
+            if self._loop is not None and scaler.is_enabled():
+                self._loop.scales_loss = True
+            return result
+
+        return noted_scale
+
     def _going_backward(self, backward: _Call) -> _Call:
         def timed_backward(*args: Any, **kwargs: Any) -> Any:
             if (loop := self._present_loop()) is None or not loop.start_backward(args[0] if args else None):
@@ -248,6 +272,8 @@ class TorchTaps:
     def _timed(self, category: str, when: _Call | None = None) -> Wrapper:
         def wrapper(original: _Call) -> _Call:
             def timed_call(*args: Any, **kwargs: Any) -> Any:
+                if category == CHECKPOINT_RESTORE:
+                    self._note_load()
                 loop = self._present_loop(may_open=category == CHECKPOINT_RESTORE)
                 if loop is None or (when is not None and not when(args, kwargs)):
                     return original(*args, **kwargs)
@@ -256,6 +282,51 @@ class TorchTaps:
             return timed_call
 
         return wrapper
+
+    def _loading(self, load: _Call) -> _Call:
+        """Wrap `torch.load`, which may read anything: only its result shows it to be a restore."""
+
+        def timed_load(*args: Any, **kwargs: Any) -> Any:
+            since_ns = clock.current.now_ns()
+            result = load(*args, **kwargs)
+            if threading.get_ident() == self._thread and not (self._loop and self._loop.is_fetching):
+                with self._guard("Following a load"):
+                    if _holds_weights(result):
+                        self._book_restore(since_ns)
+            return result
+
+        return timed_load
+
+    def _book_restore(self, since_ns: int) -> None:
+        self._note_load()
+        if self._loop is None:
+            self._restored_ns += clock.current.now_ns() - since_ns
+        else:
+            self._loop.see_restore(since_ns)
+
+    def _noting_load(self, load_state_dict: _Call) -> _Call:
+        def noted_load(*args: Any, **kwargs: Any) -> Any:
+            self._note_load()
+            return load_state_dict(*args, **kwargs)
+
+        return noted_load
+
+    def _note_load(self) -> None:
+        self._has_loaded = True
+        if self._loop is not None:
+            self._loop.has_loaded = True
+
+
+def _holds_weights(loaded: Any, depth: int = 2) -> bool:
+    """Whether this is a model, the state of a model or an optimizer, or a plain container with one."""
+    if isinstance(loaded, sys.modules["torch"].nn.Module):
+        return True
+    if isinstance(loaded, dict):
+        keys = list(islice(loaded, _MOST_ITEMS))
+        is_state = hasattr(loaded, "_metadata") or any(_STATE_KEY.search(k) for k in keys if type(k) is str)
+        return is_state or _holds_weights([loaded[key] for key in keys], depth)
+    items = loaded[:_MOST_ITEMS] if depth and type(loaded) in (list, tuple) else ()
+    return any(_holds_weights(item, depth - 1) for item in items)
 
 
 def _writes_a_file(args: Any, kwargs: Any) -> bool:

@@ -49,6 +49,7 @@ def fill_page(figures: Figures, run: Run, account: Account, destination: str | N
         step_shares=step_words.step_shares(figures),
         step_lines=step_words.line_shares(figures),
         step_sentences=step_words.step_sentences(figures),
+        hidden_in_the_step=step_words.hidden_in_the_step(figures),
         examined=step_words.what_was_examined(figures),
         attempts=arranged.attempts(figures),
         stages=arranged.stages(figures),

@@ -92,6 +92,13 @@ def line_shares(report: Figures) -> list[StepShare]:
     ]
 
 
+def hidden_in_the_step(report: Figures) -> str:
+    """Name the waits that could not be told from the step, and so make goodput an upper bound."""
+    waits = {"hidden_input": "input", "hidden_waits": "a slower rank"}
+    hidden = [wait for setting, wait in waits.items() if report.settings.get(setting)]
+    return f"a wait for {' or '.join(hidden)}" if hidden else ""
+
+
 def what_was_examined(report: Figures) -> str:
     """Say what was and was not examined.
 
@@ -101,6 +108,9 @@ def what_was_examined(report: Figures) -> str:
     examined = ["input", "saves and evaluation", "stalls and slowdowns", "time between steps"]
     left_out = ["how fast the operators themselves are"]
     examined += ["restarts"] * (len(report.attempts) > 1) + ["slow ranks"] * (report.world_size > 1)
+    if report.settings.get("hidden_input") or report.settings.get("host_times"):
+        examined.remove("input")
+        left_out.append("input, whose waits could not be told from the step")
     if parts.host_seconds is not None:
         examined.append("waits for Python and slow settings inside the step")
     elif parts.lines:

@@ -107,15 +107,13 @@ def _headline(report: Figures, width: int) -> Iterator[Line]:
         "bold" if status in ("completed", "exited", "running") else "bold red",
     )
     goodput = "unknown" if report.goodput is None else f"{report.goodput:.1%}"
-    if hides_waits := report.settings.get("hidden_waits"):
+    if hidden := step_words.hidden_in_the_step(report):
         goodput = f"at most {goodput}"
     text = f"Goodput {goodput} of {duration(report.wall_seconds)}{_interval(report)}"
     work = "steps that were kept" if report.stage == FIT else "batches"
     yield from wrapped(f"{text} (the share spent on {work})", width, style="bold")
-    if hides_waits:
-        yield from wrapped(
-            "That is an upper bound: a wait for a slower rank counts as productive here.", width
-        )
+    if hidden:
+        yield from wrapped(f"That is an upper bound: {hidden} counts as productive here.", width)
     for finding in report.findings:
         if finding.category == "divergence":
             warning = f"The loss diverged in step {finding.start_step:,}, and goodput does not show that."

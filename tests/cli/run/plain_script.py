@@ -54,10 +54,12 @@ def timed_batches(loader):
 def main(options):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    if options.resume and not RANK:  # DDP hands the weights on, so only rank 0 can tell the step
+        model.load_state_dict(torch.load("model-0.pt", weights_only=False)[0])
     if is_distributed := "RANK" in os.environ:
         dist.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = (torch.optim.SGD if options.sgd else torch.optim.Adam)(model.parameters())
     seconds = options.fetch / 4 if RANK or not is_distributed else 0
     training = DataLoader(Rows(160, seconds), 4, shuffle=True, num_workers=options.workers)
     for epoch in range(options.epochs):
@@ -101,7 +103,8 @@ if __name__ == "__main__":
     }.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--then", default="", help="code to run after the first epoch")
-    parser.add_argument("--in-child", action="store_true")
+    for flag in ("--in-child", "--sgd", "--resume"):
+        parser.add_argument(flag, action="store_true")
     options = parser.parse_args(sys.argv[1:])
     if options.in_child:
         torch.multiprocessing.start_processes(main_of_child, (options,), start_method="fork")

@@ -47,7 +47,7 @@ def test_planted_costs_are_found_and_the_script_is_unchanged():
     assert (attempts(), figures["throughput"]["samples"]) == ([("completed", 40)], 320)
 
 
-def test_endings_and_restarts_whose_step_is_unknown():
+def test_endings_and_restarts_that_never_resume():
     killed = "import signal; os.kill(os.getpid(), signal.SIGTERM); time.sleep(30)"
     measured(SCRIPT, "--workers", 1, "--then", killed, expect=-signal.SIGTERM)
     measured(SCRIPT, "--in-child", "--then", "1 / 0", expect=1)
@@ -55,17 +55,18 @@ def test_endings_and_restarts_whose_step_is_unknown():
     figures = report()
     assert attempts() == [("preempted", 20), ("failed", 20), ("failed", 20)]
     assert figures["attempts"][1]["error"] == "ZeroDivisionError"
-    assert "lost_progress" not in figures["seconds"] and figures["seconds"]["downtime"] > 0
-    assert figures["disruption_cost_seconds"] is None
-    assert not {"crash_loop", "lost_progress"} & {finding["category"] for finding in figures["findings"]}
+    assert figures["seconds"]["lost_progress"] > 0 and figures["seconds"]["downtime"] > 0
+    assert [attempt["start_step"] for attempt in figures["attempts"]] == [0, 0, 0]
     assert [path.name for path in Path("telemetry").iterdir()] == ["run"]
 
 
 def test_two_ranks_under_torchrun():
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
-    done = measured(*launcher, "--master-addr", "127.0.0.1", SCRIPT, "--fetch", 0.03, "--work", 0.005)
+    measured(SCRIPT, "--epochs", 1, "--sgd")
+    job = (SCRIPT, "--fetch", 0.03, "--work", 0.005, "--sgd", "--resume")
+    done = measured(*launcher, "--master-addr", "127.0.0.1", *job)
     figures = report()
-    assert (attempts(), figures["throughput"]["samples"]) == ([("completed", 40)], 640)
+    assert (attempts(), figures["throughput"]["samples"]) == ([("completed", 20), ("completed", 60)], 800)
     assert [(each["rank"], each["cause"]) for each in figures["stragglers"]] == [(1, "data")]
     assert "no training" not in done.stderr and "telemetry:" not in done.stderr.replace(
         "telemetry: Strag", ""

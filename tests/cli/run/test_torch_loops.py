@@ -22,7 +22,7 @@ from safetensors import torch as safetensors
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from telemetry_callbacks import Telemetry
+from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._session.process import Process
 from telemetry_callbacks._training.torch_loop import TorchLoop
 from telemetry_callbacks._training.torch_passes import Passes
@@ -148,6 +148,50 @@ def test_an_evaluation_inside_an_epoch(script, evaluate, before_the_step):
     assert spent() == exactly(productive=27, data_loading=9, evaluation=18)
 
 
+@pytest.mark.parametrize("batches", [2, 6])
+@pytest.mark.parametrize("evaluate", [evaluate_inside_no_grad, Script.evaluate])
+@pytest.mark.parametrize("saves", [False, True])
+def test_an_evaluation_ends_with_its_last_batch_though_its_iterator_is_kept(
+    script, clock, evaluate, batches, saves
+):
+    kept = []  # as a loader with persistent workers keeps its own
+
+    def some():
+        kept.append(iter(script.loader(50)))
+        yield from itertools.islice(kept[-1], batches)
+
+    for _ in range(2):
+        for batch in script.loader(5):
+            script.train_on(batch)
+        evaluate(script, some())
+        clock.sleep(20)
+        if saves:
+            torch.save(script.slow_state(), "model.pt")
+    assert script.counts() == (10, 40)
+    # Where the last batch ended is an estimate, which is too long by one fetch.
+    assert spent()["evaluation"] == 2 * (3 * batches + 1)
+    assert (spent()["other"], spent()["productive"]) == (2 * 19, 30)
+
+
+@pytest.mark.parametrize(
+    ("scale", "whole"),
+    [
+        (lambda loss: loss / 3, 0.5),
+        (lambda loss: loss * (1 / 3), 0.5),
+        (lambda loss: loss.div_(3), 0.5),
+        (lambda loss: loss, 0.5),
+        (lambda loss: loss / 4, 0.125),  # by the size of the batch
+    ],
+)
+def test_a_loss_that_is_divided_for_accumulation_is_logged_whole(script, scale, whole):
+    for index, batch in enumerate(script.loader(11), 1):
+        scale(script.forward(batch)).backward()
+        if index % 3 == 0 or index == 11:
+            script.optimizer.step()
+    assert script.counts() == (4, 44)
+    assert report()["model"]["last_loss"] == pytest.approx(whole)
+
+
 def test_an_evaluations_batches_leave_no_mark_on_the_counts(script, monkeypatch):
     monkeypatch.setenv("TELEMETRY_SET_FLOPS_PER_BATCH", "auto")
     odd = DataLoader(range(6), 2, collate_fn=lambda rows: torch.ones(7, 2))
@@ -242,7 +286,6 @@ def test_batches_that_a_resumed_script_skips_are_no_samples(script):
     for batch in itertools.islice(script.loader(9), 4, None):
         script.train_on(batch, optimizer)
     assert script.counts() == (5, 20)
-    assert noted("cannot see the step at which")
 
 
 @pytest.mark.parametrize("every", [1, 3])
@@ -302,6 +345,8 @@ def test_a_loop_with_no_loader_says_what_it_cannot_see(script, clock):
     # The first forward pass comes before anything shows that this is training.
     assert spent() == exactly(productive=22, evaluation=6, checkpoint_save=5, other=30)
     assert noted("took no batch from a DataLoader")
+    text = " ".join(str(load_report("telemetry/run")).split())
+    assert "Goodput at most" in text and "a wait for input counts as productive" in text
 
 
 def test_batches_that_are_used_again_from_memory_give_no_wrong_count(script):

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import uuid
 from pathlib import Path
 
 import pytest
@@ -107,7 +108,50 @@ def test_a_chosen_or_lasting_log_folder_is_left_alone(clock, volume, caplog, mon
     assert not caplog.messages
 
 
-def test_an_unnamed_run_in_a_pod_is_warned_of(clock, volume, caplog):
+@pytest.mark.parametrize(
+    ("first", "second", "name"),
+    [
+        ("bert-x7k2q", "bert-9mwzt", "bert"),  # a Job
+        ("bert-7d9f8c6b5-x7k2q", "bert-7d9f8c6b5-9mwzt", "bert-7d9f8c6b5"),  # a Deployment
+        ("bert-master-0", "bert-master-0", "bert-master-0"),
+        ("bert-large", "bert-large", "bert-large"),
+        ("a" * 58 + "x7k2q", "a" * 58 + "9mwzt", "a" * 58),
+    ],
+)
+def test_the_pods_of_one_workload_make_one_run(clock, monkeypatch, first, second, name):
+    for pod, error in ((first, Crash()), (second, None)):
+        new_process(clock)
+        set_variables(monkeypatch, KUBERNETES | {"HOSTNAME": pod, "TORCHELASTIC_RUN_ID": str(uuid.uuid4())})
+        train(clock, [1] * 5, error=error, run_name=None)
+        clock.sleep(30)
+    seconds = report(f"k8s-{name}")["seconds"]
+    assert (seconds["lost_progress"], seconds["downtime"]) == pytest.approx((5, 30))
+
+
+def test_another_command_in_a_pod_is_another_run(clock, monkeypatch):
+    set_variables(monkeypatch, KUBERNETES | {"HOSTNAME": "desk-0"})
+    for script in ("first.py", "second.py"):
+        new_process(clock)
+        monkeypatch.setattr("sys.argv", [script])
+        train(clock, [1] * 5, error=Crash(), run_name=None)
+    assert sorted(path.name for path in Path("telemetry").iterdir()) == ["k8s-desk-0", "k8s-desk-0-2"]
+
+
+def test_pods_of_one_job_that_work_side_by_side_are_separate_runs(clock, monkeypatch):
+    set_variables(monkeypatch, KUBERNETES | {"HOSTNAME": "sweep-x7k2q"})
+    new_process(clock)
+    train(clock, [1] * 5, run_name=None)
+    [journal] = journals("k8s-sweep")
+    start, *rest = (json.loads(line) for line in journal.read_text().splitlines())
+    alive = [{**start, "host": "sweep-9mwzt", "origin": start["origin"] + 60}]
+    alive += [line for line in rest if line["type"] != "end"]
+    journal.write_text("".join(json.dumps(line) + "\n" for line in alive))
+    new_process(clock)
+    assert train(clock, [1] * 5, run_name=None).run_dir.endswith("k8s-sweep-2")
+
+
+def test_an_unnamed_run_in_a_pod_that_serves_many_jobs_is_warned_of(clock, volume, caplog, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_ID", "01000000")
     train(clock, [1], log_dir=volume, run_name=None)
     [message] = caplog.messages
     assert "TELEMETRY_RUN_NAME" in message
