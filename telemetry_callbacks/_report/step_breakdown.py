@@ -18,7 +18,7 @@ LineKey = tuple[str, str, str, int]  # kind, name, file and line
 BLAMED_SHARE, BLAMED_SECONDS = 0.1, 0.001
 # What calling a model's operators may take in one batch. Below it the model is small, and nothing is wrong.
 LAUNCH_SECONDS = {"cuda": 0.03, "cpu": 0.15, "jax": 0.03}
-_SMALL_MODEL_SHARE = 0.3  # of the step, that goes to calling operators
+SMALL_MODEL_SHARE = 0.3  # of the step, that goes to calling operators
 _TINY_BATCH_SECONDS = 0.002  # in so short a batch, the backward pass is all calls too, though in native code
 _MAX_LINES = 10
 _LEAST_SHARE = 0.01
@@ -100,7 +100,7 @@ def _is_small_model(account: Account, found: SurveyedSeconds) -> bool:
     explained = found.excess_by_line.total() + found.settings.total() + found.timed
     if explained >= max(BLAMED_SHARE * productive, BLAMED_SECONDS * batches):
         return False
-    least = _SMALL_MODEL_SHARE if productive > _TINY_BATCH_SECONDS * batches else _SMALL_MODEL_SHARE / 2
+    least = SMALL_MODEL_SHARE if productive > _TINY_BATCH_SECONDS * batches else SMALL_MODEL_SHARE / 2
     return least * productive <= found.host <= LAUNCH_SECONDS[found.method] * batches
 
 
