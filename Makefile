@@ -38,7 +38,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# SOAK=1 gives the tests their full repeats, and starts every process from scratch.
 soak: $(VENV)/.dev
+	SOAK=1 $(MAKE) test-main ARGS=
 	COUNT_SEEDS=40 $(BIN)/python -m pytest -q tests/training/test_counts.py
 	$(BIN)/python -m tests.interop.traces.fuzz
 	$(BIN)/python -m tests.session.faults.soak $(ARGS)

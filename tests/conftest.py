@@ -25,6 +25,17 @@ def clock(monkeypatch):
     return scripted
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Apply the `warm` mark, also to the fixtures that the test is the first to use."""
+    from tests.support.warm_starts import warm_starts
+
+    if (mark := item.get_closest_marker("warm")) is None:
+        return (yield)
+    with warm_starts(*mark.args, **mark.kwargs):
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from telemetry_callbacks import list_runs
 from tests.support.accounting import report
 from tests.support.processes import run_python
@@ -13,6 +15,7 @@ def only_report():
     return report(folder.name)
 
 
+@pytest.mark.warm("trainers", launches=True)
 def test_the_demo_survives_its_kill():
     output = run_python(EXAMPLES / "demo.py", "--steps", 120).stdout
     figures = only_report()
@@ -26,17 +29,20 @@ def test_the_demo_survives_its_kill():
     assert output.count(figures["run_dir"]) == 1
 
 
+@pytest.mark.warm("trainers")
 def test_lightning():
     run_python(EXAMPLES / "lightning_fit.py")
     assert only_report()["throughput"]["samples"] == 2 * 8192
 
 
+@pytest.mark.warm("trainers")
 def test_lightning_cli():
     run_python(EXAMPLES / "lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml")
     assert only_report()["settings"]["log_every_n_steps"] == 100
     assert len(Path("telemetry/from-yaml/maxtext.jsonl").read_text().splitlines()) == 3
 
 
+@pytest.mark.warm("trainers")
 def test_predict():
     run_python(EXAMPLES / "predict.py")
     figures = only_report()
@@ -45,6 +51,7 @@ def test_predict():
     assert "json.dumps" in (EXAMPLES / "predict.py").read_text().splitlines()[cause["line"] - 1]
 
 
+@pytest.mark.warm("torch")
 def test_plain_loop():
     run_python(EXAMPLES / "plain_loop.py")
     figures = only_report()
@@ -52,6 +59,7 @@ def test_plain_loop():
     assert "forward" in figures["timers"]
 
 
+@pytest.mark.warm("trainers")
 def test_the_accelerate_loop_joins_its_run_through_the_checkpoint():
     run_python(EXAMPLES / "accelerate_loop.py", "--steps", 130)
     run_python(EXAMPLES / "accelerate_loop.py", "--steps", 150)
@@ -60,6 +68,7 @@ def test_the_accelerate_loop_joins_its_run_through_the_checkpoint():
     assert figures["seconds"]["lost_progress"] > 0 and figures["throughput"]["samples"] == 150 * 64
 
 
+@pytest.mark.warm("trainers")
 def test_grpo():
     output = run_python(EXAMPLES / "grpo_fit.py", "--steps", 8).stdout
     figures = only_report()

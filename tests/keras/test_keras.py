@@ -26,6 +26,7 @@ def only_report():
     return load_report(folder).to_dict()
 
 
+@pytest.mark.warm("keras")
 @on_each_backend
 def test_backup_and_restore_makes_one_run_of_four_deaths(env):
     codes = json.loads(run_python(HERE / "restarting_job.py", env=env).stdout)
@@ -82,6 +83,7 @@ def test_two_ranks_name_the_straggler_and_log_once_without_tensorflow(env, backe
     assert totals == [40, 80] * len(causes)
 
 
+@pytest.mark.warm("keras")
 @pytest.mark.parametrize("backend", ["jax"])
 def test_the_example(env):
     output = run_python(ROOT / "examples" / "keras_fit.py", env=env).stdout

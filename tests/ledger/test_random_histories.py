@@ -10,6 +10,7 @@ from telemetry_callbacks import Telemetry
 from telemetry_callbacks._ledger.histogram import Histogram, quantiles
 from tests.support.accounting import Keeping, quiet, report, spent
 from tests.support.loops import Crash, batches, make_killed, new_process
+from tests.support.repeats import repeats
 
 PHASES = {"checkpoint_save": "checkpoint_save", "evaluation": "evaluation", "export": "custom/export"}
 
@@ -88,7 +89,7 @@ class History:
         return {category: length / 1000 for category, length in totals.items() if length}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(repeats(12, 40)))
 def test_the_ledger_equals_a_naive_account_live_and_offline(clock, seed):
     history, sink, start = History(clock, seed), Keeping(), 0
     dice, began = history.random, clock.wall()

@@ -92,6 +92,7 @@ def test_a_restart(sleep, clock, resume_at, gap, expected):
     assert worth(report) == pytest.approx(expected, abs=0.06)
 
 
+@pytest.mark.warm("trainers")
 def test_a_rank_with_slow_input_is_promised_once():
     root = str(Path(lightning_job.__file__).parents[2])
     for rank in start_ranks(2, lightning_job.__file__, env={"PYTHONPATH": root}):

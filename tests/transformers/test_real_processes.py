@@ -2,6 +2,7 @@ import json
 import signal
 from pathlib import Path
 
+import pytest
 import transformers
 
 from tests.session.distributed.outcome import named
@@ -9,6 +10,8 @@ from tests.session.distributed.stopwatch import Slept
 from tests.support.accounting import report
 from tests.support.processes import free_port, run_python
 from tests.support.transformers_jobs import attempts, sample
+
+pytestmark = pytest.mark.warm("trainers", launches=True)
 
 HERE = Path(__file__).parent
 

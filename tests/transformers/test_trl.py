@@ -252,6 +252,7 @@ def test_the_reference_model_has_a_timer(clock, kind, lora):
     assert timers(report())["reference"] == approx(3) and vars(module) == before
 
 
+@pytest.mark.warm("trainers", launches=True)
 def test_two_ranks():
     launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     run_python("-m", "torch.distributed.run", *launch, Path(__file__).with_name("two_ranks_of_trl.py"))

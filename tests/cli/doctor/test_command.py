@@ -11,7 +11,13 @@ from telemetry_callbacks._cli import main
 from telemetry_callbacks._cli.doctor import running, suites
 from telemetry_callbacks._cli.doctor.suites import SUITES
 
-ON_TORCH = [name for name, suite in SUITES.items() if "torch" in suite.packages]
+ON_TORCH = [
+    pytest.param(
+        name, marks=pytest.mark.warm({"torch": "torch", "keras": "keras"}.get(suite.framework, "trainers"))
+    )
+    for name, suite in SUITES.items()
+    if "torch" in suite.packages
+]
 
 
 @pytest.fixture
@@ -110,6 +116,7 @@ def test_bad_options_are_refused(args, capsys):
     assert args[0] in capsys.readouterr().err
 
 
+@pytest.mark.warm("keras")
 @pytest.mark.parametrize("name", ["keras-jax", "keras-tensorflow"])
 def test_the_frameworks_pass_on_the_cpu(doctor, monkeypatch, name):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -14,6 +14,8 @@ from tests.interop.google.jobs import calculate, logging_sink
 from tests.support.google_fakes import PROJECT
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.warm("trainers")
+
 LOG = "goodput_job"
 
 

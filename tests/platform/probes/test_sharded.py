@@ -1,5 +1,7 @@
 """Real shards: FSDP2 and tensor parallelism on two ranks, and JAX on four devices."""
 
+import pytest
+
 from tests.support.processes import finish, run_python, start_ranks
 
 TORCH = """
@@ -72,6 +74,7 @@ with jax.set_mesh(jax.make_mesh((4,), ("data",))):
 """
 
 
+@pytest.mark.warm("torch")
 def test_dtensors_give_global_figures_or_none():
     ranks = start_ranks(2, "-c", TORCH)
     try:

@@ -26,6 +26,7 @@ def bursts(monkeypatch):
     return started
 
 
+@pytest.mark.warm("keras")
 @pytest.mark.parametrize(
     "name",
     [

@@ -14,6 +14,8 @@ from telemetry_callbacks._session.roll_call import RollCall
 from tests.support.accounting import journals, report
 from tests.support.processes import free_port, run_python
 
+pytestmark = pytest.mark.warm("torch", launches=True)
+
 # The kernel frees one of the two files after it has closed the pipe, whichever way it goes through them.
 SLOW_TO_DIE = """
 import os, time

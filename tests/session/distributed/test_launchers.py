@@ -10,6 +10,8 @@ from telemetry_callbacks import load_report
 from tests.session.distributed.outcome import named
 from tests.support.processes import free_port, run_python
 
+pytestmark = pytest.mark.warm("trainers", launches=True)
+
 pytest.importorskip("lightning")
 
 

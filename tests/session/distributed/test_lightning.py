@@ -12,6 +12,8 @@ from tests.support.google_fakes import FakeLogging
 from tests.support.processes import free_port, run_python
 from tests.support.readback import tensorboard_scalars, wandb_history
 
+pytestmark = pytest.mark.warm("trainers", launches=True)
+
 for package in ("lightning", "tensorboard", "wandb", "google.cloud.logging_v2"):
     pytest.importorskip(package)
 

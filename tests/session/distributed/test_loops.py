@@ -6,6 +6,8 @@ import pytest
 
 from tests.session.distributed.outcome import named, run_ranks
 
+pytestmark = pytest.mark.warm("torch")
+
 JOBS = ("four_ranks", "user_barrier", "ddp", "wrong_clock", "late_start", "blocked_sink", "hangs")
 
 

@@ -8,6 +8,8 @@ from tests.session.distributed.outcome import Outcome, named
 from tests.support.processes import finish, start_ranks
 from tests.support.stores import eventually
 
+pytestmark = pytest.mark.warm("torch")
+
 
 @pytest.fixture
 def start(tmp_path):

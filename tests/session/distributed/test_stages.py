@@ -2,9 +2,13 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.session.distributed.outcome import named
 from tests.support.accounting import report
 from tests.support.processes import finish, start_ranks
+
+pytestmark = pytest.mark.warm("trainers")
 
 
 def test_stages_on_two_ranks():

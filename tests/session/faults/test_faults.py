@@ -19,13 +19,19 @@ from telemetry_callbacks._session.worker import Worker
 from tests.support.accounting import Keeping, exactly, journals, quiet, report, spent
 from tests.support.loops import batches, train
 from tests.support.processes import run_python
+from tests.support.repeats import repeats
 from tests.support.sinks import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
+@pytest.mark.warm("trainers")
 def test_the_soak_in_short():
-    assert "8 kills: same weights" in run_python("-m", "tests.session.faults.soak", "--kills", 8).stdout
+    kills = repeats(3, 8)
+    assert (
+        f"{kills} kills: same weights"
+        in run_python("-m", "tests.session.faults.soak", "--kills", kills).stdout
+    )
 
 
 def methods_on_the_training_thread(job):
@@ -109,7 +115,7 @@ def test_a_fault_anywhere_beneath_our_hooks_leaves_training_alone(job, monkeypat
     assert harmed == []
 
 
-def test_a_hundred_fits_leak_nothing():
+def test_many_fits_leak_nothing():
     import torch._dynamo
 
     from tests.session.faults.jobs import train
@@ -130,7 +136,7 @@ def test_a_hundred_fits_leak_nothing():
 
     fit_both_ways()
     before = holdings()
-    for _ in range(100):
+    for _ in range(repeats(12, 100)):
         fit_both_ways()
     wait_until(lambda: threading.active_count() <= before["threads"])
     after = holdings()

@@ -66,6 +66,7 @@ with Telemetry(**quiet(hang_timeout_seconds=2.5, on_hang=print)) as telemetry:
 """
 
 
+@pytest.mark.warm("torch")
 def test_ranks_that_wait_for_anothers_save_do_not_hang():
     assert [finish(rank).stdout for rank in start_ranks(2, "-c", ONE_RANK_SAVES)] == ["", ""]
     assert [

@@ -26,6 +26,7 @@ def stories(tmp_path_factory):
     return folder
 
 
+@pytest.mark.warm("trainers")
 @pytest.mark.parametrize("death", DEATHS)
 def test_a_lightning_job_dies_and_resumes(stories, death):
     os.chdir(stories / death)

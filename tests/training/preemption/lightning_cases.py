@@ -11,6 +11,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import psutil
+import s3fs  # noqa: F401  # Lightning imports it as it resumes
 import torch
 import torch._dynamo
 from lightning.fabric.strategies.launchers import subprocess_script
@@ -18,6 +19,7 @@ from lightning.fabric.strategies.launchers import subprocess_script
 from telemetry_callbacks._platform.ranks import agreement
 from telemetry_callbacks.sinks import Sink
 from tests.support.accounting import report, spent
+from tests.support.repeats import repeats
 from tests.training.preemption import jobs, soak
 from tests.training.preemption.jobs import FOLDER, OPTIONS, WITHOUT_OPTION, notice_at, once
 from tests.training.preemption.lightning_job import fit
@@ -371,4 +373,4 @@ def case_the_soak_in_short_where_rank_zero_is_slow_to_close_and_to_exit():
 
     OPTIONS["sinks"] = [Slow()]
     subprocess_script._ChildProcessObserver.__init__.__defaults__ = (0.05,)  # it looks every 5 s
-    soak.sample(soak.Run("lightning", "ddp", "fork", persistent=True))
+    soak.sample(soak.Run("lightning", "ddp", "fork", persistent=True), repeats(1, 2))

@@ -204,8 +204,8 @@ def soak(run, notices, dice, tally):
     assert is_keras or events == expected_events, (events, expected_events)
 
 
-def sample(run):
-    soak(run, 2, random.Random(0), collections.Counter())
+def sample(run, notices=2):
+    soak(run, notices, random.Random(0), collections.Counter())
 
 
 def main(trainer, seed, part, notices):

@@ -11,6 +11,9 @@ import pytest
 from telemetry_callbacks import Telemetry
 from tests.support.accounting import quiet
 from tests.support.processes import run_python
+from tests.support.repeats import repeats
+
+pytestmark = pytest.mark.warm("keras")
 
 # Read as text, so that collecting them imports no framework.
 CASES = [
@@ -37,9 +40,9 @@ def test_case(server, tmp_path, module, name):
 
 @pytest.mark.parametrize("trainer", ["keras-jax", "keras-tensorflow"])
 def test_the_soak_in_short_on_other_backends(trainer):
-    assert (
-        "2 of 2 notices" in run_python("-m", "tests.training.preemption.soak", trainer, "--notices", 2).stdout
-    )
+    notices = repeats(1, 2)
+    output = run_python("-m", "tests.training.preemption.soak", trainer, "--notices", notices).stdout
+    assert f"{notices} of {notices} notices" in output
 
 
 @pytest.mark.parametrize(("folder", "error"), [(True, TypeError), ("", ValueError), ("s3://a/b", ValueError)])
