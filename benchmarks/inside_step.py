@@ -1,13 +1,19 @@
 """The survey of the step: planted faults, healthy models, a simulated GPU, and what it costs."""
 
 import argparse
+import contextlib
 import ctypes
 import itertools
 import math
+import os
 import random
 import statistics
+import subprocess
+import sys
+import threading
 import time
 import timeit
+from typing import NamedTuple
 
 import torch
 
@@ -21,6 +27,8 @@ from telemetry_callbacks._interop.traces.summary import summarize_trace
 OPTIONS = {"run_name": "run", "sinks": [], "print_summary": False, "html_report": False}
 INSIDE = ("host_bound", "slow_setting")
 GPU_SCALE = 32
+COSTED_MODELS = ("one tiny layer", "a perceptron", "a tiny, deep transformer by hand", "a large perceptron")
+COSTED_FITS = 3
 
 
 def take_steps(model, batch, optimizer, count):
@@ -158,40 +166,80 @@ def simulated(chosen, seconds, device):
         )
 
 
+class DelayedStep(NamedTuple):
+    """The seconds that a step took, and those of them in which its thread was blocked."""
+
+    seconds: float
+    blocked: float
+    in_a_survey: bool
+
+
+def delayed_steps(model, batch, seconds, **options):
+    """Trains with one thread that never sleeps, so any time in which it is blocked is a wait for the GIL."""
+    optimizer, steps = model.optimizer(), []
+
+    def clocks():
+        waited = int(os.pread(statistics_file.fileno(), 100, 0).split()[1]) / 1e9
+        is_sampling = any(thread.name == "telemetry-burst" for thread in threading.enumerate())
+        return time.perf_counter(), time.thread_time(), waited, is_sampling
+
+    take_steps(model, batch, optimizer, 2)
+    with (
+        open("/proc/thread-self/schedstat", "rb") as statistics_file,
+        scratch_folder(),
+        Telemetry(**OPTIONS, **options) as telemetry,
+    ):
+        before = first = clocks()
+        while before[0] < first[0] + seconds:
+            with telemetry.step(len(steps)):
+                take_steps(model, batch, optimizer, 1)
+            after = clocks()
+            wall, worked, waited = (after[part] - before[part] for part in range(3))
+            steps.append(DelayedStep(wall, wall - worked - waited, before[3] or after[3]))
+            before = after
+    return steps
+
+
 def cost(chosen, seconds, device):
-    """Steps with a survey running against those between, since a machine drifts by more than that costs."""
-    from telemetry_callbacks._core.guard import Guard
-    from telemetry_callbacks._session.causes import scheduler, survey, survey_plan
-    from telemetry_callbacks._session.recording import timeline as tl
+    """The time for which a healthy job's steps are blocked during its first survey, beyond the usual."""
+    for name in filter(chosen, COSTED_MODELS):
+        made, totals, shares, worst, worst_apart = healthy_models()[name](), [], [], 0.0, 0.0
+        for _ in range(COSTED_FITS):
+            steps = delayed_steps(*made, seconds)[1:]
+            surveyed, apart = ([step for step in steps if step.in_a_survey is it] for it in (True, False))
+            usual = sum(step.blocked for step in apart) / sum(step.seconds for step in apart)
+            length = sum(step.seconds for step in surveyed)
+            totals.append(sum(step.blocked for step in surveyed) - usual * length)
+            shares.append(totals[-1] / length)
+            worst = max(worst, *(step.blocked for step in surveyed))
+            worst_apart = max(worst_apart, *(step.blocked for step in apart))
+        print(
+            f"{name:34} {length / len(surveyed) * 1e3:6.1f} ms: a survey delays it by "
+            f"{statistics.mean(totals) * 1e3:.1f} ms, {statistics.mean(shares):.1%} of its steps meanwhile; "
+            f"one step by {worst * 1e3:.1f} ms at most, against {worst_apart * 1e3:.1f} ms outside it",
+            flush=True,
+        )
 
-    model, batch = healthy_models()["a perceptron"]()
-    optimizer, timeline = model.optimizer(), tl.Timeline(time.perf_counter_ns)
-    timeline.enter(tl.COMPUTE)
-    bursts = scheduler.BurstScheduler(timeline, True, Guard())
 
-    def steps(count):
-        began = time.perf_counter()
-        take_steps(model, batch, optimizer, count)
-        return time.perf_counter() - began
+def crowded(chosen, seconds, device):
+    """The same, with three busy processes for each core."""
+    spin = [sys.executable, "-S", "-c", "while True: pass"]
+    with contextlib.ExitStack() as others:
+        for _ in range(3 * len(os.sched_getaffinity(0)) - 1):
+            others.callback(others.enter_context(subprocess.Popen(spin)).kill)
+        cost(chosen, 2 * seconds, device)
 
-    extra, looks, end = [], [], time.monotonic() + 8 * seconds
-    while time.monotonic() < end:
-        before = steps(15)
-        bursts.start(burst := survey.StepSurvey(timeline, "cpu", None, survey_plan.FIRST_INTERVAL, Guard()))
-        during = steps(30)
-        bursts.cancel(burst)
-        extra.append(during - before - steps(15))
-        looks.append(len(burst.tally.looks))
-    bursts.close()
-    each = statistics.median(extra) / statistics.mean(looks)
-    # The scheduler's budget decides how many surveys there are, by its own estimate of their cost.
-    estimate = bursts.cost_ns / 1e9 / sum(looks)
-    surveys = 1 + int(scheduler.BUDGET * 600 / (estimate * survey.FIRST_LOOKS))
-    surveys = min(surveys, 4)  # the rests between them allow no more
-    print(f"One look delays the job by {each * 1e6:.0f} µs; the scheduler counts {estimate * 1e6:.0f} µs")
-    most = survey_plan.LOOKS_IN_A_STEP
-    print(f"A long step has about {most}, which delay it by {each * most * 1e3:.1f} ms")
-    print(f"Ten minutes have {surveys} surveys, which cost {surveys * survey.FIRST_LOOKS * each / 600:.3%}")
+
+def long_fit(chosen, seconds, device):
+    """All surveys of one healthy fit. `--seconds 600` gives the figure for ten minutes."""
+    steps = delayed_steps(*healthy_models()["a small transformer by hand"](), seconds)
+    surveyed = [step for step in steps if step.in_a_survey]
+    surveys = sum(later.in_a_survey > step.in_a_survey for step, later in itertools.pairwise(steps))
+    print(
+        f"In {seconds:.0f} s, the steps of {surveys} surveys were blocked for "
+        f"{sum(step.blocked for step in surveyed) / seconds:.3%} of the fit, by all threads, and one "
+        f"for {max(step.blocked for step in surveyed) * 1e3:.1f} ms at most"
+    )
 
 
 def against_the_profiler(chosen, seconds, device):
@@ -223,11 +271,12 @@ def against_the_profiler(chosen, seconds, device):
 
 
 PARTS = {"faults": faults, "healthy": healthy, "simulated": simulated, "cost": cost}
+ON_REQUEST = {"crowded": crowded, "long": long_fit}
 ON_A_GPU = {"faults": faults, "healthy": against_the_profiler}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS | ON_REQUEST)}")
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the cases' names")
     parser.add_argument("--seconds", type=float, default=4.0, help="the length of each fit")
@@ -239,6 +288,6 @@ if __name__ == "__main__":
     names = ["sleeps", "one tiny layer", "BERT"] if args.quick else args.only
     parts = PARTS if args.device == "cpu" else ON_A_GPU
     for part in args.parts or parts:
-        parts[part](
+        (parts | ON_REQUEST)[part](
             lambda name: any(each in name for each in names), 1 if args.quick else args.seconds, args.device
         )

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+from itertools import islice
+from operator import methodcaller
 from typing import Protocol
 
 from ..._core.guard import Guard
 from ..._core.patches import Patches, around
 from .cuda import gpu
-from .device_clocks import JaxClock
+
+_NEWEST_ARRAYS = 256
 
 
 class Queue(Protocol):
@@ -41,11 +44,9 @@ class CudaQueue:
         others = [
             other for other in range(cuda.device_count()) if other != index and cuda.memory_reserved(other)
         ]
-        self._streams = [
-            self._gpu.last_stream or cuda.current_stream(index),
-            *map(cuda.current_stream, others),
-        ]
-        with self._lock, self._gpu.surviving(), cuda.stream(self._streams[0]):
+        stream = self._gpu.last_stream or cuda.current_stream(index)
+        self._queries = [each.query for each in (stream, *map(cuda.current_stream, others))]
+        with self._lock, self._gpu.surviving(), cuda.stream(stream):
             self._may_ask &= not cuda.is_current_stream_capturing()
 
     def is_empty(self) -> bool | None:
@@ -54,7 +55,10 @@ class CudaQueue:
                 return None
             try:
                 # In as little Python as can be: the job cannot launch meanwhile, and its queue drains.
-                return bool(self._streams[0].query()) and all(each.query() for each in self._streams[1:])
+                for query in self._queries:  # noqa: SIM110
+                    if not query():
+                        return False
+                return True
             except RuntimeError as error:
                 self._may_ask = False
                 self._gpu.survive(error)
@@ -66,10 +70,14 @@ class CudaQueue:
 
 
 class JaxQueue:
-    """Tells whether JAX has dispatched steps whose results are not ready."""
+    """Tells whether JAX has dispatched work whose results are not ready, whoever dispatched it."""
 
-    def __init__(self, clock: JaxClock) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
+        self._live_arrays = sys.modules["jax"].live_arrays
 
     def is_empty(self) -> bool:
-        return self._clock.mark() is None
+        try:
+            # The newest come first. No name holds the list, which would keep the job's arrays allocated.
+            return all(map(methodcaller("is_ready"), islice(self._live_arrays(), _NEWEST_ARRAYS)))
+        except RuntimeError:  # a dispatch has just taken that array's memory for its results
+            return False

@@ -5,7 +5,10 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import os
 import re
+import threading
+from itertools import islice
 from types import CodeType
 
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
@@ -14,6 +17,15 @@ _DATA = re.compile("batch|sample|param", re.IGNORECASE)
 _TRAINING = frozenset({"step", "backward"})
 _NAMED = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 _CACHED_FUNCTIONS = 256
+_READ_AT_ONCE = 100  # instructions
+
+
+def read_more(code: CodeType) -> bool:
+    """Read a little more of a function, and give whether all of it had been read.
+
+    A long script takes milliseconds, for which no step should wait. The other calls read it whole.
+    """
+    return _cached(code).read(_READ_AT_ONCE)
 
 
 def callee(code: CodeType, offset: int) -> tuple[str, ...]:
@@ -62,15 +74,28 @@ class _Instructions:
     """A function's instructions, and its loops as the indices of their first and last."""
 
     def __init__(self, code: CodeType) -> None:
-        self.instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        self._offsets = [each.offset for each in self.instructions]
-        self.loops = [
-            (bisect.bisect_left(self._offsets, each.argval), index)
-            for index, each in enumerate(self.instructions)
-            # An exception's handler jumps back too, with a name of its own.
-            if "JUMP" in each.opname and "NO_INTERRUPT" not in each.opname and each.argval < each.offset
-        ]
-        self.loops = [(first, last) for first, last in self.loops if self._is_loop(first, last)]
+        self.instructions: list[dis.Instruction] = []
+        self.loops: list[tuple[int, int]] = []
+        self._offsets: list[int] = []
+        self._unread = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+        self._lock = threading.Lock()  # fits that overlap share the cache
+
+    def read(self, count: int | None) -> bool:
+        """Read so many more instructions, or all, and give whether none was left."""
+        with self._lock:
+            new = list(islice(self._unread, count))
+            for each in new:
+                self._add(each)
+        return not new
+
+    def _add(self, last: dis.Instruction) -> None:
+        self.instructions.append(last)
+        self._offsets.append(last.offset)
+        # An exception's handler jumps back too, with a name of its own.
+        if "JUMP" in last.opname and "NO_INTERRUPT" not in last.opname and last.argval < last.offset:
+            loop = bisect.bisect_left(self._offsets, last.argval), len(self._offsets) - 1
+            if self._is_loop(*loop):
+                self.loops.append(loop)
 
     def index_of(self, offset: int) -> int:
         return max(0, bisect.bisect_right(self._offsets, offset) - 1)
@@ -107,7 +132,15 @@ class _Instructions:
         return self.instructions[first].opname == "FOR_ITER" or not is_handler
 
 
-_function = functools.lru_cache(maxsize=_CACHED_FUNCTIONS)(_Instructions)
+_cached = functools.lru_cache(maxsize=_CACHED_FUNCTIONS)(_Instructions)
+if hasattr(os, "register_at_fork"):  # one may be half read, and locked
+    os.register_at_fork(after_in_child=_cached.cache_clear)
+
+
+def _function(code: CodeType) -> _Instructions:
+    function = _cached(code)
+    function.read(None)
+    return function
 
 
 def _names(instructions: list[dis.Instruction]) -> list[str]:

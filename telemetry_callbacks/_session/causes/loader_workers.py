@@ -141,14 +141,14 @@ def _arrive(index: Any, order: _Order) -> Any:
 def _sample(order: _Order, thread: int, native_id: int) -> None:
     stacks, found, due = Stacks(), Counter[CodeLocation](), 0.0
 
-    def see(sleep: LazyAction) -> CodeLocation | None:
+    def see(sleep: LazyAction, due_ns: int) -> CodeLocation | None:
         reading = StackReading([thread])
         run_at_once(sleep, reading.action)
         return stacks.of_producer(reading.stacks[thread])
 
     moments = looks(see, native_id, lambda: order.interval if time.time() < order.until else None, Alarm())
     with contextlib.suppress(Exception), contextlib.closing(moments):
-        for line, _, parts in moments:
+        for line, _, parts, _ in moments:
             if line is not None:
                 for owner, ns in parts:
                     found[owner or line] += ns

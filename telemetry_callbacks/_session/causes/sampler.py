@@ -19,15 +19,21 @@ from typing import Any, NamedTuple
 from ..recording.owners import CodeLocation
 from .collector import CollectorWatch
 from .frames import LazyAction, call, keep, run_at_once
-from .thread_probe import read_start
+from .thread_probe import clock_of, read_start
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
 # loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
 _SWITCH_SECONDS = 5e-5
+# Each release of the GIL starts that wait anew, so a look still favours the longer gaps between a GPU's
+# launches. With less than this, the job's thread would ask for the GIL back in the middle of most looks.
+_PROMPT_SWITCH_SECONDS = 1e-5
 _TURN_SECONDS = 0.005
 _SHORTEST_PAUSE = 1e-4  # so that the job gets going again between two looks
 _LATE_NS, _CROWDED = 1_000_000, 0.2
 _KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
+_HAND_OVER_NS = 50_000  # for the job to give up the GIL, and to wake once it is free again
+LEAST_DELAY_NS = 200_000  # even a job that goes on through a look may have needed our core
+_LOOKS_ON_ONE_CORE = 8  # after so many that came on time, the watched thread's core is looked up again
 _CORE_FIELD = 36  # in a thread's `stat`, after its name
 _own_intervals: list[float] = []  # the job's, while a burst has replaced it
 
@@ -44,14 +50,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class Look(NamedTuple):
-    """One look at the job: what was seen, the time that it stands for, and the collector's part
-    of that time.
-    """
+    """One look at the job: what was seen, and the time that it stands for."""
 
     seen: Any
     elapsed_ns: int  # since the last look
     # The nanoseconds that it stands for in the watched thread. The collector's come apart, under its name.
     parts: list[tuple[CodeLocation | None, int]]
+    delay_ns: int  # how long the look before, with all the work on it, held the job up
 
 
 class Alarm:
@@ -70,17 +75,23 @@ class Alarm:
 
 
 def looks(
-    see: Callable[[LazyAction], Any], native_id: int, next_interval: Callable[[], float | None], alarm: Alarm
+    see: Callable[[LazyAction, int], Any],
+    native_id: int,
+    next_interval: Callable[[], float | None],
+    alarm: Alarm,
+    is_prompt: Callable[[], bool] = bool,
 ) -> Generator[Look, None, None]:
     """Looks at the thread `native_id` until `next_interval` gives None.
 
-    `see` is given the sleep before each look, and runs it at once with the actions that do the looking.
+    `see` is given the sleep before each look, and the time at which that should end. It runs the sleep at
+    once with the actions that do the looking.
     The moments of the looks are drawn with no regard to the job. A call that keeps the GIL delays a look
-    until it returns, and that look stands for all the moments that passed meanwhile.
+    until it returns, and that look stands for all the moments that passed meanwhile. While `is_prompt`,
+    looks ask for the GIL still sooner.
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
     collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
-    turn = _Turn()
+    turn, delay = _Turn(), _Delay(native_id)
     lowers = sys.getswitchinterval() > _SWITCH_SECONDS * 1.01
     try:
         if lowers:
@@ -93,22 +104,23 @@ def looks(
             was_rung: list[bool] = []
             times: list[int] = []
             pause = max(_SHORTEST_PAUSE, (due + gap - time.perf_counter_ns()) / 1e9)
-            sleep = chain(alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns))
-            seen = see(chain(turn.end(), sleep, turn.begin()))
+            sleep = chain(delay.read(), alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns))
+            seen = see(chain(turn.end(lowers and is_prompt()), sleep, turn.begin(), delay.read()), due + gap)
+            woke, delay_ns = times[0], delay.take()
             if was_rung[0]:
-                due, gap = times[0], 0
+                due, gap = woke, 0
                 continue
-            last, late = due, times[0] - due - gap
+            last, late = due, woke - due - gap
             due, gap = due + gap, _gap(interval, jitter)
-            while due + gap <= times[0]:
-                due, gap = due + gap, max(_gap(interval, jitter), (times[0] - due) // 100)
+            while due + gap <= woke:
+                due, gap = due + gap, max(_gap(interval, jitter), (woke - due) // 100)
             parts: list[tuple[CodeLocation | None, int]] = [
                 (span.what, span.end_ns - span.start_ns)
                 for span in collector.take()
                 if isinstance(span.what, CodeLocation)
             ]
-            weight = scale.weigh(due - last, sum([ns for _, ns in parts]), late)
-            yield Look(seen, due - last, [*parts, (None, weight)])
+            weight = scale.weigh(last, due, sum([ns for _, ns in parts]), late)
+            yield Look(seen, due - last, [*parts, (None, weight)], delay_ns)
     finally:
         run_at_once(turn.end())
         collector.close()
@@ -134,13 +146,41 @@ class _Turn:
 
     def __init__(self) -> None:
         self._replaced: list[float] = []
+        self._is_prompt = False
 
     def begin(self) -> LazyAction:
         return chain(keep(self._replaced, sys.getswitchinterval), call(sys.setswitchinterval, _TURN_SECONDS))
 
-    def end(self) -> LazyAction:
-        restored = [self._replaced.pop() + 1e-9] if self._replaced else []
-        return map(sys.setswitchinterval, restored)
+    def end(self, is_prompt: bool = False) -> LazyAction:
+        if not self._replaced:
+            return iter(())
+        interval = self._replaced.pop()
+        # A longer one is the job's own, which it has set since.
+        if is_prompt != self._is_prompt and interval <= _SWITCH_SECONDS * 1.01:
+            interval = _PROMPT_SWITCH_SECONDS if is_prompt else _SWITCH_SECONDS
+        self._is_prompt = is_prompt
+        return call(sys.setswitchinterval, interval + 1e-9)
+
+
+class _Delay:
+    """Times how long the watched thread stands still while the sampler is awake."""
+
+    def __init__(self, native_id: int) -> None:
+        self._clock = clock_of(native_id)
+        self._readings: list[int] = []  # as the sampler woke, and as it fell asleep
+
+    def read(self) -> LazyAction:
+        """Give an action that notes the time, and the thread's processor time or else 0."""
+        worked = (int,) if self._clock is None else (time.clock_gettime_ns, self._clock)
+        return chain(keep(self._readings, time.perf_counter_ns), keep(self._readings, *worked))
+
+    def take(self) -> int:
+        """Give the delay between the last two sleeps."""
+        earlier, self._readings[:] = self._readings[:-2], self._readings[-2:]
+        if len(earlier) < 4:
+            return LEAST_DELAY_NS
+        woke, worked_before, slept, worked = earlier
+        return max(LEAST_DELAY_NS, slept - woke - (worked - worked_before) + _HAND_OVER_NS)
 
 
 class _Scale:
@@ -154,19 +194,23 @@ class _Scale:
     def __init__(self, native_id: int) -> None:
         self._files: list[int] = []
         self._lateness = 0.0  # the recent share of late looks
-        self._busy_ns: int | None = None
+        self._busy_ns: int | None = None  # how long it had wanted a core when the last look was due
         self._owed = [0, 0]  # to the next look that finds it asleep, and running
         with contextlib.suppress(OSError):
             for name in ("stat", "schedstat"):
                 self._files.append(os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY))
         self._cores = os.sched_getaffinity(0) if self._files else set()
-        self._avoided = -1
+        self._avoided, self._looks_until_check = -1, 0
 
     def step_aside(self) -> None:
         """Keep the sampler off the watched thread's core.
 
         Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps.
         """
+        self._looks_until_check -= 1
+        if self._looks_until_check > 0:
+            return
+        self._looks_until_check = _LOOKS_ON_ONE_CORE
         with contextlib.suppress(OSError, ValueError, IndexError):
             core = int(read_start(self._files[0]).rpartition(b")")[2].split()[_CORE_FIELD])
             if core != self._avoided and (others := self._cores - {core}):
@@ -175,17 +219,23 @@ class _Scale:
                 mask = sum(1 << other for other in others).to_bytes(max(others) // 64 * 8 + 8, "little")
                 _libc().sched_setaffinity(0, len(mask), mask)
 
-    def weigh(self, elapsed: int, collecting: int, late: int) -> int:
+    def weigh(self, last: int, due: int, collecting: int, late: int) -> int:
+        """Give the time that a look stands for. `last` and `due` are when two looks were due."""
         self._lateness += ((late > _LATE_NS) - self._lateness) / 32
+        if late > _LATE_NS:
+            self._looks_until_check = 0
         before, self._busy_ns, is_running = self._busy_ns, None, True
         if self._lateness > _CROWDED and len(self._files) == 2:
             with contextlib.suppress(OSError, ValueError):
-                # This gives up the GIL, so that a thread which waits only for that shows as running.
-                is_running = os.pread(self._files[0], 128, 0).rpartition(b")")[2].startswith(b" R")
-                self._busy_ns = sum(map(int, read_start(self._files[1]).split()[:2])) or None
+                # Without the GIL, so that a thread which waits only for that shows as running.
+                state = os.pread(self._files[0], 128, 0).rpartition(b")")[2]
+                is_running = state.startswith(b" R")
+                if busy := sum(map(int, read_start(self._files[1]).split()[:2])):
+                    # Or else a call that keeps the GIL would get the time by which it made the look late.
+                    self._busy_ns = busy - (time.perf_counter_ns() - due)
         if before is None or self._busy_ns is None:
-            return max(0, elapsed - collecting)
-        self._owed[0] += elapsed - (self._busy_ns - before)
+            return max(0, due - last - collecting)
+        self._owed[0] += due - last - (self._busy_ns - before)
         self._owed[1] += self._busy_ns - before - collecting
         is_running |= late > _KEPT_GIL_NS
         weight = max(0, self._owed[is_running])

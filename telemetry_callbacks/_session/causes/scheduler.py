@@ -16,12 +16,15 @@ from ..recording.events import State
 from ..recording.owners import CodeLocation
 from ..recording.timeline import Timeline
 from .frames import LazyAction, Stack, StackReading, has_gil, keep, run_at_once
-from .sampler import Alarm, Look, looks
+from .sampler import LEAST_DELAY_NS, Alarm, Look, looks
 
 _STOP_SECONDS = 0.2
 _FIRST_REST, _LONGEST_REST = 40.0, 900.0
 BUDGET = 0.0003  # of the job's time, for the bursts that no problem has called for
-_HAND_OVER_NS = 100_000  # what a look costs the job beyond our own processor time
+# In any stretch of time, looks delay the job by this much at most, and that share of the stretch. A slowdown
+# is a second and 4%, so no burst can be the cause of one.
+ALLOWANCE_NS, _STEADY_SHARE = 500_000_000, 0.01
+_RECENT_LOOKS = 8
 
 
 def rest_after(bursts: int) -> float:
@@ -46,6 +49,8 @@ class Burst(abc.ABC):
 
     def __init__(self, interval: float) -> None:
         self.interval = interval  # the seconds that it wants between two looks
+        self.most_share = 1.0  # of the job's time that its looks may take; where they are slow, it gets fewer
+        self.is_prompt = False  # its looks must come at the very moment that was drawn
         self.has_started = self.is_over = False
         self.ended_ns: int | None = None  # from then on, another thread may read its results
 
@@ -60,8 +65,11 @@ class Burst(abc.ABC):
     def other_threads(self) -> Iterable[int]:
         """Give the threads whose stacks it needs beside the training thread's."""
 
-    def actions(self, interval: float) -> tuple[list[LazyAction], list[LazyAction]]:
-        """What the next look does before and after it reads stacks. Looks come each `interval` seconds."""
+    def actions(self, interval: float, due_ns: int) -> tuple[list[LazyAction], list[LazyAction]]:
+        """Give what the look at `due_ns` does before and after it reads stacks.
+
+        Looks come each `interval` seconds.
+        """
         return [], []
 
     @abc.abstractmethod
@@ -87,6 +95,8 @@ class BurstScheduler:
         self._turn = threading.Lock()  # held by the one thread that samples, which owns the rest
         self._running: dict[Burst, contextlib.ExitStack] = {}
         self._interval = 0.0
+        self._look_ns = LEAST_DELAY_NS  # the mean delay from a recent look
+        self._debt_ns = self._debt_at_ns = 0  # the delay beyond the steady share, as of then
 
     @property
     def is_within_budget(self) -> bool:
@@ -137,7 +147,8 @@ class BurstScheduler:
 
     def _run(self) -> None:
         with self._turn, self._guard("Sampling"):
-            moments = looks(self._see, self._timeline.native_id, self._next_interval, self._alarm)
+            native_id = self._timeline.native_id
+            moments = looks(self._see, native_id, self._next_interval, self._alarm, self._is_prompt)
             try:
                 with contextlib.closing(moments):
                     self._hand_out(moments)
@@ -147,13 +158,21 @@ class BurstScheduler:
                     self._put_away(burst)
 
     def _hand_out(self, moments: Iterable[Look]) -> None:
-        worked = time.thread_time_ns()
         for look in moments:
             for burst in self._running:
                 if not burst.is_over:
                     burst.keep(look)
-            before, worked = worked, time.thread_time_ns()
-            self.cost_ns += worked - before + _HAND_OVER_NS
+            self._count_delay(look.delay_ns)
+
+    def _count_delay(self, ns: int) -> None:
+        now = time.monotonic_ns()
+        self.cost_ns += ns
+        self._look_ns += (ns - self._look_ns) // _RECENT_LOOKS
+        repaid = round(_STEADY_SHARE * (now - self._debt_at_ns))
+        self._debt_ns, self._debt_at_ns = max(0, self._debt_ns - repaid) + ns, now
+
+    def _is_prompt(self) -> bool:
+        return any(burst.is_prompt for burst in self._running)
 
     def _next_interval(self) -> float | None:
         if self._is_paused or self._is_closed:
@@ -164,7 +183,11 @@ class BurstScheduler:
             burst = self._waiting.popleft()
             resources = self._running[burst] = contextlib.ExitStack()
             burst.open(resources)
-        self._interval = min([burst.interval for burst in self._running], default=0.0)
+        share = _STEADY_SHARE if self._debt_ns > ALLOWANCE_NS else 1.0
+        self._interval = min(
+            [max(each.interval, self._look_ns / 1e9 / min(share, each.most_share)) for each in self._running],
+            default=0.0,
+        )
         return self._interval or None
 
     def _put_away(self, burst: Burst) -> None:
@@ -177,13 +200,13 @@ class BurstScheduler:
                 self._waiting.append(burst)
             del self._running[burst]
 
-    def _see(self, sleep: LazyAction) -> Moment:
+    def _see(self, sleep: LazyAction, due_ns: int) -> Moment:
         timeline, threads = self._timeline, {self._timeline.thread}
         before: list[LazyAction] = []
         after: list[LazyAction] = []
         for burst in self._running:
             threads.update(burst.other_threads())
-            first, last = burst.actions(self._interval)
+            first, last = burst.actions(self._interval, due_ns)
             before += first
             after += last
         reading = StackReading(threads - {threading.get_ident()})

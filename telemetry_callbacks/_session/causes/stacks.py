@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import os
+import re
 from pathlib import Path
 from types import CodeType
 
 from ..._core.packages import package_of
 from ..recording.owners import CodeLocation
-from .frames import Stack, own_stack
+from . import bytecode
+from .frames import Stack, StackEntry, own_stack
 
 _OURS = str(Path(__file__).parents[2]).replace(os.sep, "/") + "/"
 _STANDARD = os.path.dirname(functools.__file__).replace(os.sep, "/") + "/"
@@ -57,6 +60,10 @@ _PRODUCERS = (
     ("tensorflow/python/ops/script_ops.py", "__call__"),
 )
 _FETCH, _STARTS_WORKERS, _PRODUCER = 1, 2, 3
+# Python does not list its audit hooks. One is known by its parameters, as a callback of the collector's is,
+# or by running inside a built-in function that calls nothing else.
+_HOOK_PARAMETERS = re.compile(r"_?(event|event_name|name) _?(args|arguments|event_args)?|_?phase _?(info)?")
+_AUDITED_CALLS = (("id",), ("open",), ("sys", "_getframe"))
 
 
 class Owner(enum.IntEnum):
@@ -90,23 +97,31 @@ class Stacks:
         return self._walk(stack, _PRODUCER)[0] if is_producing else None
 
     def inside_fit(self, stack: Stack) -> Stack:
-        """The part of a stack that lies within the outer lines."""
+        """Give the part of a stack that lies within the outer lines, and outside the interpreter's own hooks.
+
+        The line that sets off an audit hook answers for its time: `deepcopy` does so for each object.
+        """
+        first = 0
         for index, (code, number, _) in enumerate(stack):
-            if owner_of(code.co_filename) < Owner.FRAMEWORK and (code, number) in self._outer:
-                return stack[:index]
-        return stack
+            if owner_of(code.co_filename) < Owner.FRAMEWORK:
+                if (code, number) in self._outer:
+                    return stack[first:index]
+                if index + 1 < len(stack) and _is_interpreters_hook(code, stack[index + 1]):
+                    first = index + 1
+        return stack[first:]
 
     def _walk(self, stack: Stack, last: int) -> tuple[CodeLocation | None, bool]:
         """Find the innermost line of the user's; failing that of a package, a framework, or Python itself."""
         best, best_owner, starts_workers = None, Owner.US, False
-        for index, (code, _, _) in enumerate(self.inside_fit(stack)):
+        inside = self.inside_fit(stack)
+        for index, (code, _, _) in enumerate(inside):
             owner, role = owner_of(code.co_filename), _role(code.co_filename, code.co_name)
             if owner < best_owner:
                 best, best_owner = index, owner
             if role == last or owner == Owner.USER:
                 break
             starts_workers |= role == _STARTS_WORKERS
-        return None if best is None else location(stack, best), starts_workers
+        return None if best is None else location(inside, best), starts_workers
 
 
 def location(stack: Stack, index: int) -> CodeLocation:
@@ -115,6 +130,19 @@ def location(stack: Stack, index: int) -> CodeLocation:
     names = (outer.co_name for outer, _, _ in stack[index:] if outer.co_filename == code.co_filename)
     name = next((name for name in names if name not in _NAMELESS), code.co_name)
     return CodeLocation("line" if is_users(code) else "library", name, code.co_filename, number or 0)
+
+
+def _is_interpreters_hook(code: CodeType, caller: StackEntry) -> bool:
+    """Whether a function was called as an audit hook, or as a callback of the garbage collector."""
+    parameters = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")]
+    if len(parameters) != 2 and not code.co_flags & inspect.CO_VARARGS:
+        return False
+    is_named_so = _HOOK_PARAMETERS.fullmatch(" ".join(parameters)) is not None
+    # Reading the caller's bytecode is slow, and its names rule nearly all out.
+    if not is_named_so and not any(call[-1] in caller[0].co_names for call in _AUDITED_CALLS):
+        return False
+    called = bytecode.callee(caller[0], caller[2])
+    return called[-1:] != (code.co_name,) and (is_named_so or called in _AUDITED_CALLS)
 
 
 def is_in_collective(stack: Stack) -> bool:

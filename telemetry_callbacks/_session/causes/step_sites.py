@@ -55,6 +55,12 @@ def waits_for_backward(stack: Stack) -> bool:
     return bool(stack) and _ENGINE in _path(stack[0])
 
 
+def read_some_bytecode(stack: Stack, stacks: Stacks) -> bool:
+    """Read a little of the bytecode that `site_of` may need, and give whether all of it had been read."""
+    codes = (code for code, _, _ in stacks.inside_fit(stack) if owner_of(code.co_filename) <= Owner.PACKAGE)
+    return all(map(bytecode.read_more, codes))
+
+
 def site_of(stack: Stack, stacks: Stacks) -> Site:
     if not stack:
         return Site()

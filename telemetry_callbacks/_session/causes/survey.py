@@ -7,58 +7,86 @@ import random
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from operator import itemgetter
+from typing import NamedTuple
 
 from ..._core.categories import DATA_LOADING, OTHER, PRODUCTIVE
 from ..._core.guard import Guard
 from ..._core.records import SurveyMethod
 from ..._core.speed_settings import ANOMALY_DETECTION, HOST_COPIES
-from ..._platform.probes.device_clocks import JaxClock
 from ..._platform.probes.identity import gpu_uuid, started_jax_devices
-from ..._platform.probes.queues import CudaQueue, JaxQueue, Queue
+from ..._platform.probes.queues import CudaQueue, JaxQueue
 from ..._platform.probes.speed_settings import is_detecting_anomalies
 from ..recording.owners import CodeLocation
 from ..recording.spans import category_of
 from ..recording.timeline import Timeline
-from .frames import LazyAction, Stack, keep
+from .frames import LazyAction, Stack
+from .queue_probe import QueueProbe
 from .sampler import Look
 from .scheduler import Burst, Moment
 from .stacks import Stacks
-from .step_sites import Site, site_of, waits_for_backward
-from .survey_tally import Blame, StepLook, SurveyTally
+from .step_sites import Site, read_some_bytecode, site_of, waits_for_backward
+from .survey_length import SurveyLength
+from .survey_tally import FEWEST_LOOKS, Blame, StepLook, SurveyTally
 from .thread_probe import LONG_OPERATOR_NS, ThreadProbe, ThreadReading
 
-FIRST_LOOKS, _MOST_LOOKS = 200, 1000  # the rest are for a step in which the first found something
 # An operator with less left to do counts as its call. Going to sleep for the GIL takes up to half of this.
 _SHORT_OPERATOR_NS = 60_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
-_CROWDING_LOOKS, _CROWDED_SLOWER = 6, 6
+# The seconds between two looks, and the share of the job's time that they may take. Only the first survey
+# hurries once it has a suspect, so that a fit of seconds gets true figures.
+_INTERVAL, _SHARE = 0.012, 0.025
+_HURRIED_INTERVAL, _HURRIED_SHARE, _HURRIED_SHARE_OF_A_LONG_STEP = 0.004, 0.1, 0.06
+_DELAY_OF_A_STEP = 0.003
+_SORTED_TOGETHER = 8  # looks; our code is several times quicker once it is in the processor's cache
 _line_and_offset = itemgetter(1, 2)
 
 
+class _Seen(NamedTuple):
+    """A look, with what the probes read at it."""
+
+    look: Look
+    reading: ThreadReading | None
+    is_busy: bool  # the device had work queued
+    drained_soon: bool
+
+
 class StepSurvey(Burst):
-    """Sorts looks at the step into the device's work and the host's, by line."""
+    """Sorts looks at the step into the device's work and the host's, by line.
+
+    `step_seconds` is the productive time of a usual step.
+    """
 
     def __init__(
-        self, timeline: Timeline, method: SurveyMethod, gpu_index: int | None, interval: float, guard: Guard
+        self,
+        timeline: Timeline,
+        method: SurveyMethod,
+        gpu_index: int | None,
+        step_seconds: float,
+        guard: Guard,
+        may_hurry: bool = True,
     ) -> None:
-        super().__init__(interval)
+        super().__init__(_INTERVAL)
         self.tally = SurveyTally(method)
         self.saw_anomaly_detection = False
         self._timeline, self._gpu_index, self._guard = timeline, gpu_index, guard
+        self._length, self._may_hurry = SurveyLength(self.tally, step_seconds), may_hurry
+        self._share_of_a_step = _DELAY_OF_A_STEP / max(step_seconds, _DELAY_OF_A_STEP)
+        self._keep_pace()
         self._stacks = Stacks(timeline.outer_lines)
+        self._uses_jax = gpu_index is None and bool(started_jax_devices())
         # A jitted function leaves no frame, and may return before its work is done.
-        self._only_torch = "torch" in sys.modules and not started_jax_devices()
+        self._only_torch = "torch" in sys.modules and not self._uses_jax
         self._sites: dict[tuple[object, ...], Site] = {}
         self._probe: ThreadProbe | None = None
-        self._queue: Queue | None = None
+        self._queue: QueueProbe | None = None
         self._read_gpu: Callable[[], dict[str, float]] = dict
         self._gpu_read_at = 0.0
-        self._is_looking, self._taken, self._wanted = False, 0, FIRST_LOOKS
-        self._is_empty: list[bool | None] = []
-        self._calm_interval, self._crowding = interval, 0.0  # the recent share of looks that met a crowd
+        self._is_looking, self._taken = False, 0
+        self._unsorted: deque[_Seen] = deque()
         self._chance = random.Random()
         self._is_native: dict[int, bool] = {}  # by thread: whether a native library started it
         # The line of the latest wait for the device, and the lead that the host gave up there.
@@ -66,23 +94,25 @@ class StepSurvey(Burst):
         self._lost_lead_ns = 0
 
     def open(self, resources: contextlib.ExitStack) -> None:
+        resources.callback(self._sort_the_rest)
         self._probe = ThreadProbe.open(self._timeline.native_id, resources)
         if self._gpu_index is not None:
-            self._queue = CudaQueue(self._gpu_index, resources, self._guard)
+            self.is_prompt = self._probe is not None
+            queue = CudaQueue(self._gpu_index, resources, self._guard)
+            self._queue = QueueProbe(queue, asks_twice=self.is_prompt)
             self._open_nvml(self._gpu_index, resources)
-        elif isinstance(clock := self._timeline.device, JaxClock):
-            self._queue = JaxQueue(clock)
+        elif self._uses_jax:
+            self._queue = QueueProbe(JaxQueue(), asks_twice=False)
 
     def other_threads(self) -> Iterable[int]:
         return [thread for thread, is_native in self._is_native.items() if is_native]
 
-    def actions(self, interval: float) -> tuple[list[LazyAction], list[LazyAction]]:
+    def actions(self, interval: float, due_ns: int) -> tuple[list[LazyAction], list[LazyAction]]:
         # Beside a burst that looks more often, the survey keeps to its own pace.
         self._is_looking = self._chance.random() * self.interval < interval
         if not self._is_looking:
             return [], []
-        self._is_empty = []
-        before = [keep(self._is_empty, self._queue.is_empty)] if self._queue is not None else []
+        before = [self._queue.action(due_ns)] if self._queue is not None else []
         if self._probe is None:
             return before, []
         start, end = self._probe.actions()
@@ -92,42 +122,60 @@ class StepSurvey(Burst):
         if not self._is_looking:
             return
         moment: Moment = look.seen
-        self._taken += 1
-        if None in self._is_empty or not moment.stacks.get(self._timeline.thread):
+        queue = self._queue
+        if (queue and queue.was_empty is None) or not moment.stacks.get(self._timeline.thread):
             self.is_over = True
             return
+        self._taken += 1
+        self.saw_anomaly_detection |= is_detecting_anomalies()
         reading = self._probe.reading() if self._probe else None
-        self._keep_pace()
-        self._sort(look, moment, reading)
+        is_busy, drained_soon = (not queue.was_empty, queue.drained_soon) if queue else (False, False)
+        self._unsorted.append(_Seen(look, reading, is_busy, drained_soon))
         if self._gpu_index is not None:
             self._watch_gpu(moment)
-        if len(self.tally.looks) >= self._wanted or self._taken >= 2 * self._wanted:
-            if self._wanted < _MOST_LOOKS and self.tally.deserves_more_looks():
-                self._wanted = _MOST_LOOKS
-            else:
-                self.is_over = True
+        if len(self._unsorted) >= _SORTED_TOGETHER:
+            self._sort_some()
+            self._length.update(self._taken)
+            self.is_over |= self._length.is_enough
+            self._keep_pace()
 
     def _keep_pace(self) -> None:
-        """Look less often while the host has no idle core, where a look can cost the job its own for
-        milliseconds.
-        """
-        is_crowded = self._probe is not None and self._probe.met_a_crowd
-        self._crowding += (is_crowded - self._crowding) / _CROWDING_LOOKS
-        self.interval = self._calm_interval * (1 + _CROWDED_SLOWER * self._crowding)
+        if self._length.has_suspect and self._may_hurry:
+            share = max(self._share_of_a_step, _HURRIED_SHARE_OF_A_LONG_STEP)
+            self.interval, self.most_share = _HURRIED_INTERVAL, min(_HURRIED_SHARE, share)
+        else:
+            # Even on a crowded host, where looks are slow, a short fit must get enough for a result.
+            share = _HURRIED_SHARE if self._may_hurry and len(self.tally.looks) < FEWEST_LOOKS else _SHARE
+            self.interval, self.most_share = _INTERVAL, min(share, self._share_of_a_step)
 
-    def _sort(self, look: Look, moment: Moment, reading: ThreadReading | None) -> None:
+    def _sort_some(self) -> None:
+        """Sort the waiting looks, but for no longer than a step may be kept waiting."""
+        until = time.perf_counter() + _DELAY_OF_A_STEP / 4
+        while self._unsorted and time.perf_counter() < until:
+            stack = self._step_stack(self._unsorted[0].look.seen)
+            if _key_of(stack) in self._sites or read_some_bytecode(stack, self._stacks):
+                self._sort(self._unsorted.popleft())
+
+    def _sort_the_rest(self) -> None:
+        while self._unsorted:
+            self._sort(self._unsorted.popleft())
+
+    def _sort(self, seen: _Seen) -> None:
+        look, reading, is_busy, drained_soon = seen
+        moment: Moment = look.seen
         tally, category = self.tally, category_of(moment.state)
-        is_busy = self._is_empty == [False]
         tally.add_queue_reading(look.elapsed_ns, is_busy)
+        if is_busy and self._uses_jax:
+            tally.method = "jax"  # even in a loop that has shown us none of its arrays
         if category != PRODUCTIVE:
             # The step lasts until the device has done its work, wherever the host is by then.
             if is_busy and category in _BETWEEN_STEPS:
                 tally.looks.append(StepLook(moment.step, look.elapsed_ns))
+                tally.framework_looks += 1
             return
-        self.saw_anomaly_detection |= is_detecting_anomalies()
         stack = self._step_stack(moment)
         site = self._site_of(stack)
-        tally.framework_looks += site.has_framework or is_busy or self._gpu_index is not None
+        tally.framework_looks += site.has_framework or is_busy or tally.method in ("cuda", "jax")
         if moment.part is not None:
             ns = sum(ns for _, ns in look.parts)
             tally.looks.append(StepLook(moment.step, ns, site.line, in_part=True))
@@ -140,6 +188,7 @@ class StepSurvey(Burst):
             elif is_busy:
                 self._note_busy_device(site, reading, ns, is_backward=waits_for_backward(stack))
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line))
+                tally.add_queued_work(ns, drained_soon)
             elif is_starved and not _tells_by_itself(site):
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line, is_unclear=True))
             else:
@@ -176,12 +225,8 @@ class StepSurvey(Burst):
             self._sync = site.line
 
     def _site_of(self, stack: Stack) -> Site:
-        """Give a stack's site, from a cache.
-
-        The job waits while we work, and most stacks come again. Code objects are slow to hash.
-        """
-        key = (stack[0][0].co_filename, *map(_line_and_offset, stack))
-        if (site := self._sites.get(key)) is None:
+        """Give a stack's site, from a cache: the job waits while we work, and most stacks come again."""
+        if (site := self._sites.get(key := _key_of(stack))) is None:
             site = self._sites[key] = site_of(stack, self._stacks)
         return site
 
@@ -216,6 +261,11 @@ class StepSurvey(Burst):
             nvml.activity(uuid)  # its counters give means since the last reading
             self._read_gpu = lambda: nvml.activity(uuid)
             self._gpu_read_at = time.monotonic() + _NVML_SECONDS
+
+
+def _key_of(stack: Stack) -> tuple[object, ...]:
+    """Give what tells one stack from another. Code objects are slow to hash."""
+    return stack[0][0].co_filename, *map(_line_and_offset, stack)
 
 
 def _tells_by_itself(site: Site) -> bool:

@@ -18,11 +18,9 @@ from ..recording.recorder import Recorder
 from ..recording.timeline import Timeline
 from .scheduler import BurstScheduler, rest_after
 from .survey import StepSurvey
+from .survey_length import is_too_small_to_mend
 
 _WARM_UP_STEPS, _WARM_UP_SECONDS = 2, 0.5  # after the first step; either is enough
-# The first survey is quick, so that a fit of seconds has one. Later ones are too gentle to show in a curve.
-FIRST_INTERVAL, _LATER_INTERVAL = 0.004, 0.02
-LOOKS_IN_A_STEP = 12  # at most, which bounds the delay of any one step
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 5.0, 600.0  # between two records; a tenth of the time so far
 
 
@@ -45,6 +43,7 @@ class SurveyPlan:
         self._survey: StepSurvey | None = None
         self._surveys = 0
         self._rest_until = 0.0
+        self._surveyed_at: tuple[int, int] | None = None  # the step, and the productive time until then
         self._latest: Survey | None = None
         self._new_looks = 0
         self._covered_ns = 0  # the productive time that has been written
@@ -117,19 +116,25 @@ class SurveyPlan:
         # Looks are timed on the real clock, and say nothing of time on any other.
         if not scheduler.may_sample or self._timeline.now_ns is not time.perf_counter_ns:
             return False
-        if self._surveys:
-            return time.monotonic() >= self._rest_until and scheduler.is_within_budget
         steps = recorder.step - (recorder.first_step or 0)
-        return steps >= _WARM_UP_STEPS or recorder.training_ns()[PRODUCTIVE] >= _WARM_UP_SECONDS * 1e9
+        if not self._surveys:
+            return steps >= _WARM_UP_STEPS or recorder.training_ns()[PRODUCTIVE] >= _WARM_UP_SECONDS * 1e9
+        if time.monotonic() < self._rest_until or not scheduler.is_within_budget:
+            return False
+        return self._latest is None or not is_too_small_to_mend(self._step_seconds())
 
     def _start(self) -> None:
-        times = self._recorder.training_ns()
-        steps = max(1, self._recorder.step - (self._recorder.first_step or 0))
-        finest = FIRST_INTERVAL if self._latest is None else _LATER_INTERVAL
-        interval = max(finest, times[PRODUCTIVE] / 1e9 / steps / LOOKS_IN_A_STEP)
         index = self._gpu_index() if self._may_patch else None
-        self._survey = StepSurvey(self._timeline, self._method(index), index, interval, self._guard)
+        method, is_first = self._method(index), self._latest is None
+        self._survey = StepSurvey(self._timeline, method, index, self._step_seconds(), self._guard, is_first)
+        self._surveyed_at = self._recorder.step, self._recorder.training_ns()[PRODUCTIVE]
         self._scheduler.start(self._survey)
+
+    def _step_seconds(self) -> float:
+        """Give the mean productive time of the steps since the latest survey began."""
+        recorder = self._recorder
+        step, ns = self._surveyed_at or (recorder.first_step or 0, 0)
+        return (recorder.training_ns()[PRODUCTIVE] - ns) / 1e9 / max(1, recorder.step - step)
 
     def _gpu_index(self) -> int | None:
         """Give the CUDA device that the job trains on, or None.
@@ -148,6 +153,5 @@ class SurveyPlan:
         if gpu_index is not None:
             return "cuda"
         if isinstance(self._timeline.device, JaxClock):
-            # Keras shows us each dispatch. A hand-written loop shows only results, and maybe late.
-            return "jax" if self._job.get("backend") == "jax" else ""
+            return "jax"
         return "" if self._job.get("device") or uses_other_accelerator() else "cpu"

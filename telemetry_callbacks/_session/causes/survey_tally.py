@@ -15,11 +15,11 @@ from ..recording.owners import CodeLocation
 
 FEWEST_LOOKS = 25
 _LARGE_SHARE = 0.05  # of the step
-_BENEFIT_OF_DOUBT = 0.7  # the first looks may show a line at only so much of its share
 _FEWEST_STEPS = 3  # a line that was slow in fewer did something once, such as an import
 _ONE_OFF_NS = 100_000_000
 _HOST_LOOKS_PER_OPERATOR = 6
 _MAX_LINES = 16
+_LEAST_SURVIVING = 0.25  # a lower share rests on too few looks
 _NVML_READINGS, _NVML_MARGIN = 2, 0.05
 
 
@@ -57,7 +57,8 @@ class SurveyTally:
         # If no framework is seen at work, nothing says what the step's own work is.
         self.framework_looks = self.operator_looks = 0
         self.collecting: Counter[CodeLocation | None] = Counter()  # by the line that set the collector off
-        self._method = method
+        self.method = method
+        self._queued_ns = self._drained_ns = 0
         self._watched_ns = self._busy_ns = 0
         self._gpu: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -65,17 +66,30 @@ class SurveyTally:
         self._watched_ns += ns
         self._busy_ns += ns * is_busy
 
+    def add_queued_work(self, ns: int, drained_soon: bool) -> None:
+        """Count a look in the step that found work queued, and whether that was done a moment later."""
+        self._queued_ns += ns
+        self._drained_ns += ns * drained_soon
+
     def add_gpu_readings(self, readings: Mapping[str, float]) -> None:
         for name, value in readings.items():
             self._gpu[name].append(value)
 
-    def deserves_more_looks(self) -> bool:
-        """Whether a finding is likely, whose seconds should then be close to the truth."""
+    def host_share(self) -> float:
+        return sum(look.ns for look in self.looks if look.is_host) / max(
+            1, sum(look.ns for look in self.looks)
+        )
+
+    def suspect_share(self, doubt: float) -> float:
+        """Give the share of the step that lines and settings would answer for.
+
+        A line counts here from `doubt` times the share that it needs for a finding.
+        """
         total = sum(look.ns for look in self.looks)
         suspect = [look for look in self.looks if look.setting]
         for own in _by_line(_cleared_up(self.looks)).values():
-            suspect += _blamed(own, total * _BENEFIT_OF_DOUBT)
-        return sum(look.ns for look in suspect) > _LARGE_SHARE * total
+            suspect += _blamed(own, total * doubt)
+        return sum(look.ns for look in suspect) / max(1, total)
 
     def result(self) -> Survey | None:
         """Give the survey's result, or None if the looks were too few to tell anything.
@@ -87,9 +101,11 @@ class SurveyTally:
         if len(looks) < FEWEST_LOOKS or not total:
             return None
         is_known = self.framework_looks >= 2 or self.operator_looks >= _LARGE_SHARE * len(looks)
-        method = self._method if is_known else ""
-        # In microseconds, and as far as NVML bears them out.
-        scale = self._confirmed_share() / 1000 if method else 0.0
+        method = self.method if is_known else ""
+        # In microseconds, and without the idle time that the looks only seemed to find.
+        scale = (
+            self._confirmed_share(sum(look.ns for look in looks if look.is_host)) / 1000 if method else 0.0
+        )
         settings = Counter[str]()
         for look in looks:
             settings[look.setting] += look.ns
@@ -103,17 +119,20 @@ class SurveyTally:
             gpu={name: statistics.fmean(values) for name, values in self._gpu.items()},
         )
 
-    def _confirmed_share(self) -> float:
-        """Give the share of the device's seen idleness that NVML confirms.
+    def _confirmed_share(self, host_ns: int) -> float:
+        """Give the share of the device's seen idleness that the looks did not cause, and NVML confirms.
 
-        The queue can be empty while other streams work, or a look be early. NVML sees all kernels.
+        The queue can be empty while other streams work. NVML sees all kernels.
         """
+        # Each such moment drains the same share of the queues that have work, the unseen first one too.
+        survived = max(_LEAST_SURVIVING, 1 - self._drained_ns / max(1, self._queued_ns))
+        real = max(0.0, 1 - self._drained_ns / survived / max(1, host_ns))
         readings = self._gpu.get("utilization_percent", [])
         idle = 1 - self._busy_ns / max(1, self._watched_ns)
         if len(readings) < _NVML_READINGS or not idle:
-            return 1.0
+            return real
         by_nvml = 1 - statistics.fmean(readings) / 100
-        return by_nvml / idle if idle > by_nvml + _NVML_MARGIN else 1.0
+        return by_nvml / idle if idle * real > by_nvml + _NVML_MARGIN else real
 
 
 def _cleared_up(looks: list[StepLook]) -> list[StepLook]:

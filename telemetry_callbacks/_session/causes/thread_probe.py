@@ -25,7 +25,6 @@ LONG_OPERATOR_NS = 150_000
 _WATCH_NS = 200_000
 # A thread that has not moved by then may need our core, so the look sleeps after all.
 _NAP_MICROSECONDS = (80, 160, 320)
-_CROWDED_NS = 700_000
 _FUTEX_CALLS = {"x86_64": b"202", "aarch64": b"98", "ppc64le": b"221"}
 _TIMEOUT_FIELD = 4
 _SET_TIMER_SLACK = 29  # for prctl
@@ -49,6 +48,18 @@ def _c_library() -> ctypes.PyDLL:
     return library
 
 
+def clock_of(native_id: int) -> int | None:
+    """Give the clock of a thread's processor time, or None where there is none."""
+    if sys.platform != "linux":
+        return None
+    clock = (~native_id << 3) | 6  # the kernel's name for it, which needs no live pthread
+    try:
+        time.clock_gettime_ns(clock)
+    except OSError:
+        return None
+    return clock
+
+
 def read_start(file: int) -> bytes:
     """The first kilobyte of an open file in /proc, read without giving up the GIL. Empty after an error."""
     text = ctypes.create_string_buffer(1024)
@@ -63,7 +74,6 @@ class ThreadProbe:
         self._file, self._clock = file, clock
         self._text = ctypes.create_string_buffer(256)
         self._times: list[int] = []
-        self._span: list[int] = []
         library = _c_library()
         self._nap, self._read = library.usleep, library.pread
         library.prctl(_SET_TIMER_SLACK, 1000, 0, 0, 0)  # of this thread alone, whose naps are that short
@@ -71,14 +81,12 @@ class ThreadProbe:
     @classmethod
     def open(cls, native_id: int, resources: contextlib.ExitStack) -> ThreadProbe | None:
         """Open a probe on a thread, or give None where the system does not tell what a thread is doing."""
-        if sys.platform != "linux" or platform.machine() not in _FUTEX_CALLS:
+        if (clock := clock_of(native_id)) is None or platform.machine() not in _FUTEX_CALLS:
             return None
-        clock = (~native_id << 3) | 6  # the kernel's name for a thread's clock, which needs no live pthread
         try:
             file = os.open(f"/proc/self/task/{native_id}/syscall", os.O_RDONLY)
             resources.callback(os.close, file)
             os.pread(file, 1, 0)
-            time.clock_gettime_ns(clock)
         except OSError:
             return None
         return cls(file, clock)
@@ -89,21 +97,15 @@ class ThreadProbe:
         clock = starmap(time.clock_gettime_ns, repeat((self._clock,)))
         worked = map(sub, clock, cycle(islice(times, 1)))
         reads = starmap(self._read, repeat((self._file, self._text, len(self._text) - 1, 0)))
-        now, span = starmap(time.perf_counter_ns, repeat(())), self._span
-        span.clear()
+        span: list[int] = []
+        now = starmap(time.perf_counter_ns, repeat(()))
         spins = takewhile(_WATCH_NS.__gt__, map(sub, now, cycle(islice(span, 1))))
         pauses = chain(spins, map(self._nap, _NAP_MICROSECONDS))
         polls = zip(pauses, reads, map(itemgetter(0), repeat(self._text)))  # noqa: B905
         still_running = takewhile(b"r".__eq__, map(itemgetter(2), polls))
         watching = zip(still_running, takewhile(LONG_OPERATOR_NS.__gt__, worked))  # noqa: B905
         start, end = (keep(times, time.clock_gettime_ns, self._clock) for _ in range(2))
-        began_now, ended_now = (keep(span, time.perf_counter_ns) for _ in range(2))
-        return start, chain(began_now, watching, end, ended_now)
-
-    @property
-    def met_a_crowd(self) -> bool:
-        """Whether the latest look had to wait for a core, for itself or for the thread."""
-        return self._span[1] - self._span[0] > _CROWDED_NS
+        return start, chain(keep(span, time.perf_counter_ns), watching, end)
 
     def reading(self) -> ThreadReading:
         """What the latest actions saw."""

@@ -174,12 +174,12 @@ def test_a_pause_holds_a_burst_off_and_it_goes_on_afterwards():
     timeline.enter(tl.COMPUTE)
     scheduler = BurstScheduler(timeline, True, Guard())
     scheduler.start(survey := StepSurvey(timeline, "cpu", None, 0.004, Guard()))
-    time.sleep(0.1)
+    time.sleep(0.15)
     scheduler.pause()
     before = len(survey.tally.looks)
-    time.sleep(0.1)
+    time.sleep(0.15)
     assert 0 < before == len(survey.tally.looks) and survey.ended_ns is None
     scheduler.resume()
-    time.sleep(0.1)
+    time.sleep(0.15)
     scheduler.close()
     assert len(survey.tally.looks) > before and survey.ended_ns is not None

@@ -1,0 +1,56 @@
+"""Tells whether a device's queue was empty at a look, and how often the look itself emptied it.
+
+To ask, we need the GIL, and the job launches nothing from the moment that it gives that up. Our thread wakes
+some tens of microseconds later, and a queue of short kernels can drain meanwhile. So a look that finds work
+waits as long again and asks once more. The share that drains in this second wait tells that of the first.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from ..._platform.probes.queues import Queue
+from .frames import LazyAction, call
+
+_LONGEST_WAIT_NS = 200_000
+# A look that has to ask for the GIL wakes three times: when it is due, to ask, and when it gets it.
+_WAKINGS = 3
+
+
+class QueueProbe:
+    """Asks a device's queue at each look, and with `asks_twice` again. It is for the sampling thread."""
+
+    def __init__(self, queue: Queue, asks_twice: bool) -> None:
+        self.was_empty: bool | None = None  # None once the queue may no longer be asked
+        self.drained_soon = False  # at the latest look that found work and could tell
+        self._is_empty, self._asks_twice = queue.is_empty, asks_twice
+
+    def action(self, due_ns: int) -> LazyAction:
+        """Give the action that asks, which must come first after the sleep until `due_ns`."""
+        return call(self._ask, due_ns, _sleeps() if self._asks_twice else 0)
+
+    def _ask(self, due_ns: int, sleeps_before: int) -> None:
+        began = time.perf_counter_ns()
+        self.was_empty = self._is_empty()
+        asked = time.perf_counter_ns()
+        if self.was_empty is not False or not self._asks_twice:
+            return
+        sleeps, stood_still = _sleeps(), asked - began
+        if sleeps > sleeps_before + 1:  # with no sleep but the planned one, the GIL was free
+            stood_still += (began - due_ns) // _WAKINGS
+        again = asked + min(stood_still, _LONGEST_WAIT_NS)
+        while time.perf_counter_ns() < again:
+            pass
+        is_empty = self._is_empty()
+        if _sleeps() == sleeps:  # or else the job has had the GIL in between
+            self.drained_soon = bool(is_empty)
+
+
+def _sleeps() -> int:
+    """Count the times that the calling thread has gone to sleep."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
