@@ -54,3 +54,25 @@ class ExitWatch:
                 raise
 
         return exit
+
+
+def at_end_of_child(close: Callable[[BaseException | None], object], priority: int) -> Callable[[], object]:
+    """Have a child of `multiprocessing` call `close` with its error as it ends. Give what cancels that.
+
+    Before Python 3.12, a forked child runs no exit handlers. Calls of higher priority come first.
+    """
+    if (
+        multiprocessing := sys.modules.get("multiprocessing")
+    ) is None or not multiprocessing.parent_process():
+        return lambda: None
+    from multiprocessing.util import Finalize
+
+    return Finalize(None, lambda: close(_error_of_child()), exitpriority=priority).cancel
+
+
+def _error_of_child() -> BaseException | None:
+    """Give the error in flight, from behind the exit code that `torch.multiprocessing.spawn` makes of it."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
+        return error.__context__
+    return error

@@ -44,6 +44,12 @@ def kind_of(error: BaseException) -> ExitKind:
     return "exception"
 
 
+def is_orderly_stop(error: BaseException | None) -> bool:
+    """Whether this only serves to leave a loop, going by names such as StopIteration or EarlyStop."""
+    name = type(error).__name__
+    return "Stop" in name and not name.endswith("Error")
+
+
 def may_be_killed_child(error: BaseException) -> bool:
     """Whether the error is one that follows when a loader's worker or a pool's process is killed."""
     return any(types & _LOST_CHILD_TYPES or _LOST_CHILD_TEXT.search(text) for types, text in _chain(error))

@@ -31,7 +31,7 @@ from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import FrameworkLoggers, make_sinks
 from . import containers, exits, naming
 from .causes.collector import collect_what_is_nearly_due
-from .exit_watch import ExitWatch
+from .exit_watch import ExitWatch, at_end_of_child
 from .journal import Journal
 from .labels import automatic_labels
 from .leader import Leader
@@ -117,6 +117,7 @@ class Session:
         self._pid, hostname, node = os.getpid(), socket.gethostname(), containers.node_name()
         self._host, self._pod = (node, hostname) if node else (hostname, "")
         self._resume_step_is_unknown = False
+        self._earlier_error = id(sys.exc_info()[1])  # one that was being handled as the attempt started
         self._exit_watch: ExitWatch | None = None
         self._fit_number = Process.fits = Process.fits + (self.stage == FIT)
         self._fresh_name = naming.fresh_name(now, self._token)
@@ -159,7 +160,7 @@ class Session:
                 Process.left_watches.pop().remove()
             if fit_start.status_at_exit == "completed":
                 self._exit_watch = ExitWatch(self.guard)
-                self.after_close.append(self._exit_watch.remove)
+                self.after_close += [self._exit_watch.remove, at_end_of_child(self.close, priority=99)]
             if not fit_start.handles_sigterm:
                 self._sigterm.install()
 
@@ -267,6 +268,15 @@ class Session:
             self._close_as(status, name, self._exit("out_of_memory"))
         else:
             self._close_as(status, name, kind and self._exit(kind, name))
+
+    def close_by_hand(self) -> None:
+        """End the attempt for a `close()`, which may stand in `finally`, `except` or an exit handler."""
+        main, error = threading.main_thread(), sys.exc_info()[1]
+        if threading.current_thread() is main and not main.is_alive():
+            self._at_exit()
+        else:
+            is_failure = id(error) != self._earlier_error and not exits.is_orderly_stop(error)
+            self.close(error if is_failure else None)
 
     def close_if_abandoned(self) -> None:
         if (error := self._fit_start.find_abandonment()) is not None:

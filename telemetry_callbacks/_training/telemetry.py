@@ -183,11 +183,16 @@ class Telemetry:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._end(error)
+        self._ended = True
+        if (training := self._training) is not None:
+            training.close(error)
 
     def close(self) -> None:
-        """End the attempt as completed. Needed only without `with`."""
-        self._end(None)
+        """End the attempt. Needed only without `with`. An exception that is in flight sets its status."""
+        self._ended = True
+        if (session := self._session) is not None:
+            with self._guard("Closing"):
+                session.close_by_hand()
 
     def step(self, step: int) -> AbstractContextManager[None]:
         """Bracket one training step. `step` is the number of optimizer steps finished before it."""
@@ -294,11 +299,6 @@ class Telemetry:
         self._has_request = self._has_request and not self._has_stopped
         self._session = self._training = self._tools = self._loop = self._fit = self._stage = None
         self._guard, self._ended = Guard(), True
-
-    def _end(self, error: BaseException | None) -> None:
-        self._ended = True
-        if (training := self._training) is not None:
-            training.close(error)
 
 
 def open_training(

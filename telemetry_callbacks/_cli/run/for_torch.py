@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import multiprocessing.util
 import sys
 from contextlib import ExitStack
 
-from ..._session.exit_watch import ExitWatch
+from ..._session.exit_watch import ExitWatch, at_end_of_child
 from ..._session.process import Process, may_be_reused_ray_worker
 from ..._training import FitStart
 from ..._training.telemetry import Telemetry, open_training
@@ -56,18 +55,5 @@ def open_loop(optimizers: object, exits: ExitWatch, restored_ns: int) -> TorchLo
             training.close(None, discard=True)
 
     atexit.register(discard_unless_it_trained)
-    if multiprocessing.parent_process() is not None:
-        # Before Python 3.12, a forked child runs no exit handlers. This runs while its error is in flight.
-        multiprocessing.util.Finalize(None, lambda: loop.close(_error_in_flight()), exitpriority=100)
+    at_end_of_child(loop.close, priority=100)
     return loop
-
-
-def _error_in_flight() -> BaseException | None:
-    """Give the error that is ending this process.
-
-    `torch.multiprocessing.spawn` turns a rank's exception into an exit code, so look behind that.
-    """
-    error = sys.exc_info()[1]
-    if isinstance(error, SystemExit) and error.code and isinstance(error.__context__, Exception):
-        return error.__context__
-    return error

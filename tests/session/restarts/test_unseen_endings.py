@@ -12,10 +12,14 @@ from tests.support.accounting import quiet, report
 from tests.support.processes import run_python
 
 OPEN = """
-import sys, threading
+import atexit, multiprocessing, sys, threading
 from telemetry_callbacks import Telemetry
 from tests.support.accounting import quiet
+def fork(target):
+    (child := multiprocessing.get_context("fork").Process(target=target)).start()
+    child.join()
 def main(code=None):
+    global telemetry
     telemetry = Telemetry(**quiet(print_summary=True, **{options}))
     for step in range(6):
         with telemetry.step(step):
@@ -79,6 +83,60 @@ def test_with_no_exit_code_the_status_claims_no_success(capsys):
     assert any("SystemExit" in note for note in figures["notes"])
     assert main(["compare", "telemetry/run", "telemetry/run", "--fail-if-slower", "5"]) != 0
     assert "exit code is not known" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status", "error"),
+    [
+        ("main(); atexit.register(telemetry.close); 1 / 0", 1, "failed", "ZeroDivisionError"),
+        ("main(); atexit.register(telemetry.close); raise SystemExit(2)", 2, "failed", "SystemExit"),
+        ("main(); atexit.register(telemetry.close)", 0, "completed", None),
+        ("fork(main)", 0, "completed", None),
+        ("fork(lambda: main() or 1 / 0)", 0, "failed", "ZeroDivisionError"),
+        ("fork(lambda: sys.exit(main(3)))", 0, "failed", "SystemExit"),
+    ],
+)
+def test_an_exit_handlers_close_and_a_forked_child_end_as_the_script_did(ending, code, status, error):
+    run_python("-c", OPEN.format(ending=ending, options={}), expect=code)
+    assert [(each["status"], each["error"]) for each in report()["attempts"]] == [(status, error)]
+
+
+class EarlyStopping(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (KeyError(), "failed"),
+        (SystemExit(1), "failed"),
+        (KeyboardInterrupt(), "interrupted"),
+        (SystemExit(0), "completed"),
+        (StopIteration(), "completed"),
+        (EarlyStopping(), "completed"),
+    ],
+)
+def test_a_close_in_finally_goes_by_the_error_in_flight(error, status):
+    telemetry = Telemetry(**quiet())
+    with pytest.raises(type(error)):
+        try:
+            with telemetry.step(0):
+                pass
+            raise error
+        finally:
+            telemetry.close()
+    assert report()["status"] == status
+
+
+def test_a_second_try_inside_except_can_complete():
+    try:
+        raise MemoryError
+    except MemoryError:
+        telemetry = Telemetry(**quiet())
+        with telemetry.step(0):
+            pass
+        telemetry.close()
+    assert report()["status"] == "completed"
 
 
 def test_exit_is_put_back():
