@@ -1,6 +1,7 @@
 """Rules of the design that the import contracts cannot state."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -38,6 +39,19 @@ def definitions():
 
 def test_every_module_and_public_class_has_a_docstring(definitions):
     assert [(path, name) for path, name, text in definitions if not text and not name.startswith("_")] == []
+
+
+def type_aliases():
+    """The file and name of each name in a class's style that a module assigns, other than a `TypeVar`."""
+    pattern = re.compile(r"^_?([A-Z][a-z]\w*) = (?!TypeVar)", re.MULTILINE)
+    for path in sorted(PACKAGE.rglob("*.py")):
+        for name in pattern.findall(path.read_text(encoding="utf-8")):
+            yield path.relative_to(PACKAGE).as_posix(), name
+
+
+def test_no_type_alias_takes_the_name_of_a_class(definitions):
+    classes = {name.lstrip("_") for _, name, _ in definitions}
+    assert [(path, name) for path, name in type_aliases() if name in classes] == []
 
 
 def test_no_class_name_has_two_meanings(definitions):

@@ -219,6 +219,15 @@ def wrap_for_good(target: Any, name: str, choose: Callable[[Any, Any], Callable[
         Patches().shadow(target, name, _Lasting(target, name, choose))
 
 
+@functools.cache
+def hide_from_dynamo(dynamo: Any) -> None:
+    """Keep Dynamo from tracing this package, for good.
+
+    It would trace our calls in a compiled step, and raise as the worker drains a queue.
+    """
+    dynamo.trace_rules.add(__name__.partition(".")[0])
+
+
 class _Lasting:
     def __init__(self, target: Any, name: str, choose: Callable[[Any, Any], Callable[..., Any]]) -> None:
         self.choose, self._name, self._hidden = choose, name, vars(target).get(name)

@@ -44,7 +44,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LOG_KEYS = {name: column.key for column in COLUMNS for name in column.log_names}
 _LOG_DECIMALS = 3
 
-_Step = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST_STEP, multiple_of=1)]
+_StepNumber = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST_STEP, multiple_of=1)]
 _Signed = Annotated[float, msgspec.Meta(ge=-_LARGEST_VALUE, le=_LARGEST_VALUE)]
 _Unsigned = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST_VALUE)]
 
@@ -53,7 +53,7 @@ _plain_row = msgspec.json.Decoder(
     msgspec.defstruct(
         "PlainRow",
         [
-            ("step", _Step),
+            ("step", _StepNumber),
             ("c0", _Unsigned),
             *((f"c{i}", _Signed if COLUMNS[i].signed else _Unsigned, math.nan) for i in range(1, WIDTH)),
             ("run_name", str, ""),

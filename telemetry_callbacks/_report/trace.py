@@ -27,9 +27,9 @@ RANK_STEPS = 100_000
 _LEAST_STEPS_FOR_A_RANK = 50
 _LOSS_POINTS = 50_000
 
-_Track = tuple[int, int]  # pid and tid; Perfetto reserves 0 for the kernel's idle task
-_ATTEMPTS: _Track = (1, 2)
-_LEDGER: _Track = (1, 3)
+_TrackId = tuple[int, int]  # pid and tid; Perfetto reserves 0 for the kernel's idle task
+_ATTEMPTS: _TrackId = (1, 2)
+_LEDGER: _TrackId = (1, 3)
 _RANKS_PID = 4
 _COLLECTIVES = "collectives"
 
@@ -88,7 +88,7 @@ def _write_attempts(writer: _TraceWriter, spans: list[_AttemptSpan], first_numbe
         writer.slice(_ATTEMPTS, name, start, start + breakdown.length, known)
 
 
-def _write_job(writer: _TraceWriter, spans: list[_AttemptSpan], track: _Track) -> None:
+def _write_job(writer: _TraceWriter, spans: list[_AttemptSpan], track: _TrackId) -> None:
     grain = _grain(spans, JOB_STEPS)
     loss_pause = _grain(spans, _LOSS_POINTS)
     for span in spans:
@@ -138,7 +138,7 @@ def _grain(spans: list[_AttemptSpan], budget: int) -> int:
     return sum(span.breakdown.length for span in spans) // budget
 
 
-def _rank_track(rank: int) -> _Track:
+def _rank_track(rank: int) -> _TrackId:
     return _RANKS_PID, _RANKS_PID + 1 + rank
 
 
@@ -152,7 +152,7 @@ def _rank_name(spans: list[_AttemptSpan], rank: int) -> str:
 class _TrackRows(Listener):
     """Writes one attempt's rows on one track. Rows shorter than the grain are merged until they fill it."""
 
-    def __init__(self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int) -> None:
+    def __init__(self, writer: _TraceWriter, track: _TrackId, span: _AttemptSpan, grain: int) -> None:
         self._writer, self._track, self._span, self._grain = writer, track, span, grain
         self._rules = span.breakdown.rules
         self._position = self._merged_since = span.start
@@ -221,7 +221,7 @@ class _TrackRows(Listener):
 
 class _JobRows(_TrackRows):
     def __init__(
-        self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int, loss_pause: int
+        self, writer: _TraceWriter, track: _TrackId, span: _AttemptSpan, grain: int, loss_pause: int
     ) -> None:
         super().__init__(writer, track, span, grain)
         self._loss_pause, self._loss_due = loss_pause, 0
@@ -243,7 +243,7 @@ class _RankRows(_TrackRows):
     """Writes one rank's own rows on its track. `first_row` is the length of rank zero's first row."""
 
     def __init__(
-        self, writer: _TraceWriter, track: _Track, span: _AttemptSpan, grain: int, first_row: int | None
+        self, writer: _TraceWriter, track: _TrackId, span: _AttemptSpan, grain: int, first_row: int | None
     ) -> None:
         super().__init__(writer, track, span, grain)
         self._position = self._merged_since = span.start + span.breakdown.attempt.lead
@@ -270,16 +270,16 @@ class _TraceWriter:
         self._separator = b"\n"
         file.write(b'{"displayTimeUnit":"ms","otherData":%s,"traceEvents":[' % self._encode(facts))
 
-    def event(self, kind: str, track: _Track, name: str, **fields: Any) -> None:
+    def event(self, kind: str, track: _TrackId, name: str, **fields: Any) -> None:
         event = {"ph": kind, "name": name, "pid": track[0], "tid": track[1], **fields}
         self._file.write(self._separator + self._encode(event))
         self._separator = b",\n"
 
-    def slice(self, track: _Track, name: str, start: int, end: int, args: Mapping[str, Any]) -> None:
+    def slice(self, track: _TrackId, name: str, start: int, end: int, args: Mapping[str, Any]) -> None:
         if end > start:
             self.event("X", track, name, ts=start, dur=end - start, args=args)
 
-    def name(self, scope: str, track: _Track, name: str, order: int) -> None:
+    def name(self, scope: str, track: _TrackId, name: str, order: int) -> None:
         self.event("M", track, f"{scope}_name", args={"name": name})
         self.event("M", track, f"{scope}_sort_index", args={"sort_index": order})
 

@@ -17,7 +17,7 @@ from ..sinks import Sink
 from ..sinks._registry import check_sinks
 from .naming import name_problem
 
-Amount = float | Callable[[Any], Any] | None
+PerBatch = float | Callable[[Any], Any] | None
 _MAX_LABELS = 100
 _MAX_LABEL_LENGTH = 1000
 
@@ -35,9 +35,9 @@ class Options:
     timer_log_level: int
     timer_log_option: str
     barrier_timeout_seconds: float
-    samples_per_batch: Amount
-    tokens_per_batch: Amount
-    flops_per_batch: Amount | str
+    samples_per_batch: PerBatch
+    tokens_per_batch: PerBatch
+    flops_per_batch: PerBatch | str
     data_parallel_size: int | None
     peak_flops_per_second: float | None
     cost_per_device_hour: float | None

@@ -1,13 +1,12 @@
 """Notices SIGTERM where it would end the process anyway, and then lets it; or diverts it, if asked to.
 
-A Python handler runs only between bytecodes, so a main thread stuck in a collective would outlive a signal
-that used to kill it. On Linux a watcher therefore hears the signal too, and ends the process in its place.
+A Python handler runs only between bytecodes, so with ours a main thread that is stuck in a collective would
+survive the signal. On Linux a watching thread therefore hears it too, and ends the process itself.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import socket
@@ -17,6 +16,8 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
+
+from .._platform.signals import native_handler, on_main_thread, set_default_action, swap_action
 
 _MAIN_THREAD_GRACE_SECONDS = 0.5
 
@@ -47,19 +48,19 @@ class SigtermWatch:
         self._open.append(self)
 
     def install(self) -> None:
-        self._wants_signal = _on_main_thread()
+        self._wants_signal = on_main_thread()
         # Process 1 ignores a signal that has no handler. JAX may have one that Python cannot see.
-        if not _on_main_thread() or self._pid == 1 or _native_handler() is not None:
+        if not on_main_thread() or self._pid == 1 or native_handler() is not None:
             return
         self._take_charge()
 
     def divert(self, on_notice: Callable[[], None], previous: Any, passes_on_at_once: bool) -> bool:
         """Call `on_notice` for each SIGTERM from now on. `previous` is the handler for `pass_on`."""
-        if not _on_main_thread():
+        if not on_main_thread():
             return False
         present = signal.getsignal(signal.SIGTERM)
-        if present in (None, signal.SIG_DFL) and _native_handler() is not None:
-            self._previous_action = _swap_action(None)
+        if present in (None, signal.SIG_DFL) and native_handler() is not None:
+            self._previous_action = swap_action(None)
         if isinstance(holder := getattr(previous, "__self__", None), SigtermWatch):
             self._previous, self._previous_action = holder._previous, holder._previous_action
         elif previous is not None:
@@ -69,15 +70,15 @@ class SigtermWatch:
         return True
 
     def pass_on(self, frame: FrameType | None = None) -> None:
-        """Give a diverted signal to the handler that would have had it. The default action stays owed."""
+        """Give a diverted signal to the handler that would have had it. It never takes the default action."""
         # The user's handler may call the one that it found in its place, which is ours.
         if not self.was_diverted or self._is_passing_on:
             return
         if self._previous_action is not None:
             self.was_diverted = False
-            ours = _swap_action(self._previous_action)
+            ours = swap_action(self._previous_action)
             signal.raise_signal(signal.SIGTERM)
-            _swap_action(ours)
+            swap_action(ours)
         elif callable(self._previous):
             self.seen = self._is_passing_on = True
             try:
@@ -94,7 +95,7 @@ class SigtermWatch:
 
     def _take_charge(self) -> None:
         signal.signal(signal.SIGTERM, self._handler)
-        self._native = _native_handler()
+        self._native = native_handler()
         if sys.platform == "linux" and self._watcher is None:
             self._start_watcher()
 
@@ -103,12 +104,12 @@ class SigtermWatch:
         self._on_notice = None
         with contextlib.suppress(ValueError):
             self._open.remove(self)
-        if self._native is None or not _on_main_thread():
+        if self._native is None or not on_main_thread():
             return
         if was_in_charge := self._is_in_charge():
             signal.signal(signal.SIGTERM, self._previous)
             if self._previous_action is not None:
-                _swap_action(self._previous_action)
+                swap_action(self._previous_action)
         if self._sockets is not None:
             reader, writer = self._sockets
             self._sockets = None
@@ -131,7 +132,7 @@ class SigtermWatch:
             waiting.install()
 
     def _is_in_charge(self) -> bool:
-        return signal.getsignal(signal.SIGTERM) is self._handler and _native_handler() == self._native
+        return signal.getsignal(signal.SIGTERM) is self._handler and native_handler() == self._native
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
         if self._divert():
@@ -156,7 +157,7 @@ class SigtermWatch:
         return bool(listening)
 
     def _end_process(self) -> None:
-        _set_default_action()
+        set_default_action()
         try:
             for watch in {self, *self._open}:
                 if os.getpid() == watch._pid:
@@ -196,53 +197,3 @@ class SigtermWatch:
                         and not self._handled.wait(_MAIN_THREAD_GRACE_SECONDS)
                     ):
                         self._end_process()
-
-
-class Interrupter:
-    """Has the main thread call a function in the middle of whatever Python code or system call it is in.
-
-    It uses SIGURG, which does nothing to a process that has no handler for it, and so may come late.
-    """
-
-    def __init__(self, action: Callable[[FrameType | None], None]) -> None:
-        self._handler = lambda signum, frame: action(frame)
-        self._is_installed = False
-
-    def install(self) -> None:
-        if os.name == "posix" and _on_main_thread() and _native_handler(signal.SIGURG) is None:
-            signal.signal(signal.SIGURG, self._handler)
-            self._is_installed = True
-
-    def interrupt(self) -> None:
-        """Have the main thread call the action. Any thread may call this."""
-        if self._is_installed and (thread := threading.main_thread().ident) is not None:
-            signal.pthread_kill(thread, signal.SIGURG)
-
-    def remove(self) -> None:
-        if self._is_installed and _on_main_thread() and signal.getsignal(signal.SIGURG) is self._handler:
-            signal.signal(signal.SIGURG, signal.SIG_DFL)
-        self._is_installed = False
-
-
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
-def _native_handler(number: int = signal.SIGTERM) -> int | None:
-    """Give the address of the operating system's handler, or None for the default action."""
-    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    handler: int | None = get(number)
-    return handler
-
-
-def _swap_action(action: bytes | None) -> bytes:
-    """Gives the operating system's whole `sigaction`, after putting another in its place, if there is one."""
-    before = ctypes.create_string_buffer(256)
-    ctypes.CDLL(None).sigaction(signal.SIGTERM, action, before)
-    return before.raw
-
-
-def _set_default_action() -> None:
-    """Let SIGTERM end the process. Unlike `signal.signal`, this works on any thread."""
-    put = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
-    put(signal.SIGTERM, None)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.guard import Guard, guarded
+from .._core.kinds import is_a
 from .._core.patches import Patches, Wrapper
 from .._platform.probes.cuda import started_cuda, working_index
 from .blocking import Blocking, Wait, in_backward_pass
@@ -57,11 +58,10 @@ class CollectiveWatch:
         self._wrap(getattr(torch.distributed, "Work", None), "wait", self._timed)
         if self._stream is not None:
             self._watch_streams()
-        kinds = {kind.__name__ for kind in type(model).__mro__}
-        if self._stream is not None and kinds.intersection(_STREAM_ENGINES):
+        if self._stream is not None and is_a(model, *_STREAM_ENGINES):
             for name in ("wait_stream", "wait_event"):
                 self._wrap(type(self._stream), name, self._timed_on_compute_stream)
-        if kinds.intersection(_PARTLY_HIDDEN):
+        if is_a(model, *_PARTLY_HIDDEN):
             self.hidden_waits = (
                 f"Waits in the collectives of {type(model).__name__} are timed only in part, so a rank that "
                 "is slow in compute may go unnamed, with the wait for it inside `productive`."

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from .._core.guard import Guard, guarded
-from .._core.patches import Patches
+from .._core.patches import Patches, hide_from_dynamo
 from .._session.recording.owners import CodeLocation, Span
 from .._session.recording.timeline import Frame, Timeline
 from .recompiles import Recompiles
 
 _JAX_EVENTS = "/jax/core/compile/"
-
-
-@functools.cache
-def _hide_from(dynamo: Any) -> None:
-    """Keep Dynamo from tracing this package, for good.
-
-    It would trace our calls in a compiled step, and raise as the worker drains a queue.
-    """
-    dynamo.trace_rules.add(__name__.partition(".")[0])
 
 
 class CompileWatch:
@@ -66,7 +56,7 @@ class CompileWatch:
         def start(*_: Any) -> None:
             self._start(self._recompiles.of_torch)
 
-        _hide_from(dynamo)
+        hide_from_dynamo(dynamo)
         handler = dynamo.callback_handler
         self._listen(handler.register_start_callback, handler.remove_start_callback, start)
         self._listen(handler.register_end_callback, handler.remove_end_callback, self._end)

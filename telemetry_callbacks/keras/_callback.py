@@ -125,7 +125,7 @@ class TelemetryCallback(Telemetry, _Callback):
             self._stage = KerasStage(*opened, model, call, stage_call, stage)
             self._stage.begin(call, self.params or {})
 
-    def _open(self, call: _internals.Call) -> None:
+    def _open(self, call: _internals.KerasCall) -> None:
         if self._fit is not None:
             if self._fit.call.is_running:
                 return

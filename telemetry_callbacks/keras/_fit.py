@@ -60,7 +60,7 @@ class KerasFit:
         training: Training,
         tools: Instrumentation,
         model: Any,
-        call: _internals.Call,
+        call: _internals.KerasCall,
         fit_call: FitCall,
     ) -> None:
         self.training, self.call = training, fit_call
@@ -168,7 +168,7 @@ class KerasFit:
         self._follow_maker("train_function", backend.tap_training)
         self._follow_maker("test_function", backend.tap_validation)
         self._time_fetches(self._arguments.epoch_iterator, self._stops)
-        self._arguments = _internals.Call()  # so that the data is not kept
+        self._arguments = _internals.KerasCall()  # so that the data is not kept
 
     def start_epoch(self, epoch: int, params: Mapping[str, Any]) -> None:
         self._steps.start_pass(params.get("steps"), is_last=epoch + 1 == params.get("epochs"))

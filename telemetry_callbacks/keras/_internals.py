@@ -21,7 +21,7 @@ _OLDEST_TESTED = (3, 8)
 
 
 @dataclass
-class Call:
+class KerasCall:
     """What Keras tells no callback about the call of `fit` that it is in."""
 
     frame: FrameType | None = None
@@ -66,12 +66,12 @@ def warn_if_old(guard: Guard) -> None:
         )
 
 
-def find_call(method: str = "fit") -> Call:
+def find_call(method: str = "fit") -> KerasCall:
     """Find the call of `method` that the present hook is in.
 
     There is no frame in another of the model's methods, or in a hand-written loop.
     """
-    call = Call()
+    call = KerasCall()
     list_type = sys.modules["keras"].callbacks.CallbackList
     frame = inspect.currentframe()
     for _ in range(_MAX_DEPTH):
@@ -117,7 +117,7 @@ def validation_iterator(model: Any) -> Any:
     return getattr(model, "_eval_epoch_iterator", None)
 
 
-def data_adapter(call: Call) -> Any:
+def data_adapter(call: KerasCall) -> Any:
     return getattr(call.epoch_iterator, "data_adapter", None)
 
 

@@ -33,7 +33,7 @@ class KerasStops:
         training: Training,
         tools: Instrumentation,
         model: Any,
-        call: _internals.Call,
+        call: _internals.KerasCall,
         begin_fit: Callable[[int, Any], None],
     ) -> None:
         self._training, self._tools, self._guard, self._model = training, tools, tools.guard, model

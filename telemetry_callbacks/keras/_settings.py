@@ -54,7 +54,7 @@ def weights_key(model: Any) -> str | None:
     return hashlib.sha256(content).hexdigest()[:24] if content else None
 
 
-def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:
+def describe_job(model: Any, call: _internals.KerasCall) -> dict[str, Any]:
     optimizer = _internals.updating_optimizer(model)
     accumulation = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     found: dict[str, Any] = {
@@ -73,7 +73,7 @@ def describe_job(model: Any, call: _internals.Call) -> dict[str, Any]:
     return found
 
 
-def describe_stage(model: Any, call: _internals.Call, batches: int | None) -> dict[str, Any]:
+def describe_stage(model: Any, call: _internals.KerasCall, batches: int | None) -> dict[str, Any]:
     """Give the settings of a call of `evaluate` or `predict`."""
     return {
         "backend": sys.modules["keras"].config.backend(),
@@ -87,7 +87,7 @@ def parameter_count(model: Any) -> int | None:
     return sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
 
 
-def _describe_input(call: _internals.Call) -> dict[str, Any]:
+def _describe_input(call: _internals.KerasCall) -> dict[str, Any]:
     adapter, data = _internals.data_adapter(call), call.arguments.get("x")
     kind = _INPUT_KINDS.get(type(adapter).__name__)
     found = {"input_kind": kind, "batch_size": getattr(adapter, "batch_size", None) if kind else None}

@@ -23,7 +23,7 @@ class KerasStage:
         training: Training,
         tools: Instrumentation,
         model: Any,
-        call: _internals.Call,
+        call: _internals.KerasCall,
         stage_call: FitCall,
         stage: str,
     ) -> None:
@@ -35,7 +35,7 @@ class KerasStage:
             self._tap_callbacks(call)
             self._tap_batches(call)
 
-    def begin(self, call: _internals.Call, params: Mapping[str, Any]) -> None:
+    def begin(self, call: _internals.KerasCall, params: Mapping[str, Any]) -> None:
         backend, model = self._backend, self._model
         settings: dict[str, Any] = {}
         precision = None
@@ -67,7 +67,7 @@ class KerasStage:
         if not self._follows_callbacks:
             self.training.close(None)
 
-    def _tap_callbacks(self, call: _internals.Call) -> None:
+    def _tap_callbacks(self, call: _internals.KerasCall) -> None:
         """Wrap the callbacks' hooks, so that the stage ends with them.
 
         Keras calls no hook after an exception, so what the stage calls is wrapped.
@@ -84,7 +84,7 @@ class KerasStage:
         self._follows_callbacks = wrap(call.callback_list, hooks[-1], lambda end: watched(ending(end)), late)
         _internals.time_callbacks(self._tools, call.callbacks, hooks)
 
-    def _tap_batches(self, call: _internals.Call) -> None:
+    def _tap_batches(self, call: _internals.KerasCall) -> None:
         watched = self.call.ending_on_error(self.training.close, _internals.is_end_of_data)
         name = f"{self._stage}_function"
         function = self._backend.tap_stage(getattr(self._model, name))

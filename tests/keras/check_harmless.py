@@ -220,7 +220,7 @@ def test_a_fault_of_ours_does_not_reach_training(shared_model, monkeypatch, owne
 def test_steps_are_still_counted_where_keras_has_changed(shared_model, monkeypatch):
     from telemetry_callbacks.keras._fit import _BACKENDS
 
-    monkeypatch.setattr(_internals, "find_call", _internals.Call)
+    monkeypatch.setattr(_internals, "find_call", _internals.KerasCall)
     monkeypatch.setattr(_BACKENDS[BACKEND], "_knows", lambda *_: False)
     telemetry = Watched()
     fit(shared_model, Batches(3), callbacks=telemetry)

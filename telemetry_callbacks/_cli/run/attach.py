@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._core.guard import Guard
-from ..._core.patches import Patches
+from ..._core.patches import Patches, hide_from_dynamo
 from .options import Automatic, texts_in_environment, unknown_option, value_of, variable_for
 from .startup._telemetry_autostart import take_token
 from .torch_taps import TorchTaps
@@ -40,7 +40,7 @@ class Attachments:
         if value_of("patch_torch", texts_in_environment().get("patch_torch", "true")):
             self.actions |= {
                 "torch": taps.tap_torch,
-                "torch._dynamo": taps.hide_from_dynamo,
+                "torch._dynamo": hide_from_dynamo,  # a step may be compiled before the attempt starts
                 "torch.distributed.checkpoint": taps.tap_distributed_checkpoints,
                 "safetensors.torch": taps.tap_safetensors,
                 "accelerate.accelerator": taps.tap_accelerator,

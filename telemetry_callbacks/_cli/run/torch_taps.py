@@ -86,10 +86,6 @@ class TorchTaps:
         self._wrap(torch, "load", self._loading)
         self._wrap(torch.nn.Module, "load_state_dict", self._noting_load)
 
-    def hide_from_dynamo(self, dynamo: Any) -> None:
-        """Keep Dynamo from tracing these taps, in a step that is compiled before the attempt starts."""
-        dynamo.trace_rules.add(__name__.partition(".")[0])
-
     def tap_distributed_checkpoints(self, module: Any) -> None:
         self._wrap(module, "save", self._timed(CHECKPOINT_SAVE))
         self._wrap(module, "async_save", self._timed(CHECKPOINT_SAVE))

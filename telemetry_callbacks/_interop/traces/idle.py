@@ -34,7 +34,7 @@ IdleSpan = tuple[float, float, Activity, Function | None]
 _IN_PYTHON, _WAS_QUEUED, _NOT_KNOWN = Activity(PYTHON), Activity(QUEUED), Activity(UNKNOWN)
 
 
-class ThreadActivity:
+class ThreadViews:
     """What one thread did at each instant. Each view is made when it is first needed."""
 
     def __init__(self, thread: HostThread, window: TraceWindow) -> None:
@@ -100,7 +100,7 @@ class HostActivity:
     """What the host did while any of a trace's devices was idle."""
 
     def __init__(self, trace: Trace, window: TraceWindow) -> None:
-        self.threads = {name: ThreadActivity(thread, window) for name, thread in trace.threads.items()}
+        self.threads = {name: ThreadViews(thread, window) for name, thread in trace.threads.items()}
         self.main = None if trace.main_thread is None else self.threads[trace.main_thread]
         syncs = Spans(sync for thread in self.threads.values() for sync in thread.syncs(trace.is_jax))
         self._syncs = outermost(syncs.in_order())

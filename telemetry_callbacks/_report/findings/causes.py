@@ -18,7 +18,6 @@ _HOOKS = ("callback", "logger")
 _LEAST_SHARE = 0.05  # of a finding's seconds
 _MAX_CAUSES = 10
 _MATCH = 0.25  # how far a line's time may be from what a step has grown by
-_IN_STEPS = (c.PRODUCTIVE, c.DATA_LOADING, c.OTHER)
 _WHERE = {"data": (c.DATA_LOADING,), "compute": (c.PRODUCTIVE, c.OTHER)}
 
 

@@ -29,6 +29,7 @@ from .sampler import Alarm, looks
 from .stacks import Owner, Stacks, owner_of
 
 _REPORT_SECONDS = 0.1  # a worker is ended without notice when its epoch is
+_SAMPLING = "Sampling in a loader's worker"
 _decode = json.Decoder(list[tuple[CodeLocation, int]]).decode
 _followed: dict[int, bytes] = {}  # in a worker: by process id, the latest order's token
 
@@ -126,11 +127,11 @@ def _file_for_samples() -> tuple[IO[bytes], str]:
     return named, named.name
 
 
-# In a worker, which has no guard to tell of a fault. A sample is never worth the worker.
+# The rest runs in a worker, which must survive any fault of ours.
 
 
 def _arrive(index: Any, order: _Order) -> Any:
-    with contextlib.suppress(Exception):
+    with Guard().outside(_SAMPLING):
         if _followed.get(os.getpid()) != order.token:
             _followed[os.getpid()] = order.token
             arguments = order, threading.get_ident(), threading.get_native_id()
@@ -147,7 +148,8 @@ def _sample(order: _Order, thread: int, native_id: int) -> None:
         return stacks.of_producer(reading.stacks[thread])
 
     moments = looks(see, native_id, lambda: order.interval if time.time() < order.until else None, Alarm())
-    with contextlib.suppress(Exception), contextlib.closing(moments):
+    # The file is gone once the burst is over.
+    with Guard().outside(_SAMPLING), contextlib.suppress(OSError), contextlib.closing(moments):
         for line, _, parts, _ in moments:
             if line is not None:
                 for owner, ns in parts:

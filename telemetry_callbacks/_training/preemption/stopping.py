@@ -21,9 +21,9 @@ from ..._platform.ranks import barrier
 from ..._platform.ranks.agreement import StopPoint
 from ..._session.recording.events import Occurrence
 from ..._session.session import Session
-from ..._session.sigterm import Interrupter
 from . import launchers
 from .checkpoint_folder import CheckpointFolder
+from .interrupter import Interrupter
 from .worker_shield import shield_workers
 
 EXIT_CODE = 128 + signal.SIGTERM  # what a shell shows for a process that SIGTERM has ended
