@@ -175,9 +175,22 @@ def test_a_wait_for_the_processor_is_noise(clock, gate):
 
 
 def test_a_pace_that_drifts_within_runs_may_differ_between_them(clock, gate):
-    for name, mean in {"a": 0.1, "b": 0.112}.items():
-        job(clock, name, 1500, step=lambda step, mean=mean: mean * (1 + 0.04 * math.sin(step / 40)))
+    job(clock, "a", 1500, step=lambda step: 0.1 * (1 + 0.04 * math.sin(step / 40)))
+    job(clock, "b", 1500, step=lambda step: 0.112 * (1 + 0.04 * math.sin(step / 55)))
     assert "the pace drifted" in gate("a", "b", expect=INCONCLUSIVE)
+
+
+@pytest.mark.parametrize(
+    "pace",
+    [lambda step: 1 + (step >= 1000), lambda step: 1 + step / 1500, lambda step: 1 + step % 500 / 1000],
+    ids=["unfrozen layers", "growing sequences", "sorted in each epoch"],
+)
+def test_changes_of_pace_that_both_runs_share_are_no_noise(clock, gate, pace):
+    for seed, (name, mean) in enumerate({"a": 0.1, "b": 0.1, "slower": 0.11}.items()):
+        noisy = jittery(seed, mean, 0.03)
+        job(clock, name, 1500, step=lambda step, noisy=noisy: noisy(step) * pace(step))
+    gate("a", "b")
+    gate("a", "slower", expect=FAILED)
 
 
 def on_host(clock, name, slowness, step=0.1, busy=1.0):
@@ -201,6 +214,21 @@ def test_the_hosts_speed_does_not_excuse_a_job_that_waits(clock, gate):
     on_host(clock, "a", 1, busy=0.03)
     on_host(clock, "b", 1.3, step=0.11, busy=0.03)
     gate("a", "b", expect=FAILED)
+
+
+@pytest.mark.parametrize(("idle", "expect"), [(0, FAILED), (0.9, INCONCLUSIVE)])
+def test_on_a_gpu_the_hosts_speed_excuses_only_the_time_in_which_the_gpu_is_idle(clock, gate, idle, expect):
+    """The thread looks busy throughout, since it spins while it waits for the GPU."""
+    for name, slowness, step in (("a", 1, 0.1), ("b", 1.3, 0.11)):
+        on_host(clock, name, slowness, step, busy=0)
+        edit_end(name, cpu_busy=1.0)
+    gate("a", "b", expect=INCONCLUSIVE)
+    for name in "ab":
+        survey = {"type": "survey", "method": "cuda", "looks": 500, "time": 20_000_000}
+        with journals(name)[0].open("a") as journal:
+            journal.write(json.dumps({"type": "settings", "settings": {"device": "NVIDIA H100"}}) + "\n")
+            journal.write(json.dumps(survey | {"host": round(idle * survey["time"])}) + "\n")
+    gate("a", "b", expect=expect)
 
 
 def test_slower_input_alone_is_not_put_down_to_the_host(clock, gate):

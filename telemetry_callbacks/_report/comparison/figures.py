@@ -15,7 +15,7 @@ from ..model import Report
 from .gate import Gate, judge_run
 from .noise import RUN_TO_RUN, Noise, between_baselines, cpu_wait, drift, host_speed, step_noise
 from .schema import CategoryChange, Comparison, SettingChange
-from .sides import ComparedRun
+from .sides import ComparedRun, discount_shared_pace
 
 _EVERY_STEP = (c.PRODUCTIVE, c.DATA_LOADING, c.STRAGGLER_WAIT, c.OTHER)
 _STOP_SPREAD = 0.15  # of one save, evaluation or other stop
@@ -47,6 +47,7 @@ def compare(before: Sequence[Report], after: Report, gate: Gate | None = None) -
     )
     timing = None
     if run.is_timed:
+        discount_shared_pace([*baselines, run])
         unit, scales = _scales([*baselines, run])
         rows, change, noise = _training(baselines, run, scales)
         timing, is_real = (change, noise), abs(change) > noise.total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 
 from ..._core import categories as c
 from ..._ledger.account import Breakdown
@@ -16,6 +17,7 @@ from .schema import RunInBrief
 _MIN_WINDOWS = 4
 _OVERHEAD_SHARE = 0.2  # above it, the time around the steps is the user's work and not the loop's
 _CHANCE_MARGIN = 2  # a variance from a few windows is often twice its true value
+_SHARED_PACE = 2  # runs share a pace if that leaves so many times less of each one's changes
 
 
 class ComparedRun:
@@ -39,6 +41,8 @@ class ComparedRun:
         self._step_times: Counter[int] = Counter()
         for breakdown in self._breakdowns:
             self._step_times.update(breakdown.ledger.even_step_time_counts(breakdown.rules))
+        # For each attempt that has enough windows: their mean steps, and its number of steps.
+        self.paces = [(w, b.ledger.steps) for b in self._breakdowns if len(w := _windows(b)) >= _MIN_WINDOWS]
         total = sum(time * count for time, count in self._step_times.items())
         self._mean_step = max(1.0, total / max(1, self._step_times.total()))
 
@@ -65,29 +69,24 @@ class ComparedRun:
         squares = sum((time - self._mean_step) ** 2 * count for time, count in self._step_times.items())
         squares += sum(breakdown.ledger.parts.variance() for breakdown in self._breakdowns)
         spreads = [math.sqrt(squares / max(1, self._step_times.total() - 1))]
-        for breakdown in self._breakdowns:
-            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS:
-                steps = breakdown.ledger.steps / len(windows)
-                spreads.append(statistics.stdev(windows) * math.sqrt(steps))
+        spreads += [statistics.stdev(means) * math.sqrt(steps / len(means)) for means, steps in self.paces]
         return max(spreads) / self._mean_step
 
     def drift(self) -> float:
         """How much the pace moved between windows, as a share of it, beyond what uneven steps explain."""
         drifts = [0.0]
-        for breakdown in self._breakdowns:
-            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS:
-                low, high = quantiles(self._step_times, 0.16, 0.84)
-                by_chance = ((high - low) / 2) ** 2 * len(windows) / breakdown.ledger.steps
-                drifts.append(math.sqrt(max(0.0, statistics.variance(windows) - _CHANCE_MARGIN * by_chance)))
+        for windows, steps in self.paces:
+            low, high = quantiles(self._step_times, 0.16, 0.84)
+            by_chance = ((high - low) / 2) ** 2 * len(windows) / steps
+            drifts.append(math.sqrt(max(0.0, statistics.variance(windows) - _CHANCE_MARGIN * by_chance)))
         return max(drifts) / self._mean_step
 
     def disturbance(self) -> float:
         """The share of the steps' time in the slowest step, or in spells, which may not come again."""
         extra = max(self._step_times, default=0) - self._mean_step
         in_spells = sum(
-            abs(statistics.fmean(windows) - statistics.median(windows)) * breakdown.ledger.steps
-            for breakdown in self._breakdowns
-            if len(windows := _windows(breakdown)) >= _MIN_WINDOWS
+            abs(statistics.fmean(windows) - statistics.median(windows)) * steps
+            for windows, steps in self.paces
         )
         return max(extra, in_spells) / (self._mean_step * self.steps)
 
@@ -115,6 +114,28 @@ class ComparedRun:
         """The mean of one share for each attempt, weighted by the attempts' steps."""
         attempts = zip(shares, self._breakdowns, strict=True)
         return sum(share * each.ledger.steps for share, each in attempts if 0 < share <= 1) / self.steps
+
+
+def discount_shared_pace(runs: Sequence[ComparedRun]) -> None:
+    """Take out of each run's `paces` the changes that all show at the same steps.
+
+    Those are the job's own, as when layers are unfrozen or sequences grow, and are no noise.
+    """
+    if any(len(run.paces) != 1 for run in runs) or len({len(run.paces[0][0]) for run in runs}) > 1:
+        return
+    paces = [run.paces[0][0] for run in runs]
+    if min(map(min, paces)) <= 0:
+        return
+    shapes = [[window / statistics.fmean(windows) for window in windows] for windows in paces]
+    left = []
+    for index, windows in enumerate(paces):
+        others = map(statistics.fmean, zip(*shapes[:index], *shapes[index + 1 :], strict=True))
+        left.append([window / share for window, share in zip(windows, others, strict=True)])
+    if all(
+        _SHARED_PACE * statistics.stdev(a) < statistics.stdev(b) for a, b in zip(left, paces, strict=True)
+    ):
+        for run, windows in zip(runs, left, strict=True):
+            run.paces = [(windows, run.paces[0][1])]
 
 
 def _windows(breakdown: Breakdown) -> list[float]:
