@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._core import categories, text
 from .._core.records import Carried, Steps
 from .attempt import Attempt
 from .ledger import Ledger
 from .measurements import Measurements
+from .stalls_and_slowdowns.across_attempts import shared_rhythms
+from .stalls_and_slowdowns.recurrences import Recurrence
 from .stalls_and_slowdowns.stall_rules import StepRules
 
 DISRUPTED = frozenset({"failed", "preempted", "killed"})
 START_UP = (categories.STARTUP, categories.DEVICE_INIT, categories.TRAINING_PREPARATION)
 _ROWS_FOR_A_TYPICAL_STEP = 3
+_NEIGHBOURS = 4  # the attempts on each side in which a rhythm of heavy steps is looked for
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Breakdown:
     open_row: Steps | None
     rules: StepRules
     totals: Counter[str]
+    shared_rhythms: Sequence[Recurrence] = ()  # heavy steps that only other attempts show to be planned
     downtime_before: int = 0
     so_far: Account | None = None  # the run up to here, which `build_account` need not add up again
 
@@ -107,17 +111,23 @@ class Account:
 
 
 def judge(
-    attempt: Attempt, status: str, others: Sequence[Attempt] = (), *, final_only: bool = False
+    attempt: Attempt,
+    status: str,
+    earlier: Sequence[Attempt] = (),
+    later: Sequence[Attempt] = (),
+    *,
+    final_only: bool = False,
 ) -> Breakdown:
     """Split one attempt's time into categories.
 
-    With `final_only`, only final rows count. `others` may lend a typical step to a short attempt.
+    With `final_only`, only final rows count. The `earlier` and `later` attempts, each nearest first, may
+    lend a typical step to a short attempt, and show the rhythm of its heavy steps.
     """
     ledger = attempt.ledger if final_only else attempt.provisional_ledger()
     open_row = None if final_only else attempt.open_row
     typical, batches = ledger.typical()
     if ledger.rows < _ROWS_FOR_A_TYPICAL_STEP:
-        for other in others:
+        for other in (*earlier, *later):
             if (
                 other.ledger.rows >= _ROWS_FOR_A_TYPICAL_STEP
                 and other.start.world_size == attempt.start.world_size
@@ -129,7 +139,12 @@ def judge(
         # A later attempt can resume past the last row, since a kill takes the newest rows with it.
         open_is_kept = ledger.kept_until > open_row.step - open_is_kept
     rules = ledger.rules(typical, batches, open_row, open_is_kept)
-    return Breakdown(attempt, status, ledger, open_row, rules, ledger.totals(rules, open_row))
+    rhythms = {}
+    if rules.long and (neighbours := [*earlier[:_NEIGHBOURS], *later[:_NEIGHBOURS]]):
+        rhythms = shared_rhythms(rules.long, [each.ledger.model for each in neighbours])
+        planned = {step for steps in rhythms.values() for step in steps}
+        rules = replace(rules, long={step: row for step, row in rules.long.items() if step not in planned})
+    return Breakdown(attempt, status, ledger, open_row, rules, ledger.totals(rules, open_row), list(rhythms))
 
 
 def judge_all(
@@ -143,13 +158,17 @@ def judge_all(
     for index, attempt in enumerate(attempts[len(known) :], len(known)):
         dead = attempt.status == "running" and not (last_is_running and index == len(attempts) - 1)
         status = "killed" if dead else attempt.status
-        if attempt.ledger.rows < _ROWS_FOR_A_TYPICAL_STEP:
-            breakdown = judge(attempt, status, [*reversed(attempts[:index]), *attempts[index + 1 :]])
-        elif isinstance(attempt.judged, Breakdown) and attempt.judged.status == status:
+        if isinstance(attempt.judged, Breakdown) and attempt.judged.status == status:
             breakdown = attempt.judged
         else:
-            breakdown = judge(attempt, status)
-            attempt.judged = breakdown if attempt.is_final else None
+            later = attempts[index + 1 :]
+            breakdown = judge(attempt, status, attempts[:index][::-1], later)
+            has_all_neighbours = len(later) >= _NEIGHBOURS and later[_NEIGHBOURS - 1].is_final
+            needs_none = not (breakdown.rules.long or breakdown.shared_rhythms)
+            is_settled = attempt.ledger.rows >= _ROWS_FOR_A_TYPICAL_STEP and (
+                has_all_neighbours or needs_none
+            )
+            attempt.judged = breakdown if attempt.is_final and is_settled else None
         breakdowns.append(breakdown)
     return breakdowns
 

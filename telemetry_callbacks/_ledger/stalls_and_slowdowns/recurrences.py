@@ -11,7 +11,7 @@ from ..._core.categories import STALL_EXCESS
 
 _MIN_COUNT = 4
 _MAX_MISSED = 2  # in a row, before a recurrence is taken to have ended
-_ALIKE_RATIO = 3
+ALIKE_RATIO = 3
 _CHANCE = 0.01
 _TRIED_PERIODS = 12
 _MAX_UNEXPLAINED = 96
@@ -52,7 +52,7 @@ class Recurrences(Struct):
         found = self.found
         due = [each for each in found[-_MAX_ONGOING:] if step > each.last and each.expects(step)]
         # Where two rhythms meet, the step goes to the one that it is most like.
-        alike = [each for each in due if excess <= max(_ALIKE_RATIO * each.usual, STALL_EXCESS)]
+        alike = [each for each in due if excess <= max(ALIKE_RATIO * each.usual, STALL_EXCESS)]
         owner = min(alike, key=lambda each: abs(each.usual - excess), default=None)
         for each in due:
             del found[found.index(each, -_MAX_ONGOING)]
@@ -73,7 +73,7 @@ class Recurrences(Struct):
         return chain
 
     def _new_chain(self, step: int, excess: int, stride: int) -> Sequence[int]:
-        least, most = excess / _ALIKE_RATIO, excess * _ALIKE_RATIO
+        least, most = excess / ALIKE_RATIO, excess * ALIKE_RATIO
         alike = {other: size for other, size in self._unexplained.items() if least <= size <= most}
         for previous in list(alike)[-2 : -2 - _TRIED_PERIODS : -1]:
             period = step - previous
@@ -94,7 +94,7 @@ class Recurrences(Struct):
 
     def _with_earlier(self, chain: list[int], period: int) -> list[int]:
         """Extend a chain of heavy steps backwards, past any that noise has hidden or changed."""
-        most, step = _ALIKE_RATIO * max(self._unexplained[member] for member in chain), chain[0]
+        most, step = ALIKE_RATIO * max(self._unexplained[member] for member in chain), chain[0]
         while chain[0] - (step := step - period) <= (_MAX_MISSED + 1) * period:
             if self._unexplained.get(step, most) < most:
                 chain.insert(0, step)

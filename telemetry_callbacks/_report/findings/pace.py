@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -127,8 +128,10 @@ def kept_share(breakdown: Breakdown, start: int, end: int) -> float:
 def _periodic(inputs: FindingInputs, promised: _Promised) -> Iterator[Finding]:
     by_period: dict[int, list[tuple[Recurrence, float]]] = {}
     for breakdown in inputs.account.breakdowns:
-        for each in breakdown.ledger.model.recurrences():
-            seconds = each.excess / 1e6 * kept_share(breakdown, each.first, each.last + each.period)
+        for each in (*breakdown.ledger.model.recurrences(), *breakdown.shared_rhythms):
+            due, limit = range(each.first, each.last + 1, each.period), breakdown.ledger.kept_until
+            kept = len(due) if limit is None else bisect_left(due, limit)
+            seconds = each.excess / 1e6 * kept / len(due)
             by_period.setdefault(each.period, []).append((each, seconds))
     worth = {period: sum(seconds for _, seconds in found) for period, found in by_period.items()}
     if not inputs.matters(total := sum(worth.values())):

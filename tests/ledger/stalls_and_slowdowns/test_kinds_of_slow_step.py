@@ -10,7 +10,7 @@ from telemetry_callbacks._core import row_math
 from telemetry_callbacks._ledger.ledger import Ledger
 from telemetry_callbacks._ledger.state import dump_state
 from telemetry_callbacks._report.build import narrowed, report_from_records
-from tests.report.runs import worth
+from tests.report.runs import job, worth
 from tests.support.step_series import findings_of, healthy, records_of, report_of
 
 
@@ -234,3 +234,14 @@ def test_any_rows_give_a_report_that_adds_up():
         assert sum(each["seconds"] or 0 for each in report["findings"]) <= report["wall_seconds"] * 1.001, (
             seed
         )
+
+
+@pytest.mark.parametrize("ends", [(300, 370), (120, 420), (120, 240, 360, 480)])
+def test_a_rhythm_holds_across_restarts_however_few_of_its_steps_an_attempt_has(clock, ends):
+    def seconds(step):
+        return 3 if step % 50 == 49 else 8 if step == 333 else 0.1
+
+    for start, end in zip((0, *ends), ends, strict=False):
+        figures = job(clock, steps=end, start=start, step=seconds, crashes=end != ends[-1])
+    assert figures["seconds"]["stall"] == pytest.approx(7.9)
+    assert worth(figures)["periodic_steps"] == pytest.approx(2.9 * (ends[-1] // 50))
