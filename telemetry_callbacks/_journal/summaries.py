@@ -84,6 +84,7 @@ class Summaries:
         self._finished: dict[str, _Finished] = {}
         self._stamps = PeerStamps(run_dir, lambda: self.pause())
         self._newest: tuple[_Name, bytes] | None = None
+        self._followed: set[str] = set()  # the tokens of the journals that have been read or checked here
 
     def outlines(self) -> list[Outline]:
         """List the folder afresh, and give rank zero's outlines."""
@@ -225,7 +226,10 @@ class Summaries:
         return sorted(usable, key=lambda name: (name.offset, name.earlier is not None), reverse=True)
 
     def _best(self, stored: StoredAttempt, kept_until: int | None) -> tuple[_Name | None, Summary]:
-        outline = stored.outline
+        outline, file = stored.outline, stored.outline.file
+        # A growing journal is checked whole once by each reader, unless that means downloading it.
+        reads_all = stored.is_over or not (file.token in self._followed or storage.is_url(self.run_dir))
+        self._followed.add(file.token)
         for name in self._candidates(stored, kept_until):
             summary = self._load(name)
             if (
@@ -233,7 +237,7 @@ class Summaries:
                 and summary.offset == name.offset
                 and summary.attempt.start == outline.start
                 and self._stamps.holds(outline, summary.peers)
-                and is_made_from(summary, outline.file, is_over=stored.is_over)
+                and is_made_from(summary, file, reads_all=reads_all)
             ):
                 summary.attempt.ledger.kept_until = kept_until
                 return name, summary
@@ -249,7 +253,7 @@ class Summaries:
         file, step = stored.outline.file, overview.highest_step
         summary.overview = dump_state(overview)
         summary.tail_checksum = tail_checksum(file, summary.offset)
-        # While a journal grows, only the end of what a summary holds is checked.
+        # The size and time of a journal that is growing vouch for nothing.
         summary.seen = _seen(file) if stored.is_over else (0, 0)
         kept_until = _if_below(summary.attempt.ledger.kept_until, step)
         return _Name(file.token, summary.offset, step, kept_until, earlier), summary.dump()

@@ -46,15 +46,18 @@ def load_summary(data: bytes) -> Summary | None:
         return None
 
 
-def is_made_from(summary: Summary, file: JournalFile, *, is_over: bool) -> bool:
-    """Whether the journal still begins with the lines that the summary holds."""
+def is_made_from(summary: Summary, file: JournalFile, *, reads_all: bool) -> bool:
+    """Whether the journal still begins with the lines that the summary holds.
+
+    Unless it `reads_all` and that is quick, it goes by the last of them, which any change of length moves.
+    """
     if file.modified and summary.seen == (file.size, file.modified):
         return True
     if summary.tail_checksum != tail_checksum(file, summary.offset):
         return False
     # Growth explains a new time. A journal that has not grown was copied, or else changed in place.
     is_worth_reading = summary.seen[0] == file.size or summary.offset <= _QUICKLY_CHECKED_BYTES
-    if is_over and file.modified and is_worth_reading:
+    if reads_all and file.modified and is_worth_reading:
         return summary.checksum == _checksum(file, 0, summary.offset)
     return True
 

@@ -215,12 +215,14 @@ def test_a_later_attempt_does_not_make_an_earlier_one_be_read_again(small_tails,
     assert sum(bytes_read) < other.stat().st_size / 2
 
 
-@pytest.mark.parametrize("summarised", ["at its end", "while it ran"])
+@pytest.mark.parametrize("summarised", ["at its end", "while it ran", "while it still runs"])
 def test_damage_in_the_middle_of_a_journal_is_noticed(small_tails, monkeypatch, summarised):
     path = write_attempt(RUN, Job(1, 1, 20), 1, EPOCH, 0, 3000, "completed")
     content = path.read_bytes()
+    if summarised == "while it still runs":
+        monkeypatch.setattr("telemetry_callbacks._journal.runs.is_over", lambda *_: False)
     with monkeypatch.context() as patch:
-        if summarised == "while it ran":
+        if summarised != "at its end":
             path.write_bytes(content[:-20_000])
             patch.setattr("telemetry_callbacks._journal.runs.is_over", lambda *_: False)
         assert load_report(RUN).to_dict()["skipped_lines"] <= 1
