@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from telemetry_callbacks._cli import times
@@ -143,10 +144,12 @@ def _fetched(args: argparse.Namespace) -> Report:
 
 def _as_asked(report: Report, args: argparse.Namespace) -> Report:
     """Narrow the report to the interval, and add the rolling windows, where the arguments say so."""
-    from telemetry_callbacks._report.build import narrowed, span_seconds, with_rolling_windows
+    from telemetry_callbacks._report.build import narrowed, time_into_run, with_rolling_windows
 
     if (args.since, args.until, args.last) != (None, None, None):
-        since, until = (end and end.unix_time(*span_seconds(report)) for end in (args.since, args.until))
+        since, until = (
+            end and end.unix_time(partial(time_into_run, report)) for end in (args.since, args.until)
+        )
         report = narrowed(report, since, until, args.last)
     return with_rolling_windows(report) if args.rolling else report
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
@@ -20,8 +21,10 @@ class TimeArgument(NamedTuple):
     seconds: float
     after: str  # "epoch", or the run's "start" or "end"
 
-    def unix_time(self, start: float, end: float) -> float:
-        return self.seconds + {"epoch": 0.0, "start": start, "end": end}[self.after]
+    def unix_time(self, time_into_run: Callable[..., float]) -> float:
+        if self.after == "epoch":
+            return self.seconds
+        return time_into_run(self.seconds, from_end=self.after == "end")
 
 
 def _seconds(text: str) -> float | None:

@@ -40,6 +40,9 @@ GRAD_NORM = "learning/raw_grad_norm"
 PARAM_NORM = "learning/param_norm"
 PARAMETER_COUNT = "learning/parameter_count"
 DROPPED = "system/dropped_records"
+EPOCH_SAMPLES = "perf/epoch_samples"
+SAMPLES_ARE_GUESSED = "perf/samples_are_guessed"
+GUESSED = "guessed/"  # goes before the key of a figure whose count something speaks against
 
 _TRAINING = [
     Metric(GOODPUT, "percent", "Productive share of the run's wall time so far"),
@@ -60,7 +63,9 @@ _TRAINING = [
     Metric("perf/epoch", "count", "Index of the epoch that just ended"),
     Metric("perf/epoch_seconds", "seconds", "That epoch's wall time in this attempt"),
     Metric("perf/epoch_steps", "count", "Its optimizer steps"),
-    Metric("perf/epoch_samples", "count", "Its samples, for the whole job"),
+    Metric(EPOCH_SAMPLES, "count", "Its samples, for the whole job"),
+    Metric(SAMPLES_ARE_GUESSED, "1", "1 where samples go by a batch's first axis, which nothing confirms"),
+    Metric(f"{GUESSED}perf/<name>", "1", "In place of a figure whose samples or tokens are likely wrong"),
     Metric(GENERATION_RATE, "1/second", "The whole job's generated tokens over the time in rollouts"),
     Metric(COMPLETION_LENGTH, "count", "Tokens in the mean completion"),
     Metric(LONGEST_COMPLETION, "count", "Tokens in the longest completion of a rank's rollout, on average"),

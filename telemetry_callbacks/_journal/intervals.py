@@ -43,7 +43,9 @@ def recent_history(
 ) -> Rolling:
     """Collect as much of the run as the longest rolling window holds at the Unix time `now`."""
     rolling, since = Rolling(), round((now - ROLLING_SECONDS[-1]) * 1e6)
-    for source, (breakdown, start) in zip(run.sources, starts(account), strict=False):
+    jumped = round(sum(breakdown.attempt.clock_shift for breakdown in account.breakdowns) * 1e6)
+    for source, (breakdown, place) in zip(run.sources, starts(account), strict=False):
+        start = place + jumped  # by the clock as it stands now
         if breakdown.downtime_before and start > since:
             rolling.add_downtime(start, breakdown.downtime_before)
         if start + breakdown.length > since:

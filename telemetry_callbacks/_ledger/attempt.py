@@ -33,7 +33,7 @@ from .measurements import Measurements
 from .reduction.reduction import Reducer
 from .reduction.shares import LAST, Share, ShareBuilder
 
-_MAX_WAITING_SHARES = 1024
+_MAX_WAITING_SHARES = _MAX_CLOCK_JUMPS = 1024
 
 PeerShares = Callable[[Share], Mapping[int, Share]]
 
@@ -78,7 +78,8 @@ class Attempt:
     carried: Carried | None = None
     open_row: Steps | None = None
     lead: int = 0  # how much earlier than rank zero's origin the job began
-    clock_shift: float = 0.0  # seconds by which the wall clock jumped meanwhile
+    # When the wall clock jumped, and the seconds by which it then differed from the attempt's own time.
+    clock_jumps: list[tuple[int, float]] = field(default_factory=list)
     cpu_wait: float = 0.0  # the share of the time in which rank zero waited for a processor
     cpu_busy: float = 0.0  # and in which it ran
     partial_steps: int = 0  # steps that some rank's figures are missing from
@@ -95,7 +96,7 @@ class Attempt:
 
     def __init__(self, start: Start, kept_until: int | None = None, listener: Listener | None = None) -> None:
         self.start, self.ledger, self.measurements = start, Ledger(kept_until), Measurements(start.world_size)
-        self.missing_ranks, self._waiting, self._late_scalars = set(), [], []
+        self.missing_ranks, self._waiting, self._late_scalars, self.clock_jumps = set(), [], [], []
         self._shares = ShareBuilder() if start.world_size > 1 else None
         self._reducer = Reducer(start.world_size)
         self.__post_init__()
@@ -120,6 +121,16 @@ class Attempt:
     def start_time(self) -> float:
         return self.start.origin - self.lead / 1e6
 
+    @property
+    def clock_shift(self) -> float:
+        """The seconds by which the wall clock has jumped in all."""
+        return self.clock_jumps[-1][1] if self.clock_jumps else 0.0
+
+    def wall_time(self, at: int) -> float:
+        """Give what the wall clock showed at a record's `at`, in Unix seconds."""
+        shift = next((shift for since, shift in reversed(self.clock_jumps) if since <= at), 0.0)
+        return self.start.origin + at / 1e6 + shift
+
     def add(self, record: JournalRecord) -> None:
         if isinstance(record, Steps):
             self._add_own_rows(record)
@@ -132,7 +143,8 @@ class Attempt:
             self._accept(record)
         elif isinstance(record, Beat):
             if self.status == "running" and record.open.at >= self._frontier:
-                self.open_row, self.clock_shift = self._after_gap(record.open), record.clock_shift
+                self.open_row = self._after_gap(record.open)
+                self._follow_clock(record.clock_shift)
         elif isinstance(record, End):
             self._end(record)
         elif isinstance(record, Scalars) and self._waiting:
@@ -183,7 +195,7 @@ class Attempt:
             exits += [exit for exit in find_exits() if exit.rank not in known]
         if self.status == "running":
             return
-        last_seen = start.origin + self._end_at() / 1e6 + self.clock_shift
+        last_seen = self.wall_time(self._end_at())
         own = exit_from_ending(0, start.host, self.status, self.error, last_seen)
         if own is not None and not any(exit.rank == 0 for exit in exits):
             exits.append(own)
@@ -194,6 +206,11 @@ class Attempt:
             self.status, self.error = "preempted", ""
         elif cause is not None and self.status == "preempted":
             self.status = "killed"
+
+    def _follow_clock(self, shift: float) -> None:
+        """Place any new jump of the wall clock at the latest record, which is the first to tell of it."""
+        if shift != self.clock_shift:
+            self.clock_jumps[_MAX_CLOCK_JUMPS - 1 :] = [(self._end_at(), shift)]
 
     def _end_at(self) -> int:
         return self._frontier + (row_math.length(self.open_row) if self.open_row else 0)
@@ -236,9 +253,10 @@ class Attempt:
         if self.status != "running" or end.open.at < self._frontier:
             return
         self.status, self.error = end.status, end.error
-        self.clock_shift, self.cpu_wait, self.cpu_busy = end.clock_shift, end.cpu_wait, end.cpu_busy
+        self.cpu_wait, self.cpu_busy = end.cpu_wait, end.cpu_busy
         self.unrecorded += end.open.at - self._frontier
         self.open_row = self._after_gap(end.open)
+        self._follow_clock(end.clock_shift)
         if self._shares is not None:
             self._wait(self._shares.add(replace(end, open=self.open_row)))
 

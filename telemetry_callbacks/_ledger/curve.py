@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from .._core import categories
 from .._core.records import Steps
@@ -17,12 +18,52 @@ _BUCKET = 60_000_000
 
 
 def starts(account: Account) -> Iterator[tuple[Breakdown, int]]:
-    """Each attempt's start in Unix microseconds, moved up where a clock would make it overlap the last."""
-    end = 0
+    """Give each attempt's start in Unix microseconds, as if the wall clock had never jumped in the run.
+
+    It is moved up where the clocks of two hosts would make it overlap the last.
+    """
+    end, jumped = 0, 0.0
     for breakdown in account.breakdowns:
-        start = max(end, round(breakdown.attempt.start_time * 1e6))
+        start = max(end, round((breakdown.attempt.start_time - jumped) * 1e6))
         yield breakdown, start
-        end = start + breakdown.length
+        end, jumped = start + breakdown.length, jumped + breakdown.attempt.clock_shift
+
+
+class Calendar:
+    """Converts between what the wall clock showed and the places that `starts` gives, which never jump.
+
+    Both are in microseconds.
+    """
+
+    def __init__(self, account: Account) -> None:
+        # From and to which place the wall clock ran evenly, and by how much it was ahead.
+        self._spans: list[tuple[int, int, int]] = []
+        for breakdown, start in starts(account):
+            attempt = breakdown.attempt
+            edges = [min(breakdown.length, attempt.lead + at) for at, _ in attempt.clock_jumps]
+            spans = pairwise([-breakdown.downtime_before, *edges, breakdown.length])
+            shifts = [0.0, *(shift for _, shift in attempt.clock_jumps)]
+            for (first, last), shift in zip(spans, shifts, strict=True):
+                ahead = round(attempt.start_time * 1e6) - start + round(shift * 1e6)
+                self._spans.append((start + first, start + last, ahead))
+
+    def wall_time(self, place: int) -> int:
+        begun = (ahead for first, _, ahead in reversed(self._spans) if first <= place)
+        return place + next(begun, self._spans[0][2])
+
+    def place(self, wall_time: int) -> int:
+        """Give the place of a time. Of two, where the clock was set back, it is the later."""
+        begun = [
+            (last, wall_time - ahead) for first, last, ahead in self._spans if first + ahead <= wall_time
+        ]
+        if inside := [place for last, place in begun if place <= last]:
+            return inside[-1]
+        if not begun:
+            return wall_time - self._spans[0][2]
+        # The clock jumped over it, or the job was not running.
+        last, place = begun[-1]
+        later = (first for first, _, _ in self._spans if first >= last)
+        return min(place, next(later, place))
 
 
 class Rolling:

@@ -17,7 +17,7 @@ from .._journal import storage
 from .._journal.intervals import totals_between
 from .._journal.loading import Run, fold_all, open_run, run_from_records
 from .._ledger.account import Account, Breakdown, build_account, judge_all
-from .._ledger.curve import ROLLING_SECONDS, starts
+from .._ledger.curve import ROLLING_SECONDS, Calendar, starts
 from .._ledger.first_cause import FirstCause
 from . import rates, sections
 from .checkpoints import checkpoints
@@ -165,10 +165,10 @@ def with_rolling_windows(report: Report) -> Report:
     return Report(structs.replace(report._figures, rolling=windows), run, account)
 
 
-def span_seconds(report: Report) -> tuple[float, float]:
-    """Give the Unix times of the start and the end of what the journals cover."""
+def time_into_run(report: Report, seconds: float, *, from_end: bool) -> float:
+    """Give the Unix time that lies so many of the job's seconds after the run's start, or its end."""
     first, end = _span(report._account)
-    return first / 1e6, end / 1e6
+    return Calendar(report._account).wall_time((end if from_end else first) + round(seconds * 1e6)) / 1e6
 
 
 def narrowed(report: Report, since: float | None, until: float | None, last_seconds: float | None) -> Report:
@@ -181,7 +181,7 @@ def narrowed(report: Report, since: float | None, until: float | None, last_seco
         wall_seconds=part.wall_seconds,
         goodput=part.goodput,
         seconds=part.seconds,
-        interval=Interval(lower / 1e6, upper / 1e6),
+        interval=Interval(*(Calendar(account).wall_time(place) / 1e6 for place in (lower, upper))),
         notes=[note, *report._figures.notes],
     )
     return Report(figures, run, account)
@@ -228,9 +228,9 @@ def _interval(
         raise InputError("An interval's ends must be finite.")
     if any(abs(value) > 1e12 for value in (since, until, last) if value is not None):
         raise InputError("An interval is in seconds, and this one reaches past the year 30000.")
-    first, end = _span(account)
-    upper = end if until is None else min(end, round(until * 1e6))
-    lower = first if since is None else round(since * 1e6)
+    (first, end), calendar = _span(account), Calendar(account)
+    upper = end if until is None else min(end, calendar.place(round(until * 1e6)))
+    lower = first if since is None else calendar.place(round(since * 1e6))
     lower = max(first, lower if last is None else upper - round(last * 1e6))
     if lower >= upper:
         raise InputError("The interval holds none of the run's time.")
@@ -284,7 +284,7 @@ def _events(account: Account) -> list[EventFigures]:
             attempt=account.first_number + index,
             step=event.step,
             rank=event.rank,
-            time=breakdown.attempt.start.origin + event.at / 1e6,
+            time=breakdown.attempt.wall_time(event.at),
             message=event.message,
         )
         for index, breakdown in enumerate(account.breakdowns)

@@ -54,5 +54,5 @@ def _last_hang(breakdown: Breakdown) -> Exit | None:
     rank = 0 if start.world_size == 1 else behind[-1] if behind else -1
     hosts = measurements.roster.hosts or [start.host]
     # It began a timeout before it was reported.
-    time = start.origin + breakdown.attempt.clock_shift + hangs[0].at / 1e6 - hangs[0].seconds / 2
+    time = breakdown.attempt.wall_time(hangs[0].at) - hangs[0].seconds / 2
     return Exit(rank, hosts[rank] if 0 <= rank < len(hosts) else "", "killed", time=time)

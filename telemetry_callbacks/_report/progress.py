@@ -5,6 +5,7 @@ from __future__ import annotations
 from statistics import fmean
 
 from .._core import categories
+from .._core.records import FIT
 from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
 from .._ledger.ledger import WARM_UP_ROWS, Stop
 from .checkpoints import MIN_FAILURES
@@ -15,6 +16,16 @@ from .stop_history import open_stop
 
 _ATTEMPTS_TO_LEARN_FROM = 8
 _OVERDUE = 2  # a stop that is this many intervals late is not expected again
+# The settings by which a trainer tells that it will save, or evaluate. A hand-written loop tells nothing.
+_TRAINERS = ("lightning", "keras", "transformers")
+_PLANS = {
+    categories.CHECKPOINT_SAVE: (
+        "checkpoint_every_n_train_steps",
+        "checkpoint_every_n_epochs",
+        "checkpoint_interval_seconds",
+    ),
+    categories.EVALUATION: ("val_check_interval", "check_val_every_n_epoch", "validation_freq"),
+}
 
 
 def progress(account: Account) -> ProgressFigures:
@@ -28,7 +39,18 @@ def progress(account: Account) -> ProgressFigures:
             cost = allocated * figures.devices * price / 3600
     total = total_steps(account)
     steps = None if total is None else max(0, total - restart_step(account, current_step(account)))
-    return ProgressFigures(total, steps, seconds, cost)
+    is_lower_bound = None if seconds is None else seconds > 0 and _has_untimed_stops(account)
+    return ProgressFigures(total, steps, seconds, cost, is_lower_bound)
+
+
+def _has_untimed_stops(account: Account) -> bool:
+    """Whether the job may save or evaluate, and has not yet been seen to finish doing so."""
+    recent, start = account.breakdowns[-_ATTEMPTS_TO_LEARN_FROM:], account.breakdowns[-1].attempt.start
+    return start.stage == FIT and any(
+        not any(_stops(breakdown, category) for breakdown in recent)
+        for category, names in _PLANS.items()
+        if start.framework not in _TRAINERS or any(map(account.latest.settings.get, names))
+    )
 
 
 def total_steps(account: Account) -> int | None:

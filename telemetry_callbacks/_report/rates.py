@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from .._core import count_sources
 from .._core.row_math import times_whole_rows
@@ -12,7 +12,6 @@ from .._ledger.account import Account, Breakdown
 from .._ledger.histogram import quantiles
 from .schema import StepTimeFigures, ThroughputFigures
 
-_NO_RATE, _NO_FLOPS = "No rate of ", "No MFU: set "
 _GUESSED_TOKENS = (
     "The tokens may include padding: no mask, pad id or labels tell it from text. "
     "Put an `attention_mask` in the batches, or set tokens_per_batch."
@@ -74,32 +73,31 @@ def throughput(account: Account, notes: list[str]) -> ThroughputFigures:
         guessed=guessed,
     )
     if any(breakdown.ledger.steps for breakdown in account.breakdowns):
-        notes += _why_absent(account, samples, tokens, flops)
+        notes += [*hints(figures), *_doubts_about_mfu(account, flops)]
     return figures
 
 
-def is_hint(note: str) -> bool:
-    """Whether a note only names an option that the user has not set."""
-    return note.startswith((_NO_RATE, _NO_FLOPS))
-
-
-def _why_absent(account: Account, samples: _Amount, tokens: _Amount, flops: _Amount) -> list[str]:
+def hints(figures: ThroughputFigures) -> list[str]:
+    """Give the notes that only name an option that the user has not set."""
+    rates = {"samples": figures.samples_per_second, "tokens": figures.tokens_per_second}
     notes = []
-    absent = [name for name, amount in (("samples", samples), ("tokens", tokens)) if amount.steady is None]
-    if absent:
+    if absent := [name for name, rate in rates.items() if rate is None]:
         options = " and ".join(f"{name}_per_batch" for name in absent)
-        notes.append(f"{_NO_RATE}{' or '.join(absent)}: set {options}.")
-    if flops.steady is None:
-        notes.append(f'{_NO_FLOPS}flops_per_batch to a number, a function of the batch or "auto".')
-    elif flops.steady_of_peak is None:
+        notes.append(f"No rate of {' or '.join(absent)}: set {options}.")
+    if figures.tflops_per_second_per_device is None:
+        notes.append('No MFU: set flops_per_batch to a number, a function of the batch or "auto".')
+    return notes
+
+
+def _doubts_about_mfu(account: Account, flops: _Amount) -> Iterator[str]:
+    if flops.steady is not None and flops.steady_of_peak is None:
         device = account.breakdowns[-1].attempt.measurements.settings.get("device") or "this device"
-        notes.append(f"No MFU: the peak of {device} is not known. Set peak_flops_per_second.")
-    elif flops.steady_of_peak > 1:
-        notes.append(
+        yield f"No MFU: the peak of {device} is not known. Set peak_flops_per_second."
+    elif flops.steady_of_peak is not None and flops.steady_of_peak > 1:
+        yield (
             f"MFU is {flops.steady_of_peak:.0%}, which cannot be: check flops_per_batch, data_parallel_size "
             "and peak_flops_per_second."
         )
-    return notes
 
 
 class _Amount:

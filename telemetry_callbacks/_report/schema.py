@@ -50,6 +50,7 @@ class ProgressFigures(Struct, frozen=True):
     remaining_steps: int | None
     remaining_seconds: float | None
     remaining_cost: float | None
+    is_lower_bound: bool | None  # saves or evaluations may come, and none has been timed yet
 
 
 class Interval(Struct, frozen=True):
@@ -117,6 +118,7 @@ class StepBreakdown(Struct, frozen=True):
     gpu_utilization: float | None = None  # these three run from 0 to 1
     tensor_core_activity: float | None = None
     flop_utilization: float | None = None
+    on_device: bool = False  # whether `host_seconds` is a device's idle time
     small_model: bool = False  # the host's time is that of calling operators which are soon done
     sources: dict[str, str] = {}  # how each was measured, by its key
     lines: list[Cause] = []  # where the step's time goes, largest first

@@ -124,9 +124,11 @@ def step_breakdown(account: Account) -> StepBreakdown:
         sources["lines"] = f"{found.looks:,} looks at the stack; on a GPU a line's time includes its waits"
     host, traced = found.host if found.method else None, traced_seconds(account)
     on_device = traced if traced is not None and traced.has_device else None
+    is_idle_time = found.method == "cuda"
     # The survey's figure for a device is a lower bound, which a trace of usual steps can raise.
     if traced and (host is None or (on_device and not traced.is_of_a_slowdown and traced.host > host)):
         host, sources["host_seconds"] = traced.host, traced.source + " on the GPU" * traced.has_device
+        is_idle_time = traced.has_device
     if on_device:
         sources["communication_seconds"] = sources["copy_seconds"] = on_device.source
         room = account.totals[PRODUCTIVE] / 1e6 - on_device.communication - on_device.copies
@@ -139,6 +141,7 @@ def step_breakdown(account: Account) -> StepBreakdown:
         gpu_utilization=shares.get("utilization_percent"),
         tensor_core_activity=shares.get("tensor_core_percent"),
         flop_utilization=shares.get("flop_percent"),
+        on_device=is_idle_time or bool(account.latest.settings.get("device")),
         small_model=_is_small_model(account, found),
         sources=sources,
         lines=lines,

@@ -18,6 +18,8 @@ _LONGEST_NAME = 40
 _FIGURES = {
     metrics.SAMPLES_PER_SECOND: "{:,.1f} samples/s",
     metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s",
+    metrics.GUESSED + metrics.SAMPLES_PER_SECOND: "{:,.1f} samples/s (a guess)",
+    metrics.GUESSED + metrics.TOKENS_PER_SECOND: "{:,.0f} tokens/s (a guess)",
     metrics.MFU: "MFU {:.1%}",
     metrics.LOSS: "loss {:.4g}",
     metrics.LEARNING_RATE: "lr {:.3g}",
@@ -105,6 +107,8 @@ def _shortened(name: str) -> str:
 
 def _parts(values: dict[str, float], steps: int) -> list[str]:
     parts = [f"{duration(values[metrics.STEP_TIME])}/step"] if metrics.STEP_TIME in values else []
+    if values.pop(metrics.SAMPLES_ARE_GUESSED, None) and metrics.SAMPLES_PER_SECOND in values:
+        values[metrics.GUESSED + metrics.SAMPLES_PER_SECOND] = values.pop(metrics.SAMPLES_PER_SECOND)
     parts += [form.format(values[key]) for key, form in _FIGURES.items() if key in values]
     if values.get("loss") == values.get(metrics.LOSS):
         values = {key: value for key, value in values.items() if key != "loss"}

@@ -51,6 +51,9 @@ class Gauges:
         # The record's time rather than the present, so that `sync` makes no dead job look alive.
         values["heartbeat_timestamp_seconds"] = max(self.time, record.time)
         if record.kind == "metrics":
+            for key, name in _FROM_WINDOWS.items():
+                if metrics.GUESSED + key in record.values:
+                    values.pop(name, None)
             values |= numbers({name: record.values.get(key) for key, name in _FROM_WINDOWS.items()})
         elif record.kind == TOTALS:
             totals: Totals = record.values["detail"]

@@ -19,6 +19,8 @@ def describe_job(trainer: Any) -> dict[str, Any]:
         "ignore_data_skip": args.ignore_data_skip,
         "checkpoint_every_n_train_steps": state.save_steps if args.save_strategy == "steps" else None,
         "checkpoint_every_n_epochs": 1 if args.save_strategy == "epoch" else None,
+        "val_check_interval": state.eval_steps if args.eval_strategy == "steps" else None,
+        "check_val_every_n_epoch": 1 if args.eval_strategy == "epoch" else None,
         **loader_settings(loader),
         "batch_size": getattr(trainer, "_train_batch_size", None),  # a trainer with its own loop has none
         "generator": _generator(trainer),

@@ -4,6 +4,7 @@ import pytest
 
 from telemetry_callbacks import Telemetry, list_runs, load_report
 from tests.report.histories import EVALUATION, SAVE, Attempt, history
+from tests.report.runs import from_records
 from tests.support.accounting import Keeping, quiet, report
 from tests.support.loops import Crash, train
 
@@ -29,7 +30,21 @@ def test_the_stops_to_come_are_counted_whole(step):
         "remaining_steps": 0,
         "remaining_seconds": 0,
         "remaining_cost": None,
+        "is_lower_bound": False,
     }
+
+
+@pytest.mark.parametrize(("step", "is_lower_bound"), [(50, True), (100, True), (160, False)])
+def test_before_the_first_save_and_evaluation_it_is_a_lower_bound(step, is_lower_bound):
+    run = history(Attempt(0, step, "interrupted", stops=STOPS), framework="loop", total_steps=1000)
+    assert run.to_dict()["progress"]["is_lower_bound"] is is_lower_bound
+    assert ("not yet timed" in " ".join(str(run).split())) is is_lower_bound
+
+
+@pytest.mark.parametrize("plan", [{}, {"validation_freq": 1}, {"checkpoint_every_n_epochs": 1}])
+def test_a_trainer_tells_whether_such_stops_will_come(plan):
+    progress = from_records(settings={"total_steps": 1000, **plan}, framework="keras")["progress"]
+    assert progress["is_lower_bound"] is bool(plan)
 
 
 def test_sinks_get_the_time_to_finish_with_each_window(clock):

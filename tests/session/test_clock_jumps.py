@@ -5,8 +5,9 @@ import time
 
 import pytest
 
-from telemetry_callbacks import Telemetry, list_runs
-from tests.support.accounting import journals, quiet, report
+from telemetry_callbacks import Telemetry, list_runs, load_report
+from telemetry_callbacks._cli import main
+from tests.support.accounting import Keeping, journals, quiet, report
 from tests.support.loops import Crash, make_killed, train
 
 
@@ -68,6 +69,42 @@ def test_a_jump_is_no_downtime_and_hides_none(clock, jump, is_killed):
     figures = report()
     assert figures["runs_in_folder"] == 1
     assert figures["seconds"] == pytest.approx({"downtime": 40, "productive": 15, "other": 0}, abs=0.01)
+
+
+@pytest.mark.parametrize("jump", [8 * 3600, -3600])
+def test_timestamps_and_intervals_go_by_the_clock_as_it_stood(clock, capsys, jump):
+    began = clock.wall()
+    with (
+        pytest.raises(Crash),
+        Telemetry(**quiet(log_every_n_steps=2, sinks=[sink := Keeping()])) as telemetry,
+    ):
+        steps(telemetry, clock, range(5))
+        await_text('"steps"')
+        clock.epoch += jump
+        await_text("clock_shift")
+        steps(telemetry, clock, range(5, 8))
+        with telemetry.phase("evaluation"):
+            clock.sleep(4)
+        raise Crash
+    clock.sleep(40)
+    train(clock, [1] * 5, start=8)
+
+    windows = [record.time - began for record in sink.records if "perf/step_time_seconds" in record.values]
+    assert windows == pytest.approx([2, 4, jump + 6, jump + 8], abs=0.01)
+    assert sink.records[-1].time - began == pytest.approx(jump + 12, abs=0.01)
+
+    after = load_report("telemetry/run", since=began + jump + 7, until=began + jump + 10)
+    assert after.to_dict()["seconds"] == pytest.approx(
+        {"productive": 1, "evaluation": 2, "other": 0}, abs=0.01
+    )
+    assert after.to_dict()["interval"]["since"] == pytest.approx(began + jump + 7, abs=0.01)
+    assert [row["step"] for row in after.history()] == [8]
+    assert report(since=began + 3)["wall_seconds"] == pytest.approx(54, abs=0.01)
+    assert report(since=began + jump + 50)["wall_seconds"] == pytest.approx(7, abs=0.01)
+    if jump > 0:  # a time that the host slept through
+        assert report(until=began + 3600)["wall_seconds"] == pytest.approx(5, abs=0.01)
+    assert main(["report", "telemetry/run", "--since", "6s", "--until=-47s", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["wall_seconds"] == pytest.approx(4, abs=0.01)
 
 
 def test_a_process_that_is_stopped_for_long_is_not_dead(clock):

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 from telemetry_callbacks import Telemetry, load_report
-from tests.support.accounting import quiet, report
+from tests.support.accounting import Keeping, quiet, report
 
 PAD = 0
 SEEDS = int(os.environ.get("COUNT_SEEDS", 2))  # `make soak` tries more
@@ -392,6 +392,24 @@ def test_a_guess_is_in_the_summary_and_an_option_settles_it(capsys):
     assert "The loader gave a batch 8 samples, but its likeliest axis is 16 long" in summary
     figures = counted(loader, run_name="told", samples_per_batch=16, tokens_per_batch=100)
     assert (figures["sources"], figures["guessed"]) == ({"samples": "option", "tokens": "option"}, [])
+
+
+@pytest.mark.parametrize(
+    ("batch", "drawn", "keys"),
+    [
+        (masked(text(random.Random(0), 16), extra=3), 8, {"guessed/perf/total_samples", "perf/total_tokens"}),
+        ({"input_ids": torch.zeros(8, 32).long()}, 8, {"perf/total_samples", "guessed/perf/total_tokens"}),
+        (torch.zeros(8, 3), None, {"perf/total_samples", "perf/samples_are_guessed"}),
+    ],
+)
+def test_sinks_get_no_guess_unmarked(batch, drawn, keys):
+    sink = Keeping()
+    counted(DataLoader(range(64), drawn, collate_fn=lambda rows: batch), sinks=[sink])
+    sent = {key for record in sink.records for key in record.values}
+    assert {key for key in sent if "perf/total_" in key or key.endswith("guessed")} == keys
+    assert {"guessed/" in key for key in sent if key.endswith("samples_per_sec")} == {
+        "guessed/perf/total_samples" in keys
+    }
 
 
 def test_zipped_loaders_are_each_held_against_their_own_sampler():

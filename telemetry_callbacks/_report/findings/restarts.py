@@ -160,4 +160,8 @@ def on_failure(inputs: FindingInputs) -> str:
             "The job resumes from checkpoints, but no save was seen. Save more often, and put each save "
             'inside `with telemetry.phase("checkpoint_save"):` to learn the best interval.'
         )
-    return f"No save was seen. {inputs.words.start_saving}, so that a restart goes on where it stopped."
+    return f"No save was seen. {to_start_saving(inputs)}"
+
+
+def to_start_saving(inputs: FindingInputs) -> str:
+    return f"{inputs.words.start_saving}, so that a restart goes on where it stopped."

@@ -12,7 +12,7 @@ from ..last_save import UNSAVED_WORK, unsaved_work
 from ..restart_history import saves_are_unseen
 from ..schema import Finding
 from .finding_inputs import FindingInputs
-from .restarts import on_failure, on_setback
+from .restarts import on_failure, on_setback, to_start_saving
 
 _LEAST_SECONDS = 0.5
 
@@ -74,7 +74,7 @@ def _no_checkpoint(inputs: FindingInputs) -> Iterator[Finding]:
         f"and no save {'succeeded' if figures.failed_saves else 'was seen'}. All of this is lost unless it "
         "was saved some other way."
     )
-    advice = on_failure(inputs).removeprefix("No save was seen. ")
+    advice = on_failure(inputs) if figures.failed_saves else to_start_saving(inputs)
     if last.status == "preempted":
         advice += f" {on_setback(inputs, 'preempted')}"
     title = "No checkpoint holds this run's work"

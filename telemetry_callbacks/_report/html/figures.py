@@ -59,11 +59,12 @@ def headline_tiles(figures: Figures) -> list[Tile]:
             tiles.append(Tile("Median step", words.duration(step_time.median_seconds), slow))
         else:  # the median step may hold no rollout
             tiles.append(Tile("Mean step", words.duration(step_time.mean_seconds), slow))
-    amount = ("Tokens per second", rates.tokens_per_second, rates.end_to_end_tokens_per_second)
-    if rates.tokens_per_second is None:
-        amount = ("Samples per second", rates.samples_per_second, rates.end_to_end_samples_per_second)
+    name, amount = "tokens", (rates.tokens_per_second, rates.end_to_end_tokens_per_second)
+    if rates.tokens_per_second is None or rates.guessed == ["tokens"]:
+        name, amount = "samples", (rates.samples_per_second, rates.end_to_end_samples_per_second)
+    rate = f"{name.capitalize()} per second{', a guess' if name in rates.guessed else ''}"
     for label, steady, overall, spell, meaning in (
-        (*amount, words.number, "while stepping"),
+        (rate, *amount, words.number, "while stepping"),
         ("MFU", rates.mfu, rates.end_to_end_mfu, words.percent, "of the devices' peak FLOP/s"),
     ):
         if steady is not None:
@@ -81,7 +82,8 @@ def headline_tiles(figures: Figures) -> list[Tile]:
     if left.remaining_seconds and (steps := phrases.steps_of_plan(figures)):
         cost_left, total = left.remaining_cost, price.total if price else None
         to_pay = "" if cost_left is None else f", {words.money(cost_left, total)} to pay"
-        tiles.append(Tile("To finish, about", words.duration(left.remaining_seconds), steps + to_pay))
+        label = "To finish, at least" if left.is_lower_bound else "To finish, about"
+        tiles.append(Tile(label, words.duration(left.remaining_seconds), steps + to_pay))
     return tiles
 
 

@@ -57,13 +57,13 @@ def raised_earlier(account: Account) -> tuple[tuple[str, float], ...]:
         elif previous in DISRUPTED and breakdown.end_step != attempt.start_step:
             raised.append((alert_names.RESTART, attempt.start_time))
         events = [event for event in attempt.measurements.events if event.name in alert_names.ALERTS]
-        raised += [(event.name, attempt.start.origin + event.at / 1e6) for event in events]
+        raised += [(event.name, attempt.wall_time(event.at)) for event in events]
         if status != "killed" and index in looping:
-            raised.append((alert_names.CRASH_LOOP, breakdown.end_time))
+            raised.append((alert_names.CRASH_LOOP, breakdown.last_seen))
         elif status == "failed":
-            raised.append((alert_names.FAILURE, breakdown.end_time))
+            raised.append((alert_names.FAILURE, breakdown.last_seen))
         elif status == "preempted" and all(event.name != alert_names.PREEMPTION for event in events):
-            raised.append((alert_names.PREEMPTION, breakdown.end_time))  # its result stood for one
+            raised.append((alert_names.PREEMPTION, breakdown.last_seen))  # its result stood for one
         previous = status
     return tuple(raised)
 

@@ -10,6 +10,7 @@ from ..._core.records import TimerRange, Window
 from ..._journal.loading import Run, read_into
 from ..._ledger.account import Account, Breakdown
 from ..._ledger.attempt import Attempt
+from ..._ledger.curve import Calendar
 from ...sinks import Record
 from ..schema import Interval
 from .publisher import Publisher
@@ -26,7 +27,9 @@ def history(run: Run, account: Account, interval: Interval | None) -> list[dict[
         windows.finish(windows.account(status=account.breakdowns[index].status), None)
         rows += windows.found
     if interval:
-        return [row for row in rows if interval.since < round(row["time"], 6) <= interval.until]
+        place = Calendar(account).place
+        since, until = (place(round(time * 1e6)) for time in (interval.since, interval.until))
+        return [row for row in rows if since < place(round(row["time"] * 1e6)) <= until]
     return rows
 
 
@@ -45,7 +48,7 @@ class _HistoryWindows(Publisher):
 
     def window(self, window: Window, timers: Mapping[str, TimerRange], ranks: int) -> None:
         if window.steps:
-            row = {"step": window.step, "time": self._time(window.at), "attempt": self._number}
+            row = {"step": window.step, "time": self._attempt.wall_time(window.at), "attempt": self._number}
             self.found.append(row | self._for_next_window)
             self._for_next_window = {}
         self._is_trailing = not window.steps

@@ -19,7 +19,7 @@ from ..._ledger.stalls_and_slowdowns.stall_rules import StepRules
 from ...sinks import Record, RunInfo, _details
 from ..progress import remaining_time
 from . import alerts
-from .window_metrics import window_metrics
+from .window_metrics import window_metrics, with_guesses_marked
 
 _ROWS_BEFORE_A_TIMELINE = 5  # by then warm-up can be told from a typical step
 
@@ -91,7 +91,7 @@ class Publisher(Listener):
             self._recent_steps += times[max(0, _ROWS_BEFORE_A_TIMELINE - self._rows_seen) :]
             self._rows_seen += len(times)
             if block.stride:
-                self._last_step_time = self._time(block.at + row_math.length(block))
+                self._last_step_time = self._attempt.wall_time(block.at + row_math.length(block))
             self._unplaced.append(block)
             if self._attempt.ledger.rows >= _ROWS_BEFORE_A_TIMELINE:
                 self._place(judge(self._attempt, "running", self._lenders, final_only=True).rules)
@@ -99,7 +99,7 @@ class Publisher(Listener):
     def window(self, window: Window, timers: Mapping[str, TimerRange], ranks: int) -> None:
         if not (self.has_readers or window.flops):
             return
-        attempt, time = self._attempt, self._time(window.at)
+        attempt, time = self._attempt, self._attempt.wall_time(window.at)
         account = self.account(final_only=True)
         rules = account.breakdowns[-1].rules
         start_up = attempt.ledger.start_up_excess(rules, window.step - window.steps, window.step)
@@ -126,8 +126,9 @@ class Publisher(Listener):
     def record(self, record: JournalRecord) -> None:
         if isinstance(record, _records.Scalars):
             values = dict(record.values)
-            if "perf/epoch_samples" in values:
-                values["perf/epoch_samples"] *= self._attempt.measurements.data_parallel_size
+            if metrics.EPOCH_SAMPLES in values:
+                values[metrics.EPOCH_SAMPLES] *= self._attempt.measurements.data_parallel_size
+                values = with_guesses_marked(values, self._attempt.measurements)
             self._send("epoch" if record.epoch else "metrics", record.step, record.at, values)
         elif isinstance(record, _records.System):
             values = dict(record.values)
@@ -157,7 +158,7 @@ class Publisher(Listener):
             return
         account = self.account()
         last = account.breakdowns[-1]
-        self._held = self._goodput(account, last.end_step or 0, last.end_time)
+        self._held = self._goodput(account, last.end_step or 0, last.last_seen)
         self._release()
 
     def alert_of_end(self, account: Account) -> None:
@@ -169,7 +170,7 @@ class Publisher(Listener):
         `account` ends with this attempt. Only the run's last attempt comes with a report.
         """
         last = account.breakdowns[-1]
-        step, time = last.end_step or 0, last.end_time
+        step, time = last.end_step or 0, last.last_seen
         if self._details:
             self._unplaced += [last.open_row] if last.open_row is not None else []
             self._place(last.rules)
@@ -200,15 +201,12 @@ class Publisher(Listener):
     def _alert(self, alert: alerts.NamedMessage | None, account: Account, **labels: str) -> None:
         if alert is not None:
             last, values = account.breakdowns[-1], {"name": alert[0], "message": alert[1]}
-            self._publish([Record("event", last.end_step or 0, last.end_time, values, labels)])
-
-    def _time(self, at: int) -> float:
-        return self._attempt.start.origin + at / 1e6
+            self._publish([Record("event", last.end_step or 0, last.last_seen, values, labels)])
 
     def _send(
         self, kind: str, step: int, at: int, values: dict[str, Any], labels: dict[str, str] | None = None
     ) -> None:
-        self._publish([Record(kind, step, self._time(at), values, labels or {})])
+        self._publish([Record(kind, step, self._attempt.wall_time(at), values, labels or {})])
 
     def _release(self) -> None:
         if self._held:
@@ -257,19 +255,28 @@ class Publisher(Listener):
                     _details.Row(
                         block.step + index * block.stride,
                         block.stride,
-                        [_details.Piece(category, first / 1e6, last / 1e6) for category, first, last in row],
+                        [
+                            _details.Piece(name, self._shown(first), self._shown(last))
+                            for name, first, last in row
+                        ],
                     )
                     for index, row in enumerate(rules.stretches(block, start))
                 ]
                 end = row_math.end_step(block)
-                self._publish([Record(_details.TIMELINE, end, self._position / 1e6, {"detail": rows})])
+                self._publish([Record(_details.TIMELINE, end, self._shown(self._position), {"detail": rows})])
         self._unplaced = []
+
+    def _shown(self, position: int) -> float:
+        """Give what the wall clock showed at a position in the calendar, which ignores its jumps."""
+        if not self._attempt.clock_jumps:
+            return position / 1e6
+        return self._attempt.wall_time(position - round(self._attempt.start.origin * 1e6))
 
 
 def summary_record(account: Account, report: _FinalReport) -> Record:
     last = account.breakdowns[-1]
     values = {"report": report.to_dict(), "text": str(report)}
-    return Record("summary", last.end_step or 0, last.end_time, values)
+    return Record("summary", last.end_step or 0, last.last_seen, values)
 
 
 def run_info(name: str, folder: str, account: Account) -> RunInfo:

@@ -6,11 +6,16 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ..._core import metrics
+from ..._core import count_sources, metrics
 from ..._core.records import TimerRange, Window
 from ..._ledger.measurements import Measurements
 from ..._ledger.stalls_and_slowdowns.parts import WholeCycles
 from ..sections import input_figures
+
+_OF_SAMPLES = frozenset({metrics.SAMPLES_PER_SECOND, metrics.TOTAL_SAMPLES, metrics.EPOCH_SAMPLES})
+_OF_TOKENS = frozenset(
+    {metrics.TOKENS_PER_SECOND, metrics.DEVICE_TOKENS_PER_SECOND, metrics.DEVICE_TOKENS, metrics.TOTAL_TOKENS}
+)
 
 
 def window_metrics(
@@ -41,7 +46,23 @@ def window_metrics(
             values[f"timers/{name}/max_rank"] = float(extremes.longest_rank)
     for split, statistics in input_figures(window.inputs, window.time - start_up).items():
         values.update({f"data/{split}/{key}": value for key, value in statistics.items()})
-    return values
+    return with_guesses_marked(values, figures)
+
+
+def with_guesses_marked(values: dict[str, float], figures: Measurements) -> dict[str, float]:
+    """Move the figures whose count is likely wrong to keys of their own, which no chart or alert trusts.
+
+    Samples that nothing confirms, and nothing speaks against, keep their keys and get a flag.
+    """
+    samples, tokens = (figures.settings.get(f"{name}_source") for name in ("samples", "tokens"))
+    moved: set[str] = set()
+    if tokens in count_sources.UNSURE:
+        moved |= _OF_TOKENS
+    if samples == count_sources.DISPUTED:
+        moved |= _OF_SAMPLES
+    elif samples == count_sources.GUESS and not _OF_SAMPLES.isdisjoint(values):
+        values = values | {metrics.SAMPLES_ARE_GUESSED: 1.0}
+    return {metrics.GUESSED + key if key in moved else key: value for key, value in values.items()}
 
 
 def _rates(window: Window, figures: Measurements, seconds: float) -> dict[str, float]:

@@ -44,7 +44,7 @@ def step_sentences(report: Figures) -> list[str]:
         outside = sum(report.seconds.get(name, 0) for name in (categories.OTHER, categories.DATA_LOADING))
         between = duration((parts.host_seconds + outside) / steps)
         sentences.append(f"The device had no work for {share}. Between dispatches it waits {between} a step.")
-    elif _is_on_device(report):
+    elif parts.on_device:
         sentences.append(f"The GPU had no work for at least {share}.")
     else:
         sentences.append(f"Python ran and no operator did for about {share}.")
@@ -64,7 +64,7 @@ def step_sentences(report: Figures) -> list[str]:
 def step_shares(report: Figures) -> list[StepShare]:
     """The measured parts of the productive time, and then the rest. Empty if none was measured."""
     parts, productive = report.step_breakdown, _productive(report)
-    on_device = _is_on_device(report)
+    on_device = parts.on_device
     named = [
         ("Device idle" if on_device else "Python", parts.host_seconds, "compilation"),
         ("Communication", parts.communication_seconds, "straggler"),
@@ -119,7 +119,7 @@ def what_was_examined(report: Figures) -> str:
         left_out.insert(0, "the inside of the step, which was not surveyed")
     if parts.copy_seconds is not None:
         examined.append("copies and communication inside the step")
-    elif _is_on_device(report):
+    elif parts.on_device:
         left_out.append("copies and communication inside the step, which `telemetry-callbacks profile` shows")
     return f"Examined: {', '.join(examined)}. Not examined: {'; '.join(left_out)}."
 
@@ -130,8 +130,3 @@ def _productive(report: Figures) -> float:
     That has the interval's seconds, and the whole run's breakdown.
     """
     return 0.0 if report.interval else report.seconds[categories.PRODUCTIVE]
-
-
-def _is_on_device(report: Figures) -> bool:
-    source = report.step_breakdown.sources.get("host_seconds", "")
-    return bool(report.settings.get("device")) or "GPU" in source

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._core import categories
 from ..._core.records import FIT
 from ..._core.text import counted, duration, money, printable
-from ..rates import is_hint
+from ..rates import hints
 from ..schema import AttemptFigures, Figures
 from . import phrases, step_words
 from .step_parts import step_part_facts
@@ -152,6 +152,7 @@ def _progress(report: Figures) -> Iterator[tuple[str, str]]:
             left = "{} to go" if report.status == "running" else "{} more to finish"
             text += f", about {left.format(duration(seconds))}"
             text += "" if cost is None else f", at a cost of {money(cost)}"
+            text += ", plus any saves or evaluations not yet timed" if report.progress.is_lower_bound else ""
         yield "Progress", text
 
 
@@ -297,11 +298,12 @@ def _findings(report: Figures, limit: int | None, width: int) -> Iterator[Line]:
 
 
 def _notes(report: Figures, brief: bool, width: int) -> Iterator[Line]:
-    notes = [note for note in report.notes if not (brief and is_hint(note))]
+    optional = hints(report.throughput)
+    notes = [note for note in report.notes if not (brief and note in optional)]
     if report.dropped_records:
         notes.insert(0, f"{counted(report.dropped_records, 'record')} did not reach a sink or the journal.")
     shown = notes[:_NOTES_IN_BRIEF] if brief else notes
     for note in shown:
-        yield from wrapped(note, width, "Note: ", "dim" if is_hint(note) else "")
+        yield from wrapped(note, width, "Note: ", "dim" if note in optional else "")
     if len(notes) > len(shown):
         yield Line(f"And {counted(len(notes) - len(shown), 'more note')} in the report.")

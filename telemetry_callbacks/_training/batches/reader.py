@@ -53,7 +53,7 @@ class BatchReader:
 
     @property
     def sample_source(self) -> str | None:
-        return sources.GUESS if self._tokens.doubt else self._settled.source or None
+        return sources.DISPUTED if self._tokens.doubt else self._settled.source or None
 
     @property
     def token_source(self) -> str | None:
