@@ -17,7 +17,7 @@ from .._session.session import FitStart
 from ..sinks._registry import FrameworkLoggers
 from .amounts import BatchCounts
 from .batches.loaders import CombinedLoaders
-from .calls import FitCall, find_frame
+from .calls import FitCall, find_frame, find_owner
 from .instrumentation import Instrumentation
 from .job import Job, loader_settings
 from .norms import TorchNorms
@@ -73,6 +73,7 @@ __all__ = [
     "bracketed",
     "detached",
     "find_frame",
+    "find_owner",
     "flop_formula",
     "is_a",
     "is_unfinished",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -17,10 +17,20 @@ _PACKAGE = __name__.partition(".")[0] + "."
 
 def find_frame(method: str, is_owner: Callable[[Any], bool]) -> FrameType | None:
     """The innermost call on this thread of a method of that name, whose `self` passes the test."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not (frame.f_code.co_name == method and is_owner(frame.f_locals.get("self"))):
+    return next((frame for frame, owner in _calls_of(method) if is_owner(owner)), None)
+
+
+def find_owner(method: str, is_owner: Callable[[Any], bool]) -> Any:
+    """The `self` of the call that `find_frame` gives, or None."""
+    return next((owner for _, owner in _calls_of(method) if is_owner(owner)), None)
+
+
+def _calls_of(method: str) -> Iterator[tuple[FrameType, Any]]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if frame.f_code.co_name == method:
+            yield frame, frame.f_locals.get("self")
         frame = frame.f_back
-    return frame
 
 
 class FitCall:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import guarded
-from .._training import FitCall, FitStart, World, find_frame, wrap_for_good
+from .._training import FitCall, FitStart, World, find_frame, find_owner, wrap_for_good
 from .._training.telemetry import Telemetry, open_training
 from ._fit import TrainerFit
 from ._preemption import pass_over_unfinished
@@ -113,10 +113,9 @@ class TelemetryCallback(Telemetry, _Callback):
         self._is_attached = True
         if not self._options.enabled:
             return None
-        if (frame := find_frame(method, lambda owner: getattr(owner, "state", None) is state)) is None:
+        if (trainer := find_owner(method, lambda owner: getattr(owner, "state", None) is state)) is None:
             self._guard.warn("no trainer", "The Trainer could not be found, so it may go unrecorded.")
             return None
-        trainer = frame.f_locals["self"]
         self._wrap_for_good(trainer)
         return trainer
 
@@ -212,5 +211,4 @@ def _trainer_that_adds(caller: FrameType | None) -> Any:
     """Give the trainer whose `add_callback` has led to a call from this frame, or None."""
     if caller is None or caller.f_code.co_name != "add_callback":
         return None
-    frame = find_frame("add_callback", lambda owner: hasattr(owner, "callback_handler"))
-    return None if frame is None else frame.f_locals["self"]
+    return find_owner("add_callback", lambda owner: hasattr(owner, "callback_handler"))

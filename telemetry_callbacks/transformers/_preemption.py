@@ -104,7 +104,7 @@ class TrainerStops:
         self._resumed = trainer.state.stateful_callbacks.pop(_OWED_KEY, None)
         self.end_epoch()
         self._wrap(trainer, "get_batch_samples", around(self._start_fetch, self._get_busy))
-        self._wrap(trainer, "_get_num_items_in_batch", around(self._start_counting_labels))
+        self._wrap(trainer.accelerator, "gather", around(self._start_counting_labels))
         self._wrap(trainer, "_maybe_log_save_evaluate", self._ending_the_step)
         self._wrap(trainer, "_evaluate", around(self._start_evaluation, self._end_evaluation))
         self._wrap(trainer, "evaluation_loop", around(self._pause, self._get_busy))
