@@ -80,7 +80,8 @@ class Hooks:
         The callbacks stay untouched, since some save their attributes in checkpoints. Those of no kind
         are not timed.
         """
-        plans: dict[tuple[object, ...], list[Hook | None] | None] = {}
+        plans: dict[str, list[Hook | None] | None] = {}  # by hook name
+        planned_for: list[Any] = []
 
         def plan_for(event: str, callbacks: list[Any]) -> list[Hook | None] | None:
             kinds = [kind_of(callback) for callback in callbacks]
@@ -92,10 +93,12 @@ class Hooks:
 
         def wrapper(dispatch: Callable[..., Any]) -> Callable[..., Any]:
             def timed_dispatch(event: str, *args: Any, **kwargs: Any) -> Any:
-                own = handler.callbacks
-                if (key := (event, *map(type, own))) not in plans:
-                    plans[key] = plan_for(event, own)
-                if (hooks := plans[key]) is None or type(own) is not list:
+                if (own := handler.callbacks) != planned_for:
+                    planned_for[:] = own
+                    plans.clear()
+                if event not in plans:
+                    plans[event] = plan_for(event, own)
+                if (hooks := plans[event]) is None or type(own) is not list:
                     return dispatch(event, *args, **kwargs)
                 handler.callbacks = _Timed(handler, own, hooks)
                 try:

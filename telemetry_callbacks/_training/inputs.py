@@ -20,7 +20,7 @@ class InputTimes:
         self.awaits_first_batch = False
         self._timeline, self._now_ns = timeline, timeline.now_ns
         self._first_wait_ns: int | None = None  # in all fetches since the pass began, up to its first batch
-        self._fetch_ns = self._fetched_ns = 0
+        self._fetch_ns = 0  # when a fetch for the first batch began
         self._may_transfer = False
         self._evaluation = _EvaluationPass(0)
 
@@ -45,9 +45,9 @@ class InputTimes:
             evaluation.blocked_ns += now - evaluation.fetch_ns
         else:
             self._timeline.leave(fetch)
-            self._fetched_ns, self._may_transfer = self._now_ns(), True
-            if self.awaits_first_batch and self._fetch_ns:
-                self._first_wait_ns = (self._first_wait_ns or 0) + self._fetched_ns - self._fetch_ns
+            self._may_transfer = True
+            if self._fetch_ns:
+                self._first_wait_ns = (self._first_wait_ns or 0) + self._now_ns() - self._fetch_ns
                 self._fetch_ns = 0
 
     def end_transfer(self, evaluating: bool) -> None:
@@ -55,8 +55,8 @@ class InputTimes:
             if (since := self._evaluation.fetched_ns) is not None:
                 self._evaluation.transfer_ns = self._now_ns() - since
         elif self._may_transfer and len(self._timeline.stack) == 1:
-            self._timeline.backdate(tl.TRANSFER, self._fetched_ns)
-            self._fetched_ns, self._may_transfer = self._now_ns(), False
+            self._may_transfer = False
+            self._timeline.backdate(tl.TRANSFER, 0)  # to the latest event, which ended the fetch
 
     def has_first_batch(self, batch: Any) -> None:
         self.awaits_first_batch = False

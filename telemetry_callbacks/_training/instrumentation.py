@@ -80,25 +80,24 @@ class Instrumentation:
             self._leave(token)
 
     @guarded
-    def count(
-        self,
-        batch: Any,
-        count_flops: Callable[[], float | None] | None = None,
-        *,
-        known: BatchCounts | None = None,
-    ) -> BatchCounts | None:
+    def count(self, batch: Any, known: BatchCounts | None = None, /) -> BatchCounts | None:
         """Count a batch for `BatchResult`, as soon as it is seen: the step may take it apart.
 
         Pass None for a batch that cannot be seen. What the trainer has `known` outranks what the batch
-        shows, but not the user's options. `count_flops` serves flops_per_batch="auto" where the step is
-        not torch's, and is called only for a shape that has not been counted yet.
+        shows, but not the user's options.
         """
         if self._inputs.awaits_first_batch:
             self._inputs.has_first_batch(batch)
-        counts = self._amounts.of(batch, known)
-        if count_flops is not None and self._amounts.wants_flop_count:
-            self._amounts.learn_flops(count_flops(), counts)
-        return counts
+        return self._amounts.of(batch, known)
+
+    @property
+    def wants_flop_count(self) -> bool:
+        """Whether flops_per_batch="auto" has yet to learn the FLOPs of the batch that was last counted."""
+        return self._amounts.wants_flop_count
+
+    def learn_flops(self, flops: float | None, counts: BatchCounts | None) -> None:
+        """Take a batch's FLOPs from an adapter whose step is not torch's."""
+        self._amounts.learn_flops(flops, counts)
 
     def hold_time(self) -> HeldTime:
         """Keep what is booked from now on from the recorder, until it is known what it was."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Mapping
+from threading import get_ident
 from typing import Any
 
 from .._core import alert_names
@@ -20,7 +20,7 @@ from .._session.recording import events
 from .._session.recording import timeline as tl
 from .._session.recording.events import State
 from .._session.recording.losses import is_loss
-from .._session.recording.timeline import Frame
+from .._session.recording.timeline import TRANSFER, Frame
 from .._session.session import Session
 from .._session.state import Restored
 from .amounts import AmountCounter
@@ -36,12 +36,14 @@ from .phases import PhaseNames, UserPhase
 from .preemption import Place, Preemption
 from .progress import Progress
 from .results import BatchResult, StepCorrection
-from .tensors import snapshot
+from .tensors import host_copy, snapshot
 from .tracing import Tracer
 from .windows import WindowChores
 
 FETCH = tl.DATA  # the activity of waiting for the next batch
 _NO_RESULT = BatchResult()
+# With this many waiting for the worker, to copy a loss costs less than to keep its tensor.
+_EVENTS_OF_QUICK_STEPS = 400
 
 
 class Training:
@@ -110,6 +112,7 @@ class Training:
         self._batch: Frame | None = None
         self._evaluation: Frame | None = None  # the outermost
         self._save: tuple[Frame, BaseException | None] | None = None  # with the error then being handled
+        self._prepares_batches = True  # until a batch has shown that there is nothing to do before one
         self._has_batched = self._has_described_loader = self._loop_asks_to_stop = False
         if may_be_reused_ray_worker():
             self._guard.note("Ray may have started this worker long before, so `startup` is not measured.")
@@ -129,6 +132,7 @@ class Training:
                 chores.describe(name, value)
             return
         self._job = chores.job = job
+        self._prepares_batches = True
         self._continue_last_fit(job.step)
         self._timeline.follow_this_thread(lines_on_stack())
         chores.start_window(job.step)
@@ -184,13 +188,13 @@ class Training:
         What is over by the time it is known needs no `leave`: an activity that began at `since_ns`,
         or a `TRANSFER` to the device, which began as the last fetch ended.
         """
-        if threading.get_ident() != self._timeline.thread:
+        if get_ident() != self._timeline.thread:
             return None
         if self._tools.tuning.is_on:
             self._timeline.append(events.Alive())
             return None
         progress = self.progress
-        if activity == tl.TRANSFER:
+        if activity == TRANSFER:
             self._inputs.end_transfer(progress.evaluating)
             return None
         if self._job.logs_after_step and progress.step >= progress.window_end:
@@ -239,20 +243,10 @@ class Training:
         if self._evaluation is not None:
             self._inputs.start_evaluation_batch()
             return None
-        progress, job = self.progress, self._job
-        if not self._has_batched:
-            self._has_batched = True
-            self._timeline.change(self._timeline.base, tl.OTHER)
-        if job.logs_after_step and progress.step >= progress.window_end:
-            self._chores.end_window_if_due()
-        if self._preemption.is_due and job.last_save is None and not self._loop_asks_to_stop:
-            self._preemption.give_up("The loop never reads `should_stop`, so SIGTERM ends it unsaved.")
-        if self._amounts.wants_flop_count and job.counts_torch_flops:
-            self._amounts.start_counting_flops()
-        if self._options.timer_barriers:
-            self._barrier("train/step start")
+        if self._prepares_batches:
+            self._prepare_batch()
         batch = self._batch = self._timeline.enter(part)
-        progress.in_batch = True
+        self.progress.in_batch = True
         return batch
 
     @guarded
@@ -281,14 +275,17 @@ class Training:
             self._leave_batch(self._batch)
         if self._options.timer_barriers:
             self._barrier("train/step stop")
-        progress, timeline, devices = self.progress, self._timeline, self._devices
-        step = result.step if result.step is not None and result.step > progress.step else None
+        progress, timeline, step = self.progress, self._timeline, result.step
+        if step is not None and step <= progress.step:
+            step = None
         counts, loss, marker = self._amounts.total(result.counts), result.loss, None
         if result.loss_may_change:
             loss = snapshot(loss)
-            marker = devices.mark_after((loss, counts.tokens))
+            marker = self._devices.mark_after((loss, counts.tokens))
         elif getattr(loss, "is_cuda", False) or getattr(counts.tokens, "is_cuda", False):
-            marker = devices.mark_other_gpus((loss, counts.tokens))
+            marker = self._devices.mark_other_gpus((loss, counts.tokens))
+        elif len(timeline.events) > _EVENTS_OF_QUICK_STEPS:
+            loss = host_copy(loss) or loss
         timeline.append(
             events.BatchEnd(
                 loss,
@@ -296,6 +293,7 @@ class Training:
                 counts.tokens,
                 counts.flops,
                 counts.positions,
+                counts.size,
                 step,
                 result.loss_factor,
                 result.loss_is_mean,
@@ -344,7 +342,7 @@ class Training:
         A job with no `last_save` saves for itself. There the first call makes SIGTERM a notice, and the
         caller reads `progress.is_stopping`, or gives the function that is to `save` in a long wait.
         """
-        if self._session.closed or threading.get_ident() != self._timeline.thread:
+        if self._session.closed or get_ident() != self._timeline.thread:
             return
         if self._tools.tuning.is_on:  # a search trains on weights that it will throw away
             return
@@ -390,7 +388,7 @@ class Training:
     @guarded
     def _listen_for_the_loop(self) -> None:
         if not self._loop_asks_to_stop:
-            self._loop_asks_to_stop = True
+            self._loop_asks_to_stop = self._prepares_batches = True
             if self._session.begun and not self._preemption.is_listening:
                 self._preemption.listen(None, self.progress.step)
 
@@ -426,6 +424,27 @@ class Training:
             if error is not None and error is not earlier and not is_last:
                 message = f"A save raised {type(error).__name__}."
                 self._timeline.append(events.Occurrence(alert_names.FAILED_SAVE, message))
+
+    def _prepare_batch(self) -> None:
+        """Do what only the first batch needs, or only some jobs and options."""
+        progress, job, options = self.progress, self._job, self._options
+        if not self._has_batched:
+            self._has_batched = True
+            self._timeline.change(self._timeline.base, tl.OTHER)
+        if job.logs_after_step and progress.step >= progress.window_end:
+            self._chores.end_window_if_due()
+        if self._preemption.is_due and job.last_save is None and not self._loop_asks_to_stop:
+            self._preemption.give_up("The loop never reads `should_stop`, so SIGTERM ends it unsaved.")
+        if self._amounts.wants_flop_count and job.counts_torch_flops:
+            self._amounts.start_counting_flops()
+        if options.timer_barriers:
+            self._barrier("train/step start")
+        self._prepares_batches = (
+            job.logs_after_step
+            or self._preemption.is_listening
+            or options.flops_per_batch == "auto"
+            or options.timer_barriers
+        )
 
     def _leave_batch(self, batch: Frame) -> None:
         self._batch, self.progress.in_batch = None, False

@@ -159,9 +159,11 @@ class JaxBackend(Backend):
         is_new, self._state = state is not self._state, state
         self.learning.before_step(is_new)
         batches = self._in_execution(data)
-        first = self._tools.count(
-            batches[0], lambda: xla_flops(self._model.train_step, state, batches[0], guard=self._guard)
-        )
+        first = self._tools.count(batches[0])
+        if self._tools.wants_flop_count:
+            with self._guard("Counting FLOPs"):
+                flops = xla_flops(self._model.train_step, state, batches[0], guard=self._guard)
+                self._tools.learn_flops(flops, first)
         self._measured = [first, *map(self._tools.count, batches[1:])]
         self.steps.start()
         if self._measure_gradients is not None and self.steps.is_reported(1):

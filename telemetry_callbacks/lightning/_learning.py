@@ -21,7 +21,7 @@ class LightningLearning:
 
     def __init__(self, progress: Progress, tools: Instrumentation, trainer: Any, module: Any) -> None:
         self._progress, self._trainer, self._module = progress, trainer, module
-        self._guard = tools.guard
+        self._strategy, self._guard = trainer.strategy, tools.guard
         log_norms = tools.options.log_norms
         self._norms = norms = TorchNorms(log_norms, tools.guard)
         self._rate: Any = None
@@ -38,26 +38,26 @@ class LightningLearning:
 
     @guarded
     def before_step(self, optimizer: Any, /) -> None:
-        trainer = self._trainer
-        optimizers = trainer.strategy.optimizers
+        optimizers = self._strategy.optimizers
         if (len(optimizers) > 1 and optimizer is not optimizers[0]) or not optimizer.param_groups:
             return
         # After the step, the scheduler has moved on to the next step's rate.
         rate = optimizer.param_groups[0].get("lr")
         self._rate = rate if type(rate) is float else snapshot(rate)
-        if self._norms.wanted:
-            progress = self._progress
-            reaches = progress.step + len(optimizers)
-            is_last = reaches == self._last_step or (
-                trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
-            )
-            self.is_last_step = is_last and progress.begun
-            if (
-                (is_last or reaches >= progress.window_end)
-                and progress.begun
-                and not self._norms.has_gradients
-            ):
-                self._norms.measure_gradients(optimizer, _internals.gradient_scale(trainer, optimizer))
+        reaches = self._progress.step + len(optimizers)
+        if reaches >= self._progress.window_end or reaches == self._last_step or self._trainer.is_last_batch:
+            self._measure_gradients(optimizer, reaches)
+
+    def _measure_gradients(self, optimizer: Any, reaches: int) -> None:
+        """Measure the gradients' norm, if the step that `reaches` this count ends a window or the fit."""
+        trainer, progress = self._trainer, self._progress
+        if not (self._norms.wanted and progress.begun):
+            return
+        self.is_last_step = reaches == self._last_step or (
+            trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        if (self.is_last_step or reaches >= progress.window_end) and not self._norms.has_gradients:
+            self._norms.measure_gradients(optimizer, _internals.gradient_scale(trainer, optimizer))
 
     def take(self, *, with_parameters: bool) -> dict[str, Any]:
         if with_parameters and self._norms.wanted:

@@ -85,7 +85,7 @@ def tap_profiler(
     is_untouched = not vars(profiler).keys() & {"start", "stop", "profile"}
     is_idle = is_untouched and type(profiler).__name__ == "PassThroughProfiler"
     if is_idle:
-        own_start = own_stop = id  # which does nothing either, but in C
+        own_start = own_stop = type  # which does nothing either, but in C
 
     def start(action_name: str) -> None:
         own_start(action_name)

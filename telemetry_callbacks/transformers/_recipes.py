@@ -121,7 +121,7 @@ class Pairs(Preferences):
 
     def count(self, batch: Any) -> BatchCounts | None:
         if isinstance(batch, Mapping) and "attention_mask" in batch:
-            return self._tools.count(batch, known=BatchCounts(samples=len(batch["attention_mask"]) // 2))
+            return self._tools.count(batch, BatchCounts(samples=len(batch["attention_mask"]) // 2))
         return self._tools.count(batch)
 
 
@@ -153,7 +153,7 @@ class Rollouts(Preferences):
 
     def count(self, batch: Any) -> BatchCounts | None:
         self._trained_on = None
-        return self._tools.count(batch, known=BatchCounts(0, 0))
+        return self._tools.count(batch, BatchCounts(0, 0))
 
     def recount(self, counts: BatchCounts | None) -> BatchCounts | None:
         options, found = self._tools.options, self._trained_on or BatchCounts()

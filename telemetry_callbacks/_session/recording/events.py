@@ -1,12 +1,13 @@
 """What the training thread appends to its timeline, for the recorder.
 
 With an asynchronous device, an event's `marker` tells when the device got there. The recorder takes an event,
-and those after it, only then. A value is a number, a tensor that nothing changes any more, a function that
-gives one, or None; the recorder has it read into a float on another thread.
+and those after it, only then. A value is a number, a `HostCopy` of one, a tensor that nothing changes any
+more, a function that gives one, or None. The recorder has tensors and functions read on another thread.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
@@ -23,6 +24,13 @@ class WindowTimers(Protocol):
     def ready(self) -> bool: ...
 
     def microseconds(self) -> dict[str, int]: ...
+
+
+class HostCopy(Struct, gc=False):
+    """The place in the host's memory to which a tensor's one number was copied."""
+
+    numbers: Sequence[float]
+    index: int
 
 
 class Switch(Struct, gc=False):
@@ -48,6 +56,7 @@ class BatchEnd(Struct, gc=False):
     tokens: Any
     flops: Any
     positions: Any  # in `input_ids`, where a mask gave the tokens
+    size: float | None  # a measure of its work that is no guess, where it has no tokens
     step: int | None  # optimizer steps finished now, or None while gradients accumulate
     loss_factor: float = 1.0  # undoes the framework's division for accumulation
     loss_is_mean: bool = False  # over the epoch so far, and so no batch's own loss

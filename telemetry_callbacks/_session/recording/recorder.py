@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from itertools import compress, count, repeat
-from operator import add, attrgetter, is_not, sub
+from itertools import repeat
+from operator import add, indexOf, is_, sub
 
 from ..._core import categories, row_math
 from ..._core.guard import Guard
@@ -155,13 +155,13 @@ class Recorder:
         """
         waiting = self._events
         events = list(map(deque.popleft, repeat(waiting, len(waiting))))
-        # Most events are switches with no marker, so those are passed over in C.
-        others = list(compress(count(), map(is_not, map(type, events), repeat(Switch))))
-        if reached and (ready := _count_ready(events, others)) < len(events):
-            waiting.extendleft(reversed(events[ready:]))
-            events, others = events[:ready], [index for index in others if index < ready]
-        batches = [event for index in others if type(event := events[index]) is BatchEnd]
-        valued = [event for index in others if isinstance(event := events[index], Valued)]
+        # One pass sets aside the plain switches, which are most of the events.
+        others = [event for event in events if type(event) is not Switch or event.marker is not None]
+        if reached and (unready := next(filter(_awaits_device, others), None)) is not None:
+            waiting.extendleft(reversed(_cut_at(events, unready)))
+            _cut_at(others, unready)
+        batches = [event for event in others if type(event) is BatchEnd]
+        valued = [event for event in others if isinstance(event, Valued)]
         self._reader.read_in_place(batches, valued, exist=reached)
         return events
 
@@ -190,10 +190,10 @@ class Recorder:
                     last_host = host
                 if state == phase:
                     self._end_phase(last)
-                if isinstance(entered := event.state, int):
+                if type(entered := event.state) is int:
                     state = entered
                 else:
-                    state, self._category, self._phase_start = phase, entered, last
+                    state, self._category, self._phase_start = phase, str(entered), last
         finally:
             self._state, self.progress_ns, self._host_ns = state, last, last_host
 
@@ -253,7 +253,7 @@ class Recorder:
         self._batch_inputs.append((host[tl.DATA], host[tl.TRANSFER], reading[0]))
         self.windows.batches.append((self.step, batch))
         self._batches_in_row += 1
-        self._row_size += batch.positions or batch.tokens or batch.flops or batch.samples or 0
+        self._row_size += batch.positions or batch.tokens or batch.flops or batch.size or 0
         if batch.step is not None:
             self._end_row(batch.step)
 
@@ -373,18 +373,17 @@ class Recorder:
             self._out.append(Scalars(self.at(self.progress_ns), self.step, values, epoch))
 
 
-def _count_ready(events: list[TimelineEvent], others: list[int]) -> int:
-    """Count the leading events that wait for no device. `others` are the places of all but the switches."""
-    unreached = (
-        index
-        for index in compress(count(), map(attrgetter("marker"), events))
-        if (marker := events[index].marker) is not None and marker.reached_ns() is None
-    )
-    ready = next(unreached, len(events))
-    for index in others:
-        if index < ready and type(event := events[index]) is WindowEnd and not event.timers.ready():
-            return index
-    return ready
+def _awaits_device(event: TimelineEvent) -> bool:
+    if event.marker is not None and event.marker.reached_ns() is None:
+        return True
+    return type(event) is WindowEnd and not event.timers.ready()
+
+
+def _cut_at(events: list[TimelineEvent], first: TimelineEvent) -> list[TimelineEvent]:
+    """Remove the events from `first` on, and give them."""
+    index = indexOf(map(is_, events, repeat(first)), True)
+    rest, events[index:] = events[index:], []
+    return rest
 
 
 def _read(spent: list[int], ns: int) -> _Reading:

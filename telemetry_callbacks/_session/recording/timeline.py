@@ -84,8 +84,7 @@ class Timeline:
     def enter(self, state: State) -> Frame:
         frame = [state]
         self.stack.append(frame)
-        device = self.device
-        self.append(Switch(state, self.now_ns(), device.mark() if device else None))
+        self.append(Switch(state, self.now_ns(), None if self.device is None else self.device.mark()))
         return frame
 
     def leave(self, frame: Frame) -> None:
@@ -94,13 +93,15 @@ class Timeline:
         Frames may end out of order, or twice, as hooks sometimes do.
         """
         stack = self.stack
-        if stack[-1] is frame:
-            stack.pop()
-            # A fetch that queues nothing on the device needs no marker.
-            device = self.device if frame[0] != DATA or self.fetches_use_device else None
-            self.append(Switch(stack[-1][0], self.now_ns(), device.mark() if device else None))
-        else:
+        if stack[-1] is not frame:
             stack[:] = [other for other in stack if other is not frame]
+            return
+        del stack[-1]
+        # A fetch that queues nothing on the device needs no marker.
+        if self.device is None or (frame[0] == DATA and not self.fetches_use_device):
+            self.append(Switch(stack[-1][0], self.now_ns()))
+        else:
+            self.append(Switch(stack[-1][0], self.now_ns(), self.device.mark()))
 
     def enter_part(self, name: str, includes_waits: bool = False) -> Frame:
         """Start a productive part, such as a rollout. It is compute, inside a batch or not."""

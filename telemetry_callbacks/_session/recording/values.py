@@ -13,12 +13,12 @@ from typing import Any
 
 from ..._core.guard import Guard
 from ..._platform.probes.scalars import to_floats
-from .events import BatchEnd, Valued
+from .events import BatchEnd, HostCopy, Valued
 
 _PATIENCE_SECONDS = 5.0
 _SLOW_SECONDS = 0.1
 _POLL_SECONDS = 0.02
-_PLAIN = (float, type(None))
+_PLAIN = {float, type(None)}
 _LARGEST_WHOLE = 2**63
 _FIELDS = ("loss", "samples", "tokens", "flops", "positions")
 
@@ -27,18 +27,23 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is int and abs(value) < _LARGEST_WHOLE)
 
 
+def _at_hand(value: Any) -> Any:
+    return value.numbers[value.index] if type(value) is HostCopy else value
+
+
 def _with_hard_values(batches: Sequence[BatchEnd], name: str) -> Sequence[BatchEnd]:
-    """Give the batches whose field `name` is not a plain number yet.
+    """Put the numbers that are at hand into the batches' field `name`, and give the batches that are left.
 
     A field mostly holds one type throughout, which one pass in C shows.
     """
     values = list(map(attrgetter(name), batches))
     kinds = set(map(type, values))
-    if kinds <= set(_PLAIN) or (kinds == {int} and max(map(abs, values)) < _LARGEST_WHOLE):
+    if kinds <= _PLAIN or (kinds == {int} and max(max(values), -min(values)) < _LARGEST_WHOLE):
         return ()
-    if kinds.isdisjoint((*_PLAIN, int)):
-        return batches
-    return [batch for batch, value in zip(batches, values, strict=True) if not _is_plain(value)]
+    if HostCopy in kinds:
+        for batch, value in zip(batches, values, strict=True):
+            setattr(batch, name, _at_hand(value))
+    return () if kinds == {HostCopy} else [each for each in batches if not _is_plain(getattr(each, name))]
 
 
 class ValueReader:
@@ -81,7 +86,7 @@ class ValueReader:
         others = [event for event in others if set(map(type, event.values.values())) != {float}]
         fields = [(b, name) for name in _FIELDS for b in _with_hard_values(batches, name)]
         raw = [getattr(batch, name) for batch, name in fields]
-        raw += [value for event in others for value in event.values.values()]
+        raw += [_at_hand(value) for event in others for value in event.values.values()]
         hard = [*range(len(fields)), *(i for i in range(len(fields), len(raw)) if not _is_plain(raw[i]))]
         wanted = [raw[index] for index in hard]
         numbers = self._read(wanted) if hard and exist else None
