@@ -33,6 +33,7 @@ from .history import History, HistoryReader
 from .journal import Journal, RunFolder
 from .messages import Close, Launch
 from .options import Options
+from .pacing import unhurried_pause
 from .page import mark_out_of_date, read_page, write_page
 from .repeats import EVERY_SECONDS, Repeats, repeats_in
 
@@ -121,11 +122,16 @@ class LiveRun:
 
     def upload_if_due(self, next_tick: float) -> None:
         if self._publisher is not None and self._dispatcher is not None:
-            self._publisher.send_goodput_if_older(self._options.upload_interval_seconds - next_tick)
+            interval = self._options.upload_interval_seconds
+            self._publisher.send_goodput_if_older(interval - next_tick)
+            self._dispatcher.gather(min(unhurried_pause(time.monotonic() - self._made_at), interval / 4))
 
     def carried(self) -> Carried | None:
+        """Give the totals for a checkpoint, and send the sinks all that precedes it."""
         if self._run is None:
             return None
+        if self._dispatcher is not None:
+            self._dispatcher.gather(0.0)
         return carry(self._account(), clock.current.wall())
 
     def stage_totals(self) -> StageTotals | None:

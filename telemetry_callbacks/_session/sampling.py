@@ -15,6 +15,7 @@ from .._core.guard import Guard
 from .._core.records import JournalRecord, Pipeline, System
 from .._platform.ranks.world import World
 from .options import Options
+from .pacing import unhurried_pause
 
 _PROBE_MODULES = ("hardware", "host", "nvidia")
 _PIPELINE_SECONDS = 5.0
@@ -35,6 +36,7 @@ class Sampler:
         self._hardware: Any = None
         self._ray: Any = None
         self._resident, self._extra_samples = 0, _MAX_EXTRA_SAMPLES
+        self._grown_at = time.monotonic()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="telemetry-sampler", daemon=True)
         if options.ray_dataset is not None:
@@ -104,7 +106,9 @@ class Sampler:
         return psutil.Process()
 
     def _glance(self) -> float:
-        return _GLANCE_SECONDS if self._interval is not None and self._extra_samples else 3600.0
+        if self._interval is None or not self._extra_samples:
+            return 3600.0
+        return max(_GLANCE_SECONDS, unhurried_pause(time.monotonic() - self._grown_at))
 
     def _has_grown(self) -> bool:
         if self._interval is None or not self._extra_samples:
@@ -114,6 +118,7 @@ class Sampler:
         if resident < self._resident + _GROWTH_BYTES:
             return False
         self._resident, self._extra_samples = resident, self._extra_samples - 1
+        self._grown_at = time.monotonic()
         return True
 
     def _sample_hardware(self) -> None:

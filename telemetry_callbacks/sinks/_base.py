@@ -75,6 +75,10 @@ class Sink(abc.ABC):
         for module in self._modules_to_preload:
             importlib.import_module(module)
 
+    def _may_gather_figures(self) -> bool:
+        """Whether figures may wait a few seconds for others, as the destination shows none at once anyway."""
+        return False
+
     def _look_around(self) -> None:  # noqa: B027
         """Note what only the training thread can see. It calls this once a window."""
 

@@ -87,6 +87,11 @@ class Dispatcher:
             if wanted := shown if only is None else [pair for pair in shown if pair[0].kind in only]:
                 queue.put(wanted)
 
+    def gather(self, seconds: float) -> None:
+        """Have the sinks that allow it write figures at most every `seconds`. Call it at every tick."""
+        for queue in self._threaded:
+            queue.gather(seconds)
+
     def write_inline(self) -> None:
         """Write, on this thread, to the sinks that only the training thread may use. Works after `close`."""
         for queue in self._threaded:

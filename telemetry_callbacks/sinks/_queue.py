@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 from .._core.guard import Guard, log
 from ._base import PartlyDropped, Record, RetryableError, RunInfo, SetupError, Sink
+from ._scalars import KINDS
 
 # Sizes count values, at roughly 100 bytes each, because one record may hold thousands.
 QUEUE_SIZE = 200_000
@@ -68,6 +69,9 @@ class SinkQueue:
         self._stopped = False  # nothing more will be written
         self._deadline: float | None = None  # set by close
         self._worker: threading.Thread | None = None
+        self._gathering = 0.0  # seconds
+        self._woken_for: dict[str, float] = {}  # by kind of record, when that last woke the thread
+        self._unannounced: set[str] = set()  # the kinds that wait for the thread to be woken
 
     def put(self, sized: Iterable[tuple[Record, int]]) -> None:
         shed = 0
@@ -85,10 +89,29 @@ class SinkQueue:
                 else:
                     self._waiting.append((record, size))
                     self._size += size
+                    self._unannounced.add(record.kind)
             self.dropped += shed
-            self._changed.notify_all()
+            self._wake_if_due()
         if shed:
             self._warn_behind("is not keeping up, so its oldest records are being dropped")
+
+    def gather(self, seconds: float) -> None:
+        """Let figures wait until `seconds` have passed since the last of their kind were written.
+
+        One large write takes far less from training than many small ones. Call it again and again, since
+        nothing else wakes the thread for what has waited long enough.
+        """
+        with self._changed:
+            self._gathering = seconds if self.sink._may_gather_figures() else 0.0
+            self._wake_if_due()
+
+    def _wake_if_due(self) -> None:
+        now, kinds = time.monotonic(), self._unannounced
+        is_due = any(now - self._woken_for.get(kind, -math.inf) >= self._gathering for kind in kinds)
+        if is_due or not kinds <= KINDS or self._size >= BATCH_SIZE:
+            self._woken_for.update(dict.fromkeys(kinds, now))
+            kinds.clear()
+            self._changed.notify_all()
 
     def start(self, run: RunInfo) -> None:
         worker = threading.Thread(target=self._work, args=(run,), name=f"telemetry-{self.name}", daemon=True)
@@ -119,6 +142,7 @@ class SinkQueue:
 
     def flush(self, deadline: float) -> None:
         with self._changed:
+            self._changed.notify_all()
             self._changed.wait_for(
                 lambda: not self._waiting and not self._in_flight, max(0.0, deadline - time.monotonic())
             )

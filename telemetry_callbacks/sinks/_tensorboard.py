@@ -45,6 +45,9 @@ class TensorBoardSink(Sink):
         super()._preload_imports()
         preload_store(self._log_dir)
 
+    def _may_gather_figures(self) -> bool:
+        return True
+
     def open(self, run: RunInfo) -> None:
         folder = path_for_stage(self._log_dir, run) or f"{run.folder.rstrip('/')}/tensorboard"
         self._files = _EventFiles(folder, run)

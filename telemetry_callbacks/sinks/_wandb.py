@@ -95,6 +95,9 @@ class WandbSink(Sink):
         self._options = {k: v for k, v in {**options, "dir": checked_path("dir", dir)}.items() if v}
         self._forget()
 
+    def _may_gather_figures(self) -> bool:
+        return self._commit is not False  # rows that merge would overwrite each other
+
     def _forget(self) -> None:
         self._trainer = WandbContext()
         self._may_start = True

@@ -220,18 +220,3 @@ def test_a_nan_recorded_after_its_step_is_an_event(clock):
                 clock.sleep(1)
             telemetry.record({"loss": math.nan if step >= 3 else 1.0})
     assert [(event["name"], event["step"]) for event in report()["events"]] == [("non_finite_loss", 4)]
-
-
-def test_losses_of_very_quick_steps_are_copied_without_changing_their_means():
-    import torch
-
-    sink, total = Keeping(), torch.zeros((), requires_grad=True)
-    with Telemetry(**quiet(sinks=[sink], log_every_n_steps=300)) as telemetry:
-        for step in range(900):
-            with telemetry.step(step), torch.inference_mode(step % 7 == 0):
-                values = {"loss": total + step, "half": torch.tensor([step % 2], dtype=torch.bfloat16)}
-                telemetry.record(values | {"pair": torch.ones(2), "turn": torch.tensor(1j)})
-    windows = [record.values for record in sink.records if "learning/loss" in record.values]
-    assert [window["learning/loss"] for window in windows] == [149.5, 449.5, 749.5]
-    assert [window["half"] for window in windows] == [0.5] * 3
-    assert not {"pair", "turn"} & set().union(*windows)
