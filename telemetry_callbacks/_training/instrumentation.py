@@ -42,7 +42,7 @@ class Instrumentation:
         self.hooks = Hooks(session.timeline, self.patches, session.guard)  # times the other callbacks
         self.read_with = amounts.read_with  # for an adapter that takes turns between loaders
         self.now_ns = session.timeline.now_ns
-        self._session = session
+        self.saved_weights = session.saved_weights  # for checkpoints with no room for the run's name or step
         self._timeline, self._enter, self._leave = session.timeline, enter, leave
         self._amounts, self._inputs, self._devices = amounts, inputs, devices
         self.tuning = Tuning(session.timeline, session.guard)  # brackets a search for a setting
@@ -132,22 +132,3 @@ class Instrumentation:
     def follow_arrays(self, arrays: Any) -> None:
         """Take times from JAX arrays, in any nest, that are ready once the work queued so far is done."""
         self._devices.watch(arrays)
-
-    def note_saved_weights(self, key_of_weights: Callable[[], str | None]) -> None:
-        """Leave a key to the weights in the run's folder, for `resume_weights` to find.
-
-        Call it after a save that has no room for the run's name.
-        """
-        if not self._session.is_named_by_user:
-            with self._guard.outside("Reading the saved weights"):
-                if (key := key_of_weights()) is not None:
-                    self._session.note_saved_weights(key)
-
-    def resume_weights(self, key_of_weights: Callable[[], str | None]) -> None:
-        """Go on with the run that saved the model's weights.
-
-        Call it before `begin`, for a model that has been trained.
-        """
-        if not self._session.is_named_by_user:
-            with self._guard.outside("Reading the restored weights"):
-                self._session.resume_weights(key_of_weights())

@@ -20,7 +20,7 @@ class ResumePoint:
     """Notes which weights each save holds, so that a later attempt can tell its step from its own."""
 
     def __init__(self, tools: Instrumentation, progress: Progress, optimizers: Iterable[Any]) -> None:
-        self._saved, self._guard = tools._session.saved_weights, tools.guard
+        self._saved, self._guard = tools.saved_weights, tools.guard
         self._progress, self._optimizers = progress, optimizers
         self._noted: tuple[str | None, int | None] = None, None  # the latest key, and its step
 

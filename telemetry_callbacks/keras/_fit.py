@@ -112,18 +112,18 @@ class KerasFit:
                 "The model's optimizer has counted no steps, so the step restored is taken from the epoch."
             )
         self._uncounted = self._first_batch - counted
-        if self._first_batch and last is None and not self._tools._session.saved_weights.is_named:
-            self._tools._session.saved_weights.resumed_key = self._weights_key()
+        if self._first_batch and last is None and not self._tools.saved_weights.is_named:
+            self._tools.saved_weights.resumed_key = self._weights_key()
 
     def _batches_of_save(self, otherwise: int) -> int:
         """Give the batches before the restored save, with those whose update loss scaling skipped."""
-        saved, key = self._tools._session.saved_weights, self._weights_key()
+        saved, key = self._tools.saved_weights, self._weights_key()
         found = None if key is None else saved.find(key)
         return saved.agree(max(found or 0, otherwise), self.training.progress.rank, _RANK_ZERO_SECONDS)
 
     def _note_save(self) -> None:
         """Leave a key to the saved weights, where a resume will need it to find its run or its step."""
-        saved = self._tools._session.saved_weights
+        saved = self._tools.saved_weights
         if (not saved.is_named or _internals.scales_loss(self._model)) and (key := self._weights_key()):
             saved.note(key, self._steps.batches)
 
