@@ -6,21 +6,18 @@ import atexit
 import functools
 import os
 import queue
-import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from .._core import clock as _clock
 from .._core.categories import CHECKPOINT_RESTORE
 from .._core.guard import Guard
-from .._core.records import FIT, FORMAT_VERSION, Begin, Ending, Exit, ExitKind, Note, Setting, Start
+from .._core.records import FIT, Begin, Ending, Exit, ExitKind, Note, Setting
 from .._core.streams import print_harmlessly
 from .._journal import storage
-from .._journal.runs import process_identity
-from .._platform.probes.cgroup import Cgroup
 from .._platform.probes.identity import DeviceIdentity
 from .._platform.ranks.mailbox import Mailbox
 from .._platform.ranks.stores import store_available
@@ -30,10 +27,11 @@ from ..sinks import Record, WandbSink
 from ..sinks._dispatcher import Dispatcher
 from ..sinks._registry import FrameworkLoggers, make_sinks
 from . import containers, exits, naming
+from .attempt_identity import AttemptIdentity
 from .causes.collector import collect_what_is_nearly_due
 from .exit_watch import ExitWatch, at_end_of_child
+from .fit_start import FitStart
 from .journal import Journal
-from .labels import automatic_labels
 from .leader import Leader
 from .messages import Close, Launch, Message, Wake
 from .notices import Notices
@@ -52,26 +50,6 @@ from .worker import Worker
 
 _SIGTERM_SECONDS = 3.0
 _DISCARD_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class FitStart:
-    """What an adapter knows in its first hook."""
-
-    framework: str
-    world: World | None = None  # where the framework knows better than the launcher's variables
-    job_folder: str | None = None  # shared by all attempts of the run and no other, such as its backups'
-    checkpoint_folder: str | None = None  # where the framework saves, which may be shared with other runs
-    stage: str = FIT  # or "validate", "test" or "predict", in which each batch is a step
-    handles_sigterm: bool = False  # the framework does, and ends the fit with an exception
-    began_ns: int | None = None  # when the fit was called, if that was before the first hook
-    tuned_ns: int = 0  # spent before that call on a search for its settings
-    is_repeat: bool = False  # the callback has seen a fit before
-    restored_ns: int = 0  # spent before that call on reading a checkpoint
-    status_at_exit: Ending = "failed"  # if the process exits first, with no exception
-    error_at_exit: Callable[[], BaseException | None] = lambda: None  # one that only the adapter has seen
-    # From any thread: gives the error, if the fit has been left without a word to the adapter.
-    find_abandonment: Callable[[], BaseException | None] = lambda: None
 
 
 class Session:
@@ -112,17 +90,11 @@ class Session:
         self.timeline.append(Switch(self.timeline.base[0], now_ns - self.tuned_ns))
         self.timers = TimerTap(timers, self.guard)
         self._fit_start, self._restored = fit_start, restored
-        self._origin, self._origin_ns = now - age, now_ns - round(age * 1e9)
-        self._token = os.urandom(6).hex()
-        self._pid, hostname, node = os.getpid(), socket.gethostname(), containers.node_name()
-        self._host, self._pod = (node, hostname) if node else (hostname, "")
-        self._resume_step_is_unknown = False
+        self._origin_ns = now_ns - round(age * 1e9)
+        self._identity = AttemptIdentity(options, fit_start, self._link, now, now - age, self.guard)
         self._earlier_error = id(sys.exc_info()[1])  # one that was being handled as the attempt started
         self._exit_watch: ExitWatch | None = None
-        self._fit_number = Process.fits = Process.fits + (self.stage == FIT)
-        self._fresh_name = naming.fresh_name(now, self._token)
-        self._automatic_labels = automatic_labels(self.guard)
-        self._closers: dict[str, list[int]] = {}  # `setdefault` picks one, with no lock for a signal to meet
+        self._closers: dict[str, list[int]] = {}  # `setdefault` picks the first: a lock could block a signal
         self._is_over = threading.Event()
         self._journal = Journal(
             storage.absolute(options.log_dir), self.guard, self.wake, self._link.take_in_stages
@@ -147,7 +119,7 @@ class Session:
         self._sampler = Sampler(options, self.world, post, self.guard)
         self._sigterm = SigtermWatch(self._before_sigterm)
         self.notices = Notices(self._sigterm, self.guard)
-        # Only now, so that a fault above leaves no thread behind to report a hang.
+        # The worker starts last, so that a fault above leaves no thread behind to report a hang.
         self._worker.start()
         Process.live.add(self)
         atexit.register(self._at_exit)
@@ -193,16 +165,6 @@ class Session:
             self._restored = restored
             self._open_provisionally()
 
-    @property
-    def is_named_by_user(self) -> bool:
-        return self.saved_weights.is_named
-
-    def resume_weights(self, key: str | None) -> None:
-        self.saved_weights.resumed_key = key
-
-    def note_saved_weights(self, key: str) -> None:
-        self.saved_weights.note(key, None)
-
     def begin(
         self,
         step: int,
@@ -215,12 +177,13 @@ class Session:
         `settings` describes the job; `docs/journal.md` lists the keys.
         """
         self.find_world()
-        self.begun, self._resume_step_is_unknown = True, bool(settings.get("resume_step_is_unknown"))
+        self.begun = True
+        self._identity.resume_step_is_unknown = bool(settings.get("resume_step_is_unknown"))
         self._worker.surveys.describe_job(settings)
-        peers = self._meet_peers(Hello(self._host, device.uuid, self._pid, self._process, self._pod))
+        peers = self._meet_peers(self._identity.hello(device.uuid))
         if self.world.rank == 0:
             with self.guard.outside("Looking at the container"):
-                identity = self._identity(bool(step))
+                identity = self._identity.of_run(self.world, self._restored, resuming=bool(step))
                 is_named = bool(identity.name or identity.family or step) or self.stage != FIT
                 containers.warn_of_gaps(
                     os.fspath(self.options.log_dir), is_named, self.world.size, self.guard
@@ -235,7 +198,7 @@ class Session:
         exchange = {} if isinstance(peers, Alone) else {"exchange": True}
         self.timeline.append(Entry(Begin(step, {**settings, **exchange})))
         self.wake()
-        self._sampler.start(self.world, self._host, self._where, self._fit_start.is_repeat)
+        self._sampler.start(self.world, self._identity.host, self._where, self._fit_start.is_repeat)
 
     def state(self) -> dict[str, Any]:
         """Give the run's state for a checkpoint.
@@ -244,7 +207,10 @@ class Session:
         """
         is_current = self.closed or not self.begun or self.world.rank
         snapshot = self._worker.snapshot if is_current else self._worker.refreshed(with_totals=True)
-        place, identity = self._journal.place, self._identity(False)
+        place, identity = (
+            self._journal.place,
+            self._identity.of_run(self.world, self._restored, resuming=False),
+        )
         name = place.name if place else identity.likely_name
         return to_state(name, snapshot.carried)
 
@@ -263,7 +229,8 @@ class Session:
         if "preempted" in (status, kind) or (is_signalled and status != "interrupted"):
             status, kind = "preempted", "preempted"
         name = type(error).__name__ if status == "failed" else ""
-        if kind == "exception" and error is not None and self._kernel_killed_a_child(error):
+        has_lost_child = kind == "exception" and error is not None and exits.may_be_killed_child(error)
+        if has_lost_child and self._identity.has_seen_oom_kill():
             # Without the error's name, which would read as a device's lack of memory.
             self._close_as(status, name, self._exit("out_of_memory"))
         else:
@@ -283,9 +250,7 @@ class Session:
             self.close(error)
 
     def discard(self) -> None:
-        """End the attempt and leave nothing of it, as it was no fit after all, such as a learning-rate
-        search.
-        """
+        """End the attempt and delete its traces, for what turned out to be no fit, such as a search."""
         Process.fits -= self.stage == FIT and not self.closed
         self._close(Close("completed", "", _DISCARD_SECONDS, discard=True))
 
@@ -301,16 +266,12 @@ class Session:
         seconds, page = self.options.close_timeout_seconds, self.options.html_report
         self._close(Close(status, error, seconds, page, exit=exit))
 
-    def _kernel_killed_a_child(self, error: BaseException) -> bool:
-        before = self._oom_kills
-        return before is not None and exits.may_be_killed_child(error) and Cgroup().oom_kills() > before
-
     def _exit(self, kind: ExitKind, error: str = "") -> Exit:
         time = self.notices.heard_at if kind == "preempted" else 0.0
-        return Exit(self.world.rank, self._host, kind, error, time or _clock.current.wall())
+        return Exit(self.world.rank, self._identity.host, kind, error, time or _clock.current.wall())
 
     def _close(self, closing: Close) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._identity.pid:
             return
         claim = [threading.get_ident()]
         if (first := self._closers.setdefault("first", claim)) is not claim:
@@ -356,7 +317,8 @@ class Session:
         if not closing.discard:
             with self.guard("Closing"):
                 seconds = (self.timeline.now_ns() - self._called_ns) / 1e9
-                self._link.end(self._journal.place, self._start(), seconds, self._worker.snapshot.stage)
+                start = self._identity.start_record(self.world)
+                self._link.end(self._journal.place, start, seconds, self._worker.snapshot.stage)
 
     def _check_abandonment(self) -> None:
         """Keep the notices' deadlines, and close the attempt if its fit was abandoned.
@@ -412,7 +374,7 @@ class Session:
         if world.size == 1:
             return Alone()
         if (mailbox := self._mailbox) is None:
-            self._fresh_name = naming.launch_name(self._fit_number, self.stage)
+            self._identity.name_by_launch()
             self.guard.note(
                 "The ranks have no store to meet in, so live figures are rank zero's. A report reduces the "
                 "other ranks' journals where it can read them."
@@ -429,67 +391,20 @@ class Session:
         restored = self._restored
         if step == 0 and restored is not None and restored.carried is not None and restored.carried.step > 0:
             restored = self._restored = None  # its weights were loaded, but training starts anew
-        identity = self._identity(bool(step))
+        identity = self._identity.of_run(self.world, self._restored, resuming=bool(step))
         is_ours = restored is not None and restored.run_name == identity.name and self.world.rank == 0
         carried = restored.carried if restored and is_ours else None
         if step and self.world.rank == 0:
             identity = replace(identity, weights_key=self.saved_weights.resumed_key)
         before_call = (self._called_ns - self._origin_ns) // 1000
-        self._inbox.put(Launch(identity, self._start(), step, carried, peers, self.dispatcher, before_call))
+        start = self._identity.start_record(self.world)
+        self._inbox.put(Launch(identity, start, step, carried, peers, self.dispatcher, before_call))
 
     def _open_provisionally(self) -> None:
         """Open rank zero's journal before the run's name is sure, so that an early kill leaves a trace."""
         if self.world.rank == 0:
-            self._journal.open(self._identity(False), self._start())
-
-    def _identity(self, resuming: bool) -> naming.Identity:
-        if self.stage != FIT:
-            return self._link.identity_of_stage(self._fresh_name)
-        named, restored, folder = (
-            self.options.run_name,
-            self._restored or Restored(None, None),
-            self._fit_start.job_folder,
-        )
-        # Each rank has a pod of its own, so one may name the run only if it can tell the others.
-        may_use_pod = self.world.size == 1 or (self.world.rank == 0 and store_available())
-        identity = naming.identify(
-            named or restored.run_name, folder, self._fit_number, self._fresh_name, resuming, may_use_pod
-        )
-        if named or restored.carried is None or self.world.rank or os.environ.get(naming.NAME_VARIABLE):
-            return identity
-        return replace(identity, saved_step=restored.carried.step)
-
-    def _start(self) -> Start:
-        return Start(
-            version=FORMAT_VERSION,
-            run_name="",
-            token=self._token,
-            origin=self._origin,
-            rank=self.world.rank,
-            world_size=self.world.size,
-            host=self._host,
-            pid=self._pid,
-            process=self._process,
-            framework=self.framework,
-            max_downtime_seconds=self.options.max_downtime_seconds,
-            labels=dict(self.options.labels or {}),
-            automatic_labels=self._automatic_labels,
-            oom_kills=self._oom_kills,
-            stage=self.stage,
-            beside=self._link.fit.token if self._link.fit else "",
-            stages_before=self._link.stages_before,
-            pod=self._pod,
-            resume_step_is_unknown=self._resume_step_is_unknown,
-        )
-
-    @functools.cached_property
-    def _process(self) -> str:
-        return process_identity(self._pid)
-
-    @functools.cached_property
-    def _oom_kills(self) -> tuple[int, int] | None:
-        group, count = Cgroup().oom_kills()
-        return (group, count) if group else None
+            run = self._identity.of_run(self.world, self._restored, resuming=False)
+            self._journal.open(run, self._identity.start_record(self.world))
 
     def _where(self) -> tuple[int, int]:
         """The present `at` and step, for any thread."""

@@ -12,8 +12,8 @@ from .._platform.probes.flops import xla_flops
 from .._platform.probes.precision import torch_float32_precision
 from .._platform.probes.scalars import to_floats
 from .._platform.ranks.world import World
+from .._session.fit_start import FitStart
 from .._session.recording.timeline import BACKWARD, COMPUTE, FORWARD, OPTIMIZER, PEERS, TRANSFER, Frame
-from .._session.session import FitStart
 from ..sinks._registry import FrameworkLoggers
 from .amounts import BatchCounts
 from .batches.loaders import CombinedLoaders

@@ -15,6 +15,7 @@ from .._core.errors import InputError
 from .._core.guard import Guard, guarded
 from .._core.records import FIT
 from .._journal import storage
+from .._journal.storage import DEFAULT_LOG_DIR
 from .._platform.timers import Timers, callback_timers
 from .._report.build import load_report
 from .._report.model import Report
@@ -83,7 +84,7 @@ class Telemetry:
         self,
         *,
         run_name: str | None = None,
-        log_dir: str | os.PathLike = "telemetry",  # type: ignore[type-arg]  # LightningCLI rejects PathLike[str]
+        log_dir: str | os.PathLike = DEFAULT_LOG_DIR,  # type: ignore[type-arg]  # LightningCLI rejects PathLike[str]
         sinks: Sequence[str | Sink] | None = None,
         log_every_n_steps: int = 50,
         upload_interval_seconds: float = 30,
