@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from telemetry_callbacks._cli import times
-from telemetry_callbacks._cli.terminal import PROGRAM, destination, tell
+from telemetry_callbacks._cli.terminal import PROGRAM, add_run_option, destination, tell
 from telemetry_callbacks._core.errors import InputError
 from telemetry_callbacks._core.text import well_formed
 
@@ -48,13 +48,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="PATH",
         help="a run's folder, a log_dir (default: ./telemetry) or a file of Google's entries; may be a URL",
     )
-    parser.add_argument(
-        "--run",
-        dest="number",
-        type=int,
-        metavar="N",
-        help="which of the runs that have used this name, from 1 (default: the newest)",
-    )
+    add_run_option(parser)
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print every figure as JSON")
     output.add_argument("--csv", action="store_true", help="print each window's metrics as CSV")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from telemetry_callbacks._cli.terminal import PROGRAM, tell
+from telemetry_callbacks._cli.terminal import PROGRAM, add_run_option, tell
 from telemetry_callbacks._core.errors import InputError
 
 _DESCRIPTION = """\
@@ -32,13 +32,7 @@ def add_parser(subparsers: Any) -> None:
         help="tensorboard, wandb, mlflow, cloud_logging, ml_diagnostics, cloud_monitoring, maxtext, "
         "prometheus, otel, webhook or console",
     )
-    parser.add_argument(
-        "--run",
-        dest="number",
-        type=int,
-        metavar="N",
-        help="which of the runs that have used this name, from 1 (default: the newest)",
-    )
+    add_run_option(parser)
     parser.set_defaults(run=run)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 import time
@@ -18,6 +19,16 @@ PROGRAM = "telemetry-callbacks"
 
 _LONG_READ_SECONDS = 0.5
 _WIDTH_WITHOUT_TERMINAL = 120
+
+
+def add_run_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--run",
+        dest="number",
+        type=int,
+        metavar="N",
+        help="which of the runs that have used this name, from 1 (default: the newest)",
+    )
 
 
 def tell(message: object) -> None:

@@ -159,5 +159,10 @@ def describe(key: str) -> Metric | None:
     return None
 
 
+def is_built_in(key: str) -> bool:
+    """Whether `key` is one of ours, and not a name that the user chose."""
+    return key.startswith(("telemetry/", "system/")) or describe(key) is not None
+
+
 def device_keys(kind: str, index: int, values: Mapping[str, float]) -> dict[str, float]:
     return {f"system/{kind}/{index}/{name}": value for name, value in values.items()}

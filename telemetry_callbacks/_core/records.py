@@ -14,7 +14,7 @@ from msgspec import Struct
 
 FORMAT_VERSION = 2
 CAUSE_RANKS = 64  # the ranks that send their causes to rank zero
-GARBAGE_COLLECTION = "garbage_collection"  # a kind of suspect, and a finding
+GARBAGE_COLLECTION = "garbage_collection"  # a kind of `CauseTime`, and a finding
 
 FIT = "fit"  # the stage that trains; the others are "validate", "test" and "predict"
 

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import math
 from collections import Counter
-from itertools import accumulate
 from operator import sub
 from statistics import median_low
 from typing import NamedTuple
@@ -16,28 +15,17 @@ from msgspec.structs import replace
 
 from .._core import alert_names, categories, row_math
 from .._core.categories import STALL_EXCESS
-from .._core.records import Event, Phase, Steps, Window
+from .._core.records import Event, Steps, Window
 from .histogram import Histogram, quantiles
 from .stalls_and_slowdowns.model import StepModel
 from .stalls_and_slowdowns.parts import PartModel, WholeCycles
 from .stalls_and_slowdowns.stall_rules import StepRules, add_fixed_totals
 from .stalls_and_slowdowns.starvation import Starvation
+from .stops import Stop, StopLog
 
 WARM_UP_ROWS = 10  # warm-up ends here at the latest
 _ALWAYS_WARM_ROWS = 2  # queued work can make the very first step look quick
 _WARM_UP_RATIO = 1.05
-_MAX_DIFFERENT_GAPS = 1024
-_RECENT_STOPS = 16
-
-
-class Stop(NamedTuple):
-    """The time in one phase category between two steps."""
-
-    step: int
-    time: int
-    phases: int
-    steps_done: int  # when it came: `step`, or the next if it came inside that step and at its very end
-    compute_before: int  # of all those steps
 
 
 class _HeldRow(NamedTuple):
@@ -63,12 +51,10 @@ class Ledger(Struct):
     step_time: int = 0  # all steps, with their waits and the time between them
     _window_start: tuple[int, int] = (0, 0)  # `steps` and `step_time` when the last window closed
     _totals: Counter[str] = field(default_factory=Counter)
-    _stops: Counter[str] = field(default_factory=Counter)
-    recent_stops: dict[str, tuple[Stop, ...]] = {}  # by category, oldest first
-    _gaps: Counter[tuple[str, int]] = field(default_factory=Counter)  # steps between two stops for a phase
+    stops: StopLog = field(default_factory=StopLog)
     _shape: tuple[int, int] = (1, 1)  # the latest row's stride and batches
     _steps_by_batches: Counter[int] = field(default_factory=Counter)
-    _head: list[_HeldRow] = []
+    _head: list[_HeldRow] = []  # the first rows, which are booked only once warm-up can be judged
     model: StepModel = field(default_factory=StepModel)
     parts: PartModel = field(default_factory=PartModel)
     _starvation: Starvation = field(default_factory=Starvation)
@@ -79,8 +65,7 @@ class Ledger(Struct):
 
     def copy(self) -> Ledger:
         twin = copy.copy(self)
-        twin._stops, twin._totals = self._stops.copy(), self._totals.copy()
-        twin.recent_stops, twin._gaps = dict(self.recent_stops), self._gaps.copy()
+        twin.stops, twin._totals = self.stops.copy(), self._totals.copy()
         twin._steps_by_batches = self._steps_by_batches.copy()
         twin._head, twin.model = list(self._head), self.model.copy()
         twin.parts = self.parts.copy()
@@ -93,7 +78,7 @@ class Ledger(Struct):
         """Add finished rows. `slowest` gives, by step, the longest compute of any rank."""
         add_fixed_totals(self._totals, block)
         if block.phases:
-            self._add_stops(block)
+            self.stops.add(block, self._head[0].step if self._head else block.step, self._all_compute())
         stride, compute, times = block.stride, block.compute, row_math.step_times(block)
         self.rows += len(compute)
         self.steps += stride * len(compute)
@@ -155,21 +140,12 @@ class Ledger(Struct):
         """Give what turns the attempt's figures into those of whole cycles, from rollout to rollout."""
         return self.parts.whole_cycles(self.steps, self.end_step or 0)
 
-    def stops(self, category: str, open_row: Steps | None) -> int:
-        """How often training stopped for a phase. Two saves with no step between them are one stop."""
-        in_open_row = open_row is not None and any(phase.category == category for phase in open_row.phases)
-        return self._stops[category] + in_open_row
-
     def open_stop(self, category: str, open_row: Steps) -> Stop | None:
         """The stop for a phase after the last step, if there is one."""
         times = [phase.duration for phase in open_row.phases if phase.category == category]
         return (
             Stop(open_row.step, sum(times), len(times), open_row.step, self._all_compute()) if times else None
         )
-
-    def gaps(self, category: str) -> Counter[int]:
-        """How often each number of steps lay between two stops for a phase."""
-        return Counter({gap: count for (name, gap), count in self._gaps.items() if name == category})
 
     def typical(self) -> tuple[int | None, int]:
         """The median compute of one step, scaled to the commonest count of micro-batches, and that count."""
@@ -306,26 +282,6 @@ class Ledger(Struct):
         for event in events:
             event.at += sum(parts)
         return rest.compute, events + self.parts.add(block)
-
-    def _add_stops(self, block: Steps) -> None:
-        first_step = self._head[0].step if self._head else block.step
-        by_stop: dict[tuple[int, str], list[Phase]] = {}
-        for phase in block.phases:
-            by_stop.setdefault((phase.row, phase.category), []).append(phase)
-        lengths = row_math.row_lengths(block)
-        sums = list(accumulate(block.compute, initial=self._all_compute()))
-        for (row, category), phases in sorted(by_stop.items()):
-            self._stops[category] += 1
-            step = block.step + row * block.stride
-            after = lengths[row] - max(phase.offset + phase.duration for phase in phases)
-            done = row + (2 * after * block.batches < block.compute[row])
-            time = sum(phase.duration for phase in phases)
-            stop = Stop(step, time, len(phases), block.step + done * block.stride, sums[done])
-            earlier = self.recent_stops.get(category, ())[1 - _RECENT_STOPS :]
-            self.recent_stops[category] = (*earlier, stop)
-            gap = step - (earlier[-1].step if earlier else first_step)
-            if gap > 0 and ((category, gap) in self._gaps or len(self._gaps) < _MAX_DIFFERENT_GAPS):
-                self._gaps[category, gap] += 1
 
     def _all_compute(self) -> int:
         after_head = self._totals[categories.PRODUCTIVE] + self._totals[categories.LOST_PROGRESS]

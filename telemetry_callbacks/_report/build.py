@@ -216,7 +216,7 @@ def _compiler_ran(breakdown: Breakdown) -> bool:
     If none did, `compilation` holds only warm-up. JAX and TensorFlow trace a first step unseen.
     """
     traces = breakdown.attempt.measurements.settings.get("backend") in ("jax", "tensorflow")
-    return traces or breakdown.ledger.stops(categories.COMPILATION, breakdown.open_row) > 0
+    return traces or breakdown.ledger.stops.count(categories.COMPILATION, breakdown.open_row) > 0
 
 
 def _interval(

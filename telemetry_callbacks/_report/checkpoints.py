@@ -74,7 +74,7 @@ def longest_interval(account: Account) -> int:
 
 
 def _save_seconds(account: Account) -> float:
-    stops = sum(b.ledger.stops(categories.CHECKPOINT_SAVE, b.open_row) for b in account.breakdowns)
+    stops = sum(b.ledger.stops.count(categories.CHECKPOINT_SAVE, b.open_row) for b in account.breakdowns)
     return sum(b.totals[categories.CHECKPOINT_SAVE] for b in account.breakdowns) / 1e6 / max(1, stops)
 
 

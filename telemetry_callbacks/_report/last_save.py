@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._core import categories
 from .._core.records import FIT
 from .._ledger.account import DISRUPTED, Account, Breakdown
-from .._ledger.ledger import Stop
+from .._ledger.stops import Stop
 from . import stop_history
 from .restart_history import saves_are_unseen
 

@@ -7,7 +7,8 @@ from statistics import fmean
 from .._core import categories
 from .._core.records import FIT
 from .._ledger.account import DISRUPTED, START_UP, Account, Breakdown
-from .._ledger.ledger import WARM_UP_ROWS, Stop
+from .._ledger.ledger import WARM_UP_ROWS
+from .._ledger.stops import Stop
 from .checkpoints import MIN_FAILURES
 from .last_save import restart_step
 from .restart_history import has_unknown_resumes
@@ -135,7 +136,7 @@ def _stops(breakdown: Breakdown, category: str) -> list[Stop]:
     check.
     """
     start = breakdown.attempt.start_step or 0
-    return [stop for stop in breakdown.ledger.recent_stops.get(category, ()) if stop.step > start]
+    return [stop for stop in breakdown.ledger.stops.recent.get(category, ()) if stop.step > start]
 
 
 def _cost_of_failures(account: Account) -> tuple[float, float]:

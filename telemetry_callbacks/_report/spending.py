@@ -43,7 +43,7 @@ def spending(account: Account) -> Spending:
     for breakdown in account.breakdowns:
         totals = breakdown.totals.copy()
         for category in totals:
-            spent.stops[category] += breakdown.ledger.stops(category, breakdown.open_row)
+            spent.stops[category] += breakdown.ledger.stops.count(category, breakdown.open_row)
         spent.steps += breakdown.ledger.steps
         once = {category: totals.pop(category, 0) for category in (*START_UP, categories.CHECKPOINT_RESTORE)}
         once[categories.COMPILATION] = totals[categories.COMPILATION] - _recompilation(breakdown)
@@ -66,8 +66,8 @@ def usual_interval(account: Account, category: str) -> int | None:
     gaps: Counter[int] = Counter()
     stops = steps = 0
     for breakdown in account.breakdowns:
-        gaps += breakdown.ledger.gaps(category)
-        stops += breakdown.ledger.stops(category, breakdown.open_row)
+        gaps += breakdown.ledger.stops.gaps(category)
+        stops += breakdown.ledger.stops.count(category, breakdown.open_row)
         steps += breakdown.ledger.steps
     if gaps:
         return quantiles(gaps, 0.5)[0]
@@ -86,7 +86,7 @@ def _recompilation(breakdown: Breakdown) -> int:
     The ledger knows how often and how long, not when. All compiles are taken to cost the same.
     """
     ledger = breakdown.ledger
-    compiles = ledger.stops(categories.COMPILATION, breakdown.open_row)
+    compiles = ledger.stops.count(categories.COMPILATION, breakdown.open_row)
     if compiles <= _ORDINARY_COMPILES:
         return 0
     warm_up = ledger.warm_up(breakdown.rules)

@@ -8,7 +8,7 @@ from .._core import row_math
 from .._core.alert_names import FAILED_SAVE
 from .._core.categories import CHECKPOINT_SAVE
 from .._ledger.account import Breakdown
-from .._ledger.ledger import Stop
+from .._ledger.stops import Stop
 
 _ROUNDING = 2  # microseconds
 
@@ -31,7 +31,7 @@ def whole_saves(breakdown: Breakdown) -> list[Stop]:
     """The latest saves that came to their end, oldest first."""
     failures = _failures_by_step(breakdown)
     last = None if _is_cut_short(breakdown) else open_stop(breakdown, CHECKPOINT_SAVE)
-    stops = [*breakdown.ledger.recent_stops.get(CHECKPOINT_SAVE, ()), last]
+    stops = [*breakdown.ledger.stops.recent.get(CHECKPOINT_SAVE, ()), last]
     return [stop for stop in stops if stop is not None and stop.phases > failures[stop.step]]
 
 
@@ -40,7 +40,9 @@ def saves(breakdown: Breakdown) -> int:
 
     Saves with no step between them are one, which succeeded if any of them did.
     """
-    stops = breakdown.ledger.stops(CHECKPOINT_SAVE, None if _is_cut_short(breakdown) else breakdown.open_row)
+    stops = breakdown.ledger.stops.count(
+        CHECKPOINT_SAVE, None if _is_cut_short(breakdown) else breakdown.open_row
+    )
     if not (failed := failed_saves(breakdown)):
         return stops
     failures = _failures_by_step(breakdown)

@@ -1,6 +1,6 @@
 """The run as rank zero knows it while it goes on: the earlier attempts, and this one's ledger.
 
-For the worker thread alone, but for the jobs at the end, which touch the log folder.
+Only the worker's thread may call it. What touches the log folder is handed to the journal's thread.
 """
 
 from __future__ import annotations
@@ -18,23 +18,22 @@ from .._core.records import FIT, Begin, Carried, JournalRecord, StageTotals
 from .._core.streams import print_harmlessly
 from .._core.text import printable
 from .._journal import storage
-from .._journal.loading import Run, fold_all, open_runs
-from .._journal.stage_folders import fit_folder
+from .._journal.loading import Run
 from .._ledger.account import Account, build_account, carry, judge_all
 from .._ledger.attempt import Attempt
-from .._report.build import build_report, dropped_records, report_on
+from .._report.build import build_report, dropped_records
 from .._report.fleet.stored import keep_row
 from .._report.model import Report, render_html
 from .._report.publishing.publisher import Publisher, run_info, summary_record
 from .._report.stages import stage_totals
 from ..sinks import Record, TensorBoardSink, _details
-from . import summariser
 from .history import History, HistoryReader
 from .journal import Journal, RunFolder
+from .live_page import LivePage
 from .messages import Close, Launch
 from .options import Options
 from .pacing import unhurried_pause
-from .page import mark_out_of_date, read_page, write_page
+from .page import mark_out_of_date, read_page
 from .repeats import EVERY_SECONDS, Repeats, repeats_in
 
 _HISTORY_WAIT_SECONDS = 20.0
@@ -44,7 +43,6 @@ _NOTICE = (
     f"telemetry: these fits are short, so the summary now comes at most every {EVERY_SECONDS:.0f} s, "
     "and at exit."
 )
-_MAX_PAGE_BYTES = 8 << 20  # of journals; with more to read, the charts are left to another process
 
 
 class LiveRun:
@@ -66,9 +64,9 @@ class LiveRun:
         self._backlog: list[JournalRecord] = []
         self._publisher: Publisher | None = None
         self._repeats = Repeats()
-        self._is_due = True  # its summary and page
+        self._is_due = True  # false for a short repeated fit, whose summary and page are put off
         self._report: Report | None = None
-        self._figures_on_page: object = None
+        self._page = LivePage(self._attempt, self._reader, guard)
         self._notes_in_report = 0
         self._made_at = time.monotonic()
         journal.submit(self._enter_folder)
@@ -176,7 +174,7 @@ class LiveRun:
             self._dispatcher.close(timeout)
 
     def sum_up(self, closing: Close) -> str:
-        """Have the page written. Gives the text to print, with what the sinks lost or said as they closed."""
+        """Have the page written, and give the text to print, with what the sinks lost or said at the end."""
         self.stop()
         if not self._is_due:
             self._journal.submit(lambda: self._repeats.put_off(lambda: self._sum_up_late(closing)))
@@ -236,7 +234,7 @@ class LiveRun:
     def _account(self, attempt: Attempt | None = None, *, afresh: bool = False) -> Account:
         """Build the run's account so far.
 
-        Only `afresh` can this attempt lend its typical step to an earlier one that had hardly any.
+        `afresh` judges earlier attempts again, so that a very short one can use our typical step.
         """
         known = self._history.breakdowns if self._history else []
         attempts = [*(breakdown.attempt for breakdown in known), attempt or self._attempt]
@@ -267,12 +265,12 @@ class LiveRun:
             self._dispatcher.publish(records)
 
     def _page_for_sink(self, report: Report, closing: Close) -> str | None:
-        """Have the page written ahead of its time, and give it. It runs on a sink's thread."""
+        """Have the page written before the sinks close, and give it. It runs on a sink's thread."""
         is_done = threading.Event()
         self.stop()
         self._journal.submit(lambda: self._leave_folder(report, page=True))
         self._journal.submit(is_done.set)
-        if is_done.wait(closing.left(0.7)) and self._figures_on_page is not None:
+        if is_done.wait(closing.left(0.7)) and self._page.is_written:
             return read_page(report)
         return render_html(report)  # with no folder to read the charts from
 
@@ -289,44 +287,12 @@ class LiveRun:
 
     def _leave_folder(self, report: Report, page: bool) -> None:
         if not self._journal.written_bytes:
-            return  # that has been warned of
+            return  # the journal has already warned that the folder cannot be written to
         with self._guard.outside("Keeping the run's row for `runs`"):
             if self._history is not None:
                 keep_row(report)
-        if page and report._figures != self._figures_on_page:
-            try:
-                self._write_page(report)
-                self._renew_page_of_fit(report)
-                self._figures_on_page = report._figures
-            except OSError as error:
-                self._guard.fault("Writing the HTML report", error)
-
-    def _write_page(self, report: Report) -> None:
-        run, sources = report._run, self._reader.all_sources()
-        assert run.folder is not None
-        # The other ranks' journals may hold what no store brought.
-        ranks = self._attempt.start.world_size if self._attempt.partial_steps else 1
-        if (
-            sources
-            and sources[-1].unread_bytes(None) * (1 if self._attempt.reduced_live else ranks)
-            <= _MAX_PAGE_BYTES
-        ):
-            run.sources = sources
-            if ranks > 1:
-                report = build_report(run, build_account(judge_all(fold_all(sources), False)))
-            write_page(report)
-        else:
-            write_page(report)  # with a note that it has no charts
-            summariser.write_page_later(run.folder, self._attempt.start.token)
-
-    def _renew_page_of_fit(self, report: Report) -> None:
-        """Write the fit's page again so that it lists this stage, if the stage has followed a fit."""
-        if not (token := self._attempt.start.beside) or report._run.folder is None:
-            return
-        fit_dir = fit_folder(report._run.folder)
-        for fit in open_runs(fit_dir, clock.current.wall())[-1:]:
-            if fit.sources[-1].start.token == token:
-                write_page(report_on(fit))
+        if page:
+            self._page.write_if_changed(report)
 
     def _sum_up_late(self, closing: Close) -> None:
         with self._guard("Making the summary"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._core.guard import Guard, guarded
-from .._core.patches import Patches
+from .._core.patches import Patches, bracketed
 from .._session.recording import timeline as tl
 from .._session.recording.owners import CodeLocation, Span
 
@@ -53,9 +53,7 @@ class Hooks:
 
     @guarded
     def find(self, owner: object, name: str, base: str, kind: str = "callback") -> Hook | None:
-        """Give a timer for one hook, or None if it is ours or the empty one of the framework's
-        class `base`.
-        """
+        """Give a timer for one hook, or None if it is ours or the empty one of the class named `base`."""
         method = getattr(owner, name, None)
         if not callable(method):
             return None
@@ -71,7 +69,7 @@ class Hooks:
         for name in names:
             if (hook := self.find(owner, name, base, kind)) is not None:
                 unseen = f"The hooks of {type(owner).__name__} cannot be timed."
-                self._patches.wrap(owner, name, _timed_by(hook), unseen)
+                self._patches.wrap(owner, name, bracketed(hook.start, hook.stop), unseen)
 
     def wrap_dispatch(self, handler: Any, name: str, base: str, kind_of: Callable[[Any], str | None]) -> None:
         """Time the hooks behind a method that takes a hook's name, and calls it on each of
@@ -132,17 +130,3 @@ class _Timed(list[Any]):
                 yield callback
             finally:
                 hook.stop()
-
-
-def _timed_by(hook: Hook) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
-        def timed_hook(*args: Any, **kwargs: Any) -> Any:
-            hook.start()
-            try:
-                return original(*args, **kwargs)
-            finally:
-                hook.stop()
-
-        return timed_hook
-
-    return wrapper

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._core import metrics
 from .._core.guard import guarded
-from .._training import Instrumentation, Progress, TorchNorms, snapshot
+from .._training import Instrumentation, Progress, TorchNorms, is_a, snapshot
 from . import _internals
 
 # These hold only their shard of each gradient, as a plain tensor that would give a wrong norm.
@@ -27,9 +27,7 @@ class LightningLearning:
         self._rate: Any = None
         self._last_step = trainer.max_steps if trainer.max_steps > 0 else None
         self.is_last_step = False
-        if norms.wanted and any(
-            kind.__name__ in _HIDING_STRATEGIES for kind in type(trainer.strategy).__mro__
-        ):
+        if norms.wanted and is_a(trainer.strategy, *_HIDING_STRATEGIES):
             norms.wanted = False
             tools.guard.note("This strategy hides the full gradients and parameters, so there are no norms.")
         elif log_norms is None and trainer.strategy.root_device.type == "xla":

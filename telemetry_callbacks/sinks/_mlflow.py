@@ -211,7 +211,7 @@ class _Upload:
     def _claim(self, keys: set[str]) -> None:
         """Leave to the user those of their own names that they log too, or both would share one curve."""
         own_names = {
-            key for key in keys if not (self._is_ours or _is_built_in(key.removeprefix(self._prefix)))
+            key for key in keys if not (self._is_ours or metrics.is_built_in(key.removeprefix(self._prefix)))
         }
         taken: set[str] = set()
         if own_names:
@@ -234,7 +234,3 @@ def _key(name: str) -> str:
     """Spell a name as MLflow allows, since a single bad one has its whole batch refused."""
     parts = re.sub(r"[^/\w.\- ]", "_", name[:_LONGEST_KEY]).split("/")
     return "/".join(re.sub(r"^\.", "_", part) or "_" for part in parts)[:_LONGEST_KEY].rstrip("/")
-
-
-def _is_built_in(key: str) -> bool:
-    return key.startswith(("telemetry/", "system/")) or metrics.describe(key) is not None

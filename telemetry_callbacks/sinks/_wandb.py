@@ -265,7 +265,8 @@ class _HistoryRows:
             free = key not in taken and not key.startswith("_") and not (logged is not None and logged(key))
             self._free[key] = free
             # On the user's run their own names keep their axis, in case they log them later.
-            if free and "*" not in key and (self.ours or self._prefix or _is_built_in(key)):
+            is_built_in = key.startswith("hardware/") or metrics.is_built_in(key)
+            if free and "*" not in key and (self.ours or self._prefix or is_built_in):
                 self.run.define_metric(key, step_metric=axis, step_sync=False)
         if not self.ours:
             # A later fit or attempt on this run must not take these for the user's.
@@ -298,8 +299,3 @@ def _charted(values: dict[str, float]) -> dict[str, float]:
         for key, value in values.items()
         if key.startswith("system/")
     }
-
-
-def _is_built_in(key: str) -> bool:
-    groups = ("timers/", "system/", "hardware/", "ranks/", _DROPPED)
-    return key.startswith(groups) or metrics.describe(key) is not None

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from .._core import parts
 from .._core.guard import guarded
 from .._training import BatchCounts, Instrumentation, Patches, Training, UserPhase
+from ._settings import trl_classes
 
 _Call = Callable[..., Any]
 _REFERENCE = UserPhase(parts.REFERENCE, productive=True)
@@ -69,7 +70,7 @@ class Recipe:
 
     def _is_overridden(self, method: str) -> bool:
         owner = next((kind for kind in type(self._trainer).__mro__ if method in vars(kind)), object)
-        is_known = _is_from_trl(owner) and owner.__name__ in _RECIPES
+        is_known = owner in trl_classes(self._trainer) and owner.__name__ in _RECIPES
         return not (is_known or owner.__module__.startswith(("transformers.", "builtins")))
 
     def _wrap(self, target: Any, name: str, wrapper: Callable[[_Call], _Call], otherwise: str) -> None:
@@ -86,7 +87,7 @@ class Preferences(Recipe):
             self._wrap(reference, "forward", self._timed_model(_REFERENCE), unseen)
         elif hasattr(trainer, "ref_model") and hasattr(trainer.model, "peft_config"):
             # With PEFT, the reference is the policy under another adapter.
-            for module in {sys.modules[k.__module__] for k in type(trainer).__mro__ if _is_from_trl(k)}:
+            for module in {sys.modules[k.__module__] for k in trl_classes(trainer)}:
                 if hasattr(module, "use_adapter"):
                     self._wrap(module, "use_adapter", self._as_reference, unseen)
 
@@ -115,9 +116,7 @@ class Preferences(Recipe):
 
 
 class Pairs(Preferences):
-    """The recipe for DPO and reward modelling, whose batches hold all chosen rows and then all
-    rejected ones.
-    """
+    """The recipe for DPO and reward modelling. A batch holds all chosen rows, and then all rejected ones."""
 
     def count(self, batch: Any) -> BatchCounts | None:
         if isinstance(batch, Mapping) and "attention_mask" in batch:
@@ -260,12 +259,8 @@ _RECIPES: dict[str, type[Recipe]] = {
 
 
 def recipe_for(training: Training, tools: Instrumentation, trainer: Any) -> Recipe:
-    names = [kind.__name__ for kind in type(trainer).__mro__ if _is_from_trl(kind)]
+    names = [kind.__name__ for kind in trl_classes(trainer)]
     return next((_RECIPES[name] for name in names if name in _RECIPES), Recipe)(training, tools, trainer)
-
-
-def _is_from_trl(kind: type) -> bool:
-    return kind.__module__.startswith("trl.")
 
 
 def _is_async(function: Any) -> bool:

@@ -85,9 +85,14 @@ def sequence_shards(trainer: Any) -> int:
     return int(getattr(trainer, "get_sp_size", lambda: 1)())
 
 
+def trl_classes(trainer: Any) -> list[type]:
+    """Give those of the trainer's classes that are TRL's, the most specific first."""
+    return [kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
+
+
 def formula_for(trainer: Any, note: Callable[[str], None]) -> Callable[[Any], Any] | None:
     """Give a function from a batch to its FLOPs, where a step is one plain pass through the whole model."""
-    from_trl = [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
+    from_trl = [kind.__name__ for kind in trl_classes(trainer)]
     others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     objection = ""
     if any(model is not None for model in others) or from_trl[:1] not in ([], ["SFTTrainer"]):

@@ -1,23 +1,19 @@
 """Follows the pace of an attempt's steps.
 
 It cuts the attempt into segments that each keep one pace. A segment that is slower than before is a slowdown.
-A climb that no such cut explains is a steady rise.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from operator import sub
-from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..creep import creeps
 from .change_points import best_run, best_shift, best_tail, centre, noise
 from .chunks import Chunk, excess_over, level_of, merged, thinned, times_per_size, weight_for
 from .recent_rows import CHUNK_ROWS, Level, RecentRows
+from .rise import Rise, find_rise
 
 # A slowdown is 5% for 100 steps or 50% for 20, and costs a second. Each is an estimate, and has some slack.
 _SHIFT, _REPORTED_STEPS = math.log(1.045), 95
@@ -29,16 +25,14 @@ _RECOVERED = math.log(1.03)
 
 _SHIFT_ERRORS, _JUMP_ERRORS = 6.0, 5.5
 _ABRUPTNESS = 3.0
-_CONTEXTS = (30, 120)  # in chunks: the short one is proof against drift, the long one against noise
+_CONTEXTS = (30, 120)  # in chunks: the short one is not misled by drift, nor the long one by noise
 _REFRESH_CHUNKS = 20
 _MAX_SLOWDOWNS = 64
 # A slowdown among such steps takes hundreds to cost a second, so it is looked for less often.
 _TINY_STEP, _TINY_PAUSE_CHUNKS = math.log(2_000), 12
 
 _MAX_EARLIER = 128
-_RISE = math.log(1.14)  # 15%, with some slack for an estimate
-_RISE_STARTS = (0, 0.25, 0.5, 0.7)  # how far into the attempt a rise may begin
-_MOSTLY = 0.7  # the share of a change that its jumps, or the steps' size, must explain
+_MOSTLY = 0.7  # the share of a change in time that a change in the steps' size must explain
 
 
 class Slowdown(NamedTuple):
@@ -53,17 +47,6 @@ class Slowdown(NamedTuple):
     @property
     def excess(self) -> int:
         return (self.slow - self.usual) * (self.end - self.start)
-
-
-class Rise(NamedTuple):
-    """A steady climb in step time, with the first and last step times and what it cost."""
-
-    start: int
-    end: int
-    first: int  # a step's time at the start, and at the end for the same size
-    last: int
-    excess: int
-    in_compute: int  # the part of `excess` that lies in the steps themselves
 
 
 class Levels(Struct):
@@ -136,33 +119,9 @@ class Levels(Struct):
         return [*self._ended, present] if present else list(self._ended)
 
     def rise(self, rows: RecentRows) -> Rise | None:
-        """Find a steady rise up to the end, which neither noise, larger batches nor a few jumps explain."""
-        every = [*self._earlier, *self._chunks]
-        every = thinned(every, weight_for(every, _MAX_EARLIER // 2))
-        if len(every) > 1 and every[0].level.time > every[1].level.time:
-            every = every[1:]  # warm-up
+        """Find a steady rise that the slowdowns do not explain."""
         edges = [step for each in self.slowdowns(rows) for step in (each.start, each.end) if step < rows.step]
-        for share in _RISE_STARTS:
-            chunks = every[int(share * len(every)) :]
-            if len(chunks) < (12 if share else 3):
-                break
-            tenth = max(1, round(len(chunks) / 10))
-            size = median(chunk.level.size for chunk in chunks[:tenth])
-            times = [c.level.time - rows.time_scaling.most_explained(c.level.size - size) for c in chunks]
-            first, last = median(times[:tenth]), median(times[-tenth:])
-            error = rows.row_noise * math.sqrt(2 / (tenth * chunks[0].weight * CHUNK_ROWS))
-            if last - first < max(_RISE, _SHIFT_ERRORS * error) or not creeps(list(map(math.exp, times)), 1):
-                continue
-            bounds = [*(chunk.step for chunk in chunks), rows.step]
-            if _in_jumps(times, bounds, edges) > _MOSTLY * (last - first):
-                return None
-            scaling = rows.compute_scaling
-            computes = [c.level.compute - scaling.most_explained(c.level.size - size) for c in chunks]
-            excess = _cost_of_rise(times, [chunk.level.time for chunk in chunks], bounds)
-            in_compute = _cost_of_rise(computes, [chunk.level.compute for chunk in chunks], bounds)
-            ends = round(math.exp(first)), round(math.exp(last))
-            return Rise(bounds[0], rows.step, *ends, excess, min(excess, in_compute))
-        return None
+        return find_rise([*self._earlier, *self._chunks], edges, rows)
 
     @property
     def is_opening(self) -> bool:
@@ -328,27 +287,3 @@ def _goes_with_size(earlier: list[Chunk], later: list[Chunk], rows: RecentRows) 
     sizes = [chunk.level.size for chunk in earlier[-_REFRESH_CHUNKS:] + later]
     chance = 2.5 * noise(list(map(float.__sub__, sizes[1:], sizes))) / math.sqrt(2)
     return abs(after.size - before.size) - chance > _MOSTLY * abs(excess_over(after, before, rows))
-
-
-def _in_jumps(times: Sequence[float], bounds: Sequence[int], edges: Sequence[int]) -> float:
-    """Give how much of a rise came in one jump, or at the `edges` of slowdowns. `bounds` part the times."""
-    at_edges = sum(
-        times[index + 1] - times[index]
-        for index in range(len(times) - 1)
-        if any(bounds[index] < step < bounds[index + 2] for step in edges)
-    )
-    floors = _floors(times)
-    # With only a few times, every one is next to an edge.
-    return max(at_edges if len(times) > 6 else 0.0, *map(sub, floors[1:], floors))
-
-
-def _floors(times: Sequence[float]) -> list[float]:
-    """Lower each time to the least that follows it, which takes out the spells on top of a rise."""
-    return [min(times[index:]) for index in range(len(times))]
-
-
-def _cost_of_rise(times: Sequence[float], actual: Sequence[float], bounds: Sequence[int]) -> int:
-    """Add up the time above the first steps'. `times` are the `actual` ones, at the first steps' size."""
-    base = math.exp(median(times[: max(1, len(times) // 16)]))
-    columns = zip(map(sub, bounds[1:], bounds), _floors(times), map(sub, actual, times), strict=True)
-    return round(sum(steps * max(0, math.exp(low) - base) * math.exp(scale) for steps, low, scale in columns))

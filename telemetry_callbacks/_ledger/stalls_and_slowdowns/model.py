@@ -19,9 +19,10 @@ from ..._core.categories import STALL_EXCESS, STALL_RATIO
 from ..._core.records import Event, Steps
 from ..._core.text import fine_duration
 from .chunks import Chunk
-from .levels import Levels, Rise, Slowdown
+from .levels import Levels, Slowdown
 from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows
 from .recurrences import Recurrence, Recurrences
+from .rise import Rise
 
 _MAX_ANNOUNCEMENTS = 20
 _MAX_LONG_ROWS = 4096

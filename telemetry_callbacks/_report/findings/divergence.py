@@ -81,8 +81,10 @@ def _time_since(breakdown: Breakdown, event: Event) -> dict[str, float]:
     share = min(1.0, max(0, (breakdown.end_step or 0) - event.step + 1) / max(1, ledger.steps))
     times = {name: time * share for name, time in totals.items() if name not in _NOT_BY_STEPS}
     for name in times:
-        stops = [stop for stop in (*ledger.recent_stops.get(name, ()), open_stop(breakdown, name)) if stop]
-        if stops and (len(stops) == ledger.stops(name, breakdown.open_row) or stops[0].step < event.step):
+        stops = [stop for stop in (*ledger.stops.recent.get(name, ()), open_stop(breakdown, name)) if stop]
+        if stops and (
+            len(stops) == ledger.stops.count(name, breakdown.open_row) or stops[0].step < event.step
+        ):
             times[name] = sum(stop.time for stop in stops if stop.step >= event.step)
     # An event is timed when the loss is read, so at least this much has passed. The rest was in steps.
     rest = max(0, breakdown.length - breakdown.attempt.lead - event.at - sum(times.values()))

@@ -12,8 +12,9 @@ from ..._core import categories as c
 from ..._core.records import GARBAGE_COLLECTION
 from ..._core.text import counted, duration, fine_duration
 from ..._ledger.account import Account, Breakdown
-from ..._ledger.stalls_and_slowdowns.levels import Rise, Slowdown
+from ..._ledger.stalls_and_slowdowns.levels import Slowdown
 from ..._ledger.stalls_and_slowdowns.recurrences import Recurrence
+from ..._ledger.stalls_and_slowdowns.rise import Rise
 from ..schema import Finding
 from .causes import CALLBACKS
 from .finding_inputs import FindingInputs

@@ -62,7 +62,7 @@ def _place(breakdown: Breakdown, event: Event) -> tuple[str, float] | None:
     ]
     candidates += [
         (name, stop.time)
-        for name, stops in ledger.recent_stops.items()
+        for name, stops in ledger.stops.recent.items()
         for stop in stops
         if stop.step >= event.step
     ]

@@ -11,6 +11,7 @@ from telemetry_callbacks._ledger.ledger import Ledger
 from telemetry_callbacks._ledger.state import dump_state
 from telemetry_callbacks._report.build import narrowed, report_from_records
 from tests.report.runs import job, worth
+from tests.support.repeats import repeats
 from tests.support.step_series import findings_of, healthy, records_of, report_of
 
 
@@ -207,8 +208,9 @@ def test_a_copy_goes_on_by_itself():
 
 
 def test_realistic_noise():
-    assert sum(error <= 25 for error, _, _ in planted(range(100), 1.06)) >= 95
-    assert len(accused(range(100))) <= 1
+    runs = repeats(20, 100)
+    assert sum(error <= 25 for error, _, _ in planted(range(runs), 1.06)) >= 0.95 * runs
+    assert len(accused(range(runs))) <= 0.01 * runs
 
 
 def odd_rows(dice):
@@ -226,7 +228,7 @@ def odd_rows(dice):
 
 
 def test_any_rows_give_a_report_that_adds_up():
-    for seed in range(300):
+    for seed in range(repeats(75, 300)):
         blocks = list(odd_rows(random.Random(seed)))
         report = report_from_records("run", [[*records_of([])[:2], *blocks]], []).to_dict()
         assert sum(report["seconds"].values()) == pytest.approx(sum(map(row_math.length, blocks)) / 1e6), seed
