@@ -67,6 +67,7 @@ class Guard:
                 printable(what),
                 type(error).__name__,
                 detail,
+                extra={"is_fault": True},  # for `doctor`
             )
             self.note(f"{what} failed with {type(error).__name__}.")
 

@@ -176,6 +176,7 @@ class Training:
     def end_epoch(self, epoch: int) -> None:
         """End an epoch, after its last batch and any evaluation that belongs to it."""
         self._chores.end_window_if_due()
+        self._chores.describe_counts()
         self._timeline.append(events.EpochEnd({"perf/epoch": epoch}, None))
         self._chores.count_parameters()
         self._chores.write_to_loggers()

@@ -66,8 +66,7 @@ class WindowChores:
             with self._guard("Reading the framework's figures"):
                 given = self.job.window_values(is_last)
                 values = {name: given[name] for name in self._metric_names.kept_of(given)}
-        for name, source in self._amounts.sources().items():
-            self.describe(name, source)
+        self.describe_counts()
         if not self._has_ended_one:
             self._has_ended_one = True
             self.count_parameters()
@@ -92,6 +91,11 @@ class WindowChores:
         if value is not None and self.settings.get(name) != value:
             self.settings[name] = value
             self._timeline.append(events.Entry(Settings({name: value})))
+
+    def describe_counts(self) -> None:
+        """Journal where the counts come from, ahead of any figure that rests on them."""
+        for name, source in self._amounts.sources().items():
+            self.describe(name, source)
 
     def count_parameters(self) -> None:
         """Count the parameters anew: lazy layers get theirs in the first step, and fine-tuning unfreezes

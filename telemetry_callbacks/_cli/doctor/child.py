@@ -78,7 +78,7 @@ def _try(check: Callable[[Bench], Verdict], bench: Bench) -> Verdict:
         finally:
             log.logger.removeHandler(warnings)
     # Other warnings are about the job, such as its planted straggler.
-    faults = [said for record in warnings.buffer if " failed (" in (said := record.getMessage())]
+    faults = [record.getMessage() for record in warnings.buffer if getattr(record, "is_fault", False)]
     if faults:
         return Verdict("failed", f"The library warned: {faults[0].removeprefix('telemetry: ')}")
     return verdict if shield.error is None else Verdict("failed", f"It raised {_describe(shield.error)}")
