@@ -72,7 +72,9 @@ def _sample(optimizer: Any) -> list[str]:
         # A lazy device would run its whole graph for them.
         if values.device.type in ("meta", "xla", "lazy") or (values.is_cuda and is_capturing()):
             return []
-        hashes.append(digest(_spread(values.reshape(-1), _VALUES).tolist()))
+        # A sharding engine may have freed a parameter's memory, and a subclass may run any code.
+        if type(values) is sys.modules["torch"].Tensor and values.untyped_storage().nbytes():
+            hashes.append(digest(_spread(values.reshape(-1), _VALUES).tolist()))
     return hashes
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, EVALUATION
+from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, DATA_LOADING, EVALUATION
 from .._core.guard import Guard
 from .._training import (
     FETCH,
@@ -89,6 +90,8 @@ def time_loader_set_up(training: Training, tools: Instrumentation, trainer: Any)
     otherwise = changed("starting the loader counts as `training_preparation`")
     if wrap(loop, "setup_data", bracketed(wait_if_reloading, stop_waiting), otherwise):
         wrap(loop, "_load_combined_loader_states", around(after=start_waiting), otherwise)
+    module = sys.modules[type(loop).__module__]
+    wrap(module, "_set_sampler_epoch", tools.timed(DATA_LOADING), changed("`set_epoch` counts as `other`"))
 
 
 def time_validation(tools: Instrumentation, trainer: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._core.categories import EVALUATION, TRAINING_PREPARATION
+from .._core.categories import DATA_LOADING, EVALUATION, TRAINING_PREPARATION
 from .._core.guard import guarded
 from .._training import (
     FETCH,
@@ -110,6 +110,8 @@ class TrainerFit:
             )
         if self._stops is not None:
             self._stops.begin()
+        if hasattr(loader := trainer.callback_handler.train_dataloader, "set_epoch"):
+            self._wrap(loader, "set_epoch", tools.timed(DATA_LOADING), "`set_epoch` counts as `other`")
         if training.progress.ranks > 1:
             otherwise = "the ranks' wait to add up their labels counts as `data_loading`"
             self._wrap(trainer.accelerator, "gather", tools.timed(PEERS, self._is_between_batches), otherwise)

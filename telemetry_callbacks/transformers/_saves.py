@@ -65,6 +65,7 @@ class TrainerSaves:
         saving, noting = self._tools.timed(CHECKPOINT_SAVE), around(store_state, self._note_save)
         unsaved = "saves count as `other`, and a resume needs run_name to join its run"
         wrap(trainer, "_save_checkpoint", lambda save: saving(noting(save)), unsaved)
+        wrap(trainer, "save_model", saving, "a callback's own save counts as `other`")
         wrap(handler, "on_save", saving, "what callbacks do with a checkpoint counts as `other`")
         if trainer.args.save_total_limit == 1:
             deleting = "deleting the last checkpoint counts as `other`"

@@ -22,6 +22,7 @@ from .._training import (
     BatchResult,
     Frame,
     Instrumentation,
+    Job,
     TorchNorms,
     Training,
     around,
@@ -192,6 +193,7 @@ class TrainerSteps:
             self._training.enter(COMPUTE, self._tapped_ns)
             self._batch = self._training.start_batch()
         self._has_own_loop, self._measured = True, self._tools.count(None)
+        self._training.begin(Job(0, {"hidden_input": True}))
         self._guard.note(
             f"{type(self._trainer).__name__} does not call training_step, so all time from one step's end "
             "to the next counts as the step, with its waits for input. Samples and tokens are unknown, "

@@ -169,3 +169,13 @@ def test_a_batch_with_two_optimizers_is_one_step_long(clock, second_every):
     assert figures["steps"] == job.global_step
     assert [figures["step_time"][f"{key}_seconds"] for key in ("min", "max")] == pytest.approx([0.043] * 2)
     assert sink.values("perf/step_time_seconds") == pytest.approx([0.043] * (job.global_step // 24), rel=0.01)
+
+
+def test_a_sampler_that_prepares_each_epoch_is_input_wait(clock):
+    class Curriculum(torch.utils.data.SequentialSampler):
+        def set_epoch(self, epoch):
+            clock.sleep(2)
+
+    data = DataLoader(rows := Rows(8), 2, sampler=Curriculum(rows))
+    trainer(TelemetryCallback(**quiet()), max_epochs=3).fit(Model(clock.sleep, 0.1), data)
+    assert spent() == exactly(productive=1.2, data_loading=6)

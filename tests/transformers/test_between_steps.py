@@ -8,7 +8,7 @@ import transformers
 
 from telemetry_callbacks.transformers import TelemetryCallback
 from tests.support.accounting import exactly, quiet, report, spent
-from tests.support.transformers_jobs import Calls, Rows, slow_to, tiny_model, trainer
+from tests.support.transformers_jobs import Calls, Rows, at_step, slow_to, tiny_model, trainer
 
 SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
 
@@ -23,6 +23,26 @@ def test_what_callbacks_do_with_a_checkpoint_is_part_of_the_save(clock, model):
     trainer(TelemetryCallback(**quiet()), uploading, model=model, **SAVING).train()
     assert spent() == exactly(productive=0.4, checkpoint_save=2)
     assert (report()["checkpoints"]["saves"], report()["checkpoints"]["save_seconds"]) == (2, 1)
+
+
+def test_a_callbacks_own_save_is_a_save(clock, model, monkeypatch):
+    monkeypatch.setattr(*slow_to(transformers.Trainer, "_save", lambda: clock.sleep(3)))
+    job = trainer(
+        TelemetryCallback(**quiet()), at_step(2, lambda: job.save_model()), model=model, max_steps=4
+    )
+    job.train()
+    assert spent() == exactly(productive=0.4, checkpoint_save=3)
+    assert report()["checkpoints"]["last_step"] == 2
+
+
+def test_a_dataset_that_prepares_each_epoch_is_input_wait(clock, model):
+    class Curriculum(Rows):
+        def set_epoch(self, epoch):
+            calls.append(clock.sleep(2))
+
+    calls = []
+    trainer(TelemetryCallback(**quiet()), model=model, data=Curriculum(8), num_train_epochs=3).train()
+    assert spent() == exactly(productive=1.2, data_loading=2 * len(calls))
 
 
 def test_the_wait_for_the_last_push_to_the_hub(clock, model):

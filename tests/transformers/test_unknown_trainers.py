@@ -61,4 +61,4 @@ def test_a_loop_of_its_own_that_tells_only_of_each_steps_end(clock):
     assert spent() == exactly(productive=9, checkpoint_save=1.5)
     assert figures["timers"]["train/rollout"]["max_seconds"] == approx(6)
     assert (figures["steps"], figures["throughput"]["samples"]) == (6, None)
-    assert "OwnLoop does not call training_step" in summary()
+    assert "OwnLoop does not call training_step" in summary() and "Goodput at most" in summary()

@@ -109,11 +109,15 @@ def _headline(report: Figures, width: int) -> Iterator[Line]:
     goodput = "unknown" if report.goodput is None else f"{report.goodput:.1%}"
     if hidden := step_words.hidden_in_the_step(report):
         goodput = f"at most {goodput}"
+    elif report.settings.get("host_times"):
+        goodput = f"at least {goodput}"
     text = f"Goodput {goodput} of {duration(report.wall_seconds)}{_interval(report)}"
     work = "steps that were kept" if report.stage == FIT else "batches"
     yield from wrapped(f"{text} (the share spent on {work})", width, style="bold")
     if hidden:
         yield from wrapped(f"That is an upper bound: {hidden} counts as productive here.", width)
+    elif report.settings.get("host_times"):
+        yield from wrapped("That is a lower bound: this device's queued work may count as a wait.", width)
     for finding in report.findings:
         if finding.category == "divergence":
             warning = f"The loss diverged in step {finding.start_step:,}, and goodput does not show that."

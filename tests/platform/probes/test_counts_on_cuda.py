@@ -57,3 +57,4 @@ def test_a_device_with_no_clock_gets_no_finding_on_input(clock):
     figures = report()
     assert (figures["findings"], figures["events"]) == ([], [])
     assert any("no device clock for mps" in note and "not judged" in note for note in figures["notes"])
+    assert "Goodput at least" in str(telemetry.report())
