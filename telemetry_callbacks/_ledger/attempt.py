@@ -325,7 +325,7 @@ class Attempt:
 
     def _fold_window(self, window: Window, timers: Mapping[str, TimerRange] | None, ranks: int) -> None:
         window = self.ledger.close_window(window, self.measurements.data_parallel_size)
-        self.measurements.add_window(window, self.ledger.parts.last_window)
+        self.measurements.add_window(window, self.ledger.parts.last_window, self.ledger.kept_until)
         if self.listener is not None:
             if timers is None:
                 timers = {name: TimerRange(time, time, 0, 0, 1) for name, time in window.timers.items()}

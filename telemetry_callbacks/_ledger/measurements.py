@@ -48,6 +48,9 @@ class Measurements(Struct):
     # One rank's amounts, and the steps that they were known for.
     amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0.0))
     amount_steps: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0))
+    # The part of both in steps that a later attempt threw away.
+    lost_amounts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0.0))
+    lost_amount_steps: dict[str, int] = field(default_factory=lambda: dict.fromkeys(AMOUNTS, 0))
     final_amounts: dict[str, float] = {}  # the mean of the ranks' totals, at the end of a stage
     positions: float = 0.0  # of the windows whose batches had a mask
     padding: float = 0.0
@@ -89,11 +92,14 @@ class Measurements(Struct):
     def devices(self) -> float:
         return self.number("devices") or self._world_size
 
-    def add_window(self, window: Window, cycles: WholeCycles) -> None:
+    def add_window(self, window: Window, cycles: WholeCycles, kept_until: int | None) -> None:
+        lost = 0 if kept_until is None else min(window.steps, max(0, window.step - kept_until))
         for name, amount in zip(AMOUNTS, (window.samples, window.tokens, window.flops), strict=True):
             if amount is not None:
                 self.amounts[name] += amount
                 self.amount_steps[name] += window.steps
+                self.lost_amounts[name] += amount * lost / max(1, window.steps)
+                self.lost_amount_steps[name] += lost
         if window.positions and window.tokens is not None:
             self.positions += window.positions
             self.padding += max(0.0, window.positions - window.tokens)

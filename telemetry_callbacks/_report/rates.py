@@ -12,6 +12,7 @@ from .._ledger.account import Account, Breakdown
 from .._ledger.histogram import quantiles
 from .schema import StepTimeFigures, ThroughputFigures
 
+_MOST_UNCOUNTED = 0.02  # of the steps. With more, the count is a guess
 _GUESSED_TOKENS = (
     "The tokens may include padding: no mask, pad id or labels tell it from text. "
     "Put an `attention_mask` in the batches, or set tokens_per_batch."
@@ -56,6 +57,13 @@ def throughput(account: Account, notes: list[str]) -> ThroughputFigures:
     if "tokens" in guessed:
         padding = None
         notes.append(_GUESSED_TOKENS)
+    for name, amount in (("samples", samples), ("tokens", tokens)):
+        if amount.uncounted_share > _MOST_UNCOUNTED and name not in guessed:
+            guessed.append(name)
+            notes.append(
+                f"The {name} of {amount.uncounted_share:.0%} of the steps could not be counted, and are "
+                "taken to be like the rest's."
+            )
     figures = ThroughputFigures(
         samples_per_second=samples.steady,
         tokens_per_second=tokens.steady,
@@ -111,6 +119,9 @@ class _Amount:
         known = [breakdown for breakdown in trained if breakdown.attempt.measurements.amount_steps[name]]
         found = [each.attempt.measurements.settings.get(f"{name}_source") for each in reversed(known)]
         self.source = max(map(str, filter(None, found)), key=count_sources.UNSURE.__contains__, default=None)
+        measured = [each.attempt.measurements for each in trained]
+        counted = sum(figures.amount_steps[name] for figures in measured)
+        self.uncounted_share = counted and 1 - counted / max(counted, sum(m.window_steps for m in measured))
         done = seconds = device_seconds = peak_work = 0.0
         for breakdown in known:
             figures, time = (
@@ -129,7 +140,7 @@ class _Amount:
             # An attempt killed within its first window has no amounts; its steps count like the rest.
             usual = done / sum(breakdown.ledger.steps for breakdown in known)
             kept = sum(
-                (_per_step(s, name) if s.attempt.measurements.amount_steps[name] else usual) * _kept_steps(s)
+                _kept(s, name) if s.attempt.measurements.amount_steps[name] else usual * _kept_steps(s)
                 for s in trained
             )
             if name in (last := known[-1].attempt.measurements).final_amounts:
@@ -172,6 +183,14 @@ def total_device_seconds(account: Account) -> float:
 def _per_step(breakdown: Breakdown, name: str) -> float:
     figures = breakdown.attempt.measurements
     return figures.amounts[name] * figures.data_parallel_size / figures.amount_steps[name]
+
+
+def _kept(breakdown: Breakdown, name: str) -> float:
+    """Give the amount in an attempt's kept steps. Those that no window counted are taken to be usual."""
+    figures = breakdown.attempt.measurements
+    counted = (figures.amounts[name] - figures.lost_amounts[name]) * figures.data_parallel_size
+    others = _kept_steps(breakdown) - (figures.amount_steps[name] - figures.lost_amount_steps[name])
+    return counted + others * _per_step(breakdown, name)
 
 
 def _in_whole_cycles(breakdown: Breakdown, name: str) -> float:

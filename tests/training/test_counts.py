@@ -1,6 +1,7 @@
 """Over generated batches and loaders, a count is exact or marked, and never silently wrong."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from telemetry_callbacks import Telemetry, load_report
 from tests.support.accounting import Keeping, quiet, report
+from tests.support.loops import Crash
 
 PAD = 0
 SEEDS = int(os.environ.get("COUNT_SEEDS", 2))  # `make soak` tries more
@@ -339,18 +341,21 @@ def test_rows_that_only_an_end_token_divides_are_marked_and_others_are_not():
         return [*draw.sample(range(3, 100), length - 1), 2]
 
     stream = [token for _ in range(200) for token in document(draw.randint(5, 12))]
+    few = [token for _ in range(240) for token in [*draw.choices(range(3, 12), k=draw.randint(2, 6)), 2]]
     single = [document(draw.randint(5, 24)) for _ in range(600)]
     whole = [document(8) + document(8) + document(8) for _ in range(40)]
     turns = [document(4) + document(draw.randint(3, 20)) for _ in range(40)]
     packed = {
         "whole": Documents(whole),
         "cut": Documents([stream[start : start + 24] for start in range(0, 960, 24)]),
+        "cut, of few words": Documents([few[start : start + 24] for start in range(0, 960, 24)]),
         "packed chats": Documents(whole, "{{ turns }}"),
         "late": Documents(single[:400] + whole * 4),
     }
     unpacked = {
         "single": Documents(single),
         "random": Documents([draw.choices(range(1, 50), k=24) for _ in range(600)]),
+        "one random row": Documents([[5, 2, 7, 9] + [draw.randint(3, 50) for _ in range(20)]] * 600),
         "chats": Documents(turns, "{{ turns }}"),
         "pairs with a class": Documents(turns, labels=1),
     }
@@ -410,6 +415,42 @@ def test_sinks_get_no_guess_unmarked(batch, drawn, keys):
     assert {"guessed/" in key for key in sent if key.endswith("samples_per_sec")} == {
         "guessed/perf/total_samples" in keys
     }
+
+
+def test_tokens_that_many_steps_do_not_show_are_marked():
+    figures = counted([masked(text(random.Random(0), 4))] * 24 + [{"pixels": torch.zeros(4, 3)}] * 16)
+    assert "tokens" in figures["guessed"]
+    assert any("tokens of 40% of the steps could not be counted" in note for note in report()["notes"])
+
+
+def test_a_restart_takes_back_the_tokens_of_the_steps_that_were_lost(clock):
+    batches = [masked([torch.arange(1, 2 + step)] * 2) for step in range(40)]
+    for start, end in ((0, 32), (12, 40)):
+        with contextlib.suppress(Crash), Telemetry(**quiet(log_every_n_steps=4)) as telemetry:
+            for step, _ in enumerate(telemetry.track(batches[start:end]), start):
+                with telemetry.step(step):
+                    clock.sleep(1)
+            if end < 40:
+                raise Crash
+    assert report()["throughput"]["tokens"] == 2 * sum(range(1, 41))
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+@pytest.mark.parametrize("growth", ["at once", "steadily", "none"])
+def test_batches_that_grow_are_no_slowdown(clock, has_loader, growth):
+    def side(step):
+        return 20 + step // 20 if growth == "steadily" else 30 if step >= 200 else 20
+
+    def images(rows):
+        length = 20 if growth == "none" else side(rows[0] // 4)
+        return torch.empty(4, 3, length, length), torch.empty(4)
+
+    loader = DataLoader(range(1600), 4, collate_fn=images)
+    with Telemetry(**quiet()) as telemetry:
+        for step, _ in enumerate(telemetry.track(loader if has_loader else list(loader))):
+            with telemetry.step(step):
+                clock.sleep(side(step) ** 2 / 4000)
+    assert [each["category"] for each in report()["findings"]] == (["slowdown"] if growth == "none" else [])
 
 
 def test_zipped_loaders_are_each_held_against_their_own_sampler():

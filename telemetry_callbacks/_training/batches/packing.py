@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import deque
 from typing import Any, NamedTuple
 
 from .special_tokens import SpecialTokens
 
 _FULL_ROWS = 0.9  # of the longest. A packer fills its rows further than that
+_MOST_KNOWN_ROWS = 1024
 
 
 class TokenArrays(NamedTuple):
@@ -75,6 +77,7 @@ class EndWatch:
         self._rows = self._ended_rows = self._tokens = self._inner_ends = 0
         self._longest = self._largest_id = 0
         self._may_be_chat = False
+        self._known_rows: deque[int] = deque(maxlen=_MOST_KNOWN_ROWS)  # hashes; a repeat is no more evidence
 
     @property
     def has_seen_packing(self) -> bool:
@@ -82,12 +85,18 @@ class EndWatch:
             return False
         # Random tokens, as in a test of speed, hold the id as often as any other, and do not end in it.
         by_chance = 0 if 2 * self._ended_rows > self._rows else self._tokens / (self._largest_id + 1)
-        return self._inner_ends > 2 * by_chance + 3 * math.sqrt(by_chance)
+        return self._inner_ends > 1.1 * by_chance + 4 * math.sqrt(by_chance) + (by_chance > 0)
 
     def look_at(self, ids: Any, real: Any, special: SpecialTokens) -> None:
         """Take a batch's ids. `real` is true for the tokens, or is None where there is no padding."""
         numpy = sys.modules["numpy"]
-        is_token = numpy.ones(ids.shape, bool) if real is None else real != 0
+        places = {hash(row.tobytes()): place for place, row in enumerate(ids)}
+        if not (fresh := places.keys() - self._known_rows):
+            return
+        self._known_rows += fresh
+        rows = [places[each] for each in fresh]
+        ids = ids[rows]
+        is_token = numpy.ones(ids.shape, bool) if real is None else real[rows] != 0
         is_end = numpy.isin(ids, special.ends)
         is_text = is_token & ~is_end
         texts_so_far = is_text.cumsum(1)
