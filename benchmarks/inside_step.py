@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks._fits import quieten, scratch_folder
+from benchmarks._more_step_faults import MORE_FAULTS
 from benchmarks._planted_causes import line_of
 from benchmarks._step_faults import FAULTS, Faulty
 from benchmarks._step_models import healthy_models
@@ -27,6 +28,7 @@ from telemetry_callbacks._interop.traces.summary import summarize_trace
 OPTIONS = {"run_name": "run", "sinks": [], "print_summary": False, "html_report": False}
 INSIDE = ("host_bound", "slow_setting")
 GPU_SCALE = 32
+GPU_SIZE = 4096, 2048  # the width of a model with a fault, and the rows of its batch
 COSTED_MODELS = ("one tiny layer", "a perceptron", "a tiny, deep transformer by hand", "a large perceptron")
 COSTED_FITS = 3
 
@@ -57,8 +59,8 @@ def train(model, batch, seconds, **options):
 def judge(fault, seconds, device="cpu"):
     """Gives the first cause, or else the findings; whether it is the planted line; and its true seconds."""
     on_gpu = device != "cpu"
-    model = Faulty(fault, 4096 if on_gpu else 512).to(device)
-    batch = torch.randn(2048 if on_gpu else 256, 512, device=device)
+    width, rows = GPU_SIZE if on_gpu else (512, 256)
+    model, batch = Faulty(fault, width).to(device), torch.randn(rows, 512, device=device)
     report, _ = train(model, batch, seconds)
     truth = sum(model.faults.seconds[1:])
     # The stopwatch includes the collections that a line sets off, which can have a finding of their own.
@@ -72,15 +74,19 @@ def judge(fault, seconds, device="cpu"):
     return cause or [each["title"] for each in report["findings"]], right, truth
 
 
-def faults(chosen, seconds, device):
+def faults(chosen, seconds, device, among=FAULTS):
     right_count = close = 0
-    for fault in (planted := [each for each in FAULTS if chosen(each.__name__)]):
+    for fault in (planted := [each for each in among if chosen(each.__name__)]):
         cause, right, truth = judge(fault, seconds, device)
         error = cause["seconds"] / truth - 1 if right else 1
         right_count, close = right_count + right, close + (abs(error) <= 0.2)
         verdict = f"off by {error:+.0%}" if right else f"WRONG: {cause}"
         print(f"{fault.__name__:34} {truth:5.2f} s, {verdict}", flush=True)
     print(f"The first cause is right in {right_count} of {len(planted)}, and within 20% in {close}")
+
+
+def more_faults(chosen, seconds, device):
+    faults(chosen, seconds, device, MORE_FAULTS)
 
 
 def healthy(chosen, seconds, device):
@@ -154,7 +160,8 @@ def replay(shape, seconds):
                     stream.synchronize()
             whole = now() - began
         report = load_report("telemetry/run").to_dict()
-    share = (report["step_breakdown"]["host_seconds"] or math.nan) / report["seconds"]["productive"]
+    host = report["step_breakdown"]["host_seconds"]
+    share = math.nan if host is None else host / report["seconds"]["productive"]
     return share, 1 - stream.busy_seconds / whole
 
 
@@ -250,29 +257,33 @@ def against_the_profiler(chosen, seconds, device):
     for name, (model, batch) in made.items():  # last, as the profiler can slow a process for good
         optimizer, report = model.optimizer(), reports[name]
         take_steps(model, batch, optimizer, 3)
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
         with torch.profiler.profile() as profile:
             take_steps(model, batch, optimizer, 10)
         with scratch_folder():
             profile.export_chrome_trace("trace.json")
-            whole = summarize_trace("trace.json").devices[0].whole
-        busy = (whole.window_seconds - whole.idle_seconds) / 10
+            traced = [each.whole for each in summarize_trace("trace.json").devices]
+        # Without the rights to the GPU's counters, the profiler sees no kernel.
+        busy = (traced[0].window_seconds - traced[0].idle_seconds) / 10 if traced else math.nan
         parts, productive = report["step_breakdown"], report["seconds"]["productive"]
+        host, in_use = (
+            math.nan if parts[key] is None else parts[key] for key in ("host_seconds", "gpu_utilization")
+        )
         blamed = [
             (each["title"], each["causes"]) for each in report["findings"] if each["category"] in INSIDE
         ]
         print(
-            f"{name:34} idle: survey {parts['host_seconds'] / productive:4.0%}, "
+            f"{name:34} idle: survey {host / productive:4.0%}, "
             f"profiler {1 - busy * report['steps'] / productive:4.0%}, "
-            f"NVML {1 - (parts['gpu_utilization'] or 0):4.0%}",
+            f"NVML {1 - in_use:4.0%}",
             "small" * parts["small_model"],
             blamed or "",
         )
 
 
-PARTS = {"faults": faults, "healthy": healthy, "simulated": simulated, "cost": cost}
+PARTS = {"faults": faults, "more": more_faults, "healthy": healthy, "simulated": simulated, "cost": cost}
 ON_REQUEST = {"crowded": crowded, "long": long_fit}
-ON_A_GPU = {"faults": faults, "healthy": against_the_profiler}
+ON_A_GPU = {"faults": faults, "more": more_faults, "healthy": against_the_profiler}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -286,8 +297,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest" if args.device == "cpu" else "high")
     names = ["sleeps", "one tiny layer", "BERT"] if args.quick else args.only
-    parts = PARTS if args.device == "cpu" else ON_A_GPU
-    for part in args.parts or parts:
-        (parts | ON_REQUEST)[part](
+    usual, parts = (PARTS, PARTS | ON_REQUEST) if args.device == "cpu" else (ON_A_GPU, ON_A_GPU)
+    if not parts.keys() >= set(args.parts):
+        parser.error(f"on {args.device}, the parts are {', '.join(parts)}")
+    for part in args.parts or usual:
+        parts[part](
             lambda name: any(each in name for each in names), 1 if args.quick else args.seconds, args.device
         )

@@ -12,6 +12,6 @@ from tests.support.simulated_cuda import simulate
 visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
 if visible:
     compiling.compilation = lambda bench: Verdict("skipped", "Dynamo cannot trace the simulation.")
-    survey.idle_share = lambda bench: Verdict("skipped", "The profiler cannot see the simulation.")
+    survey.idle_share = lambda bench: Verdict("skipped", "It takes seconds, and has a test of its own.")
 with simulate(gpus=len(visible.split(","))) if visible else nullcontext():
     child.main(*sys.argv[1:])

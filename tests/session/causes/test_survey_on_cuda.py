@@ -1,16 +1,21 @@
 """The survey and the slow settings on the simulated GPU, in real time."""
 
+import re
 import sys
 import time
 
 import pytest
 import torch
 
-from benchmarks import inside_step
+from benchmarks import _step_faults, inside_step
 from telemetry_callbacks import Telemetry
+from telemetry_callbacks._cli.doctor.bench import Bench
+from telemetry_callbacks._cli.doctor.checks import survey as check
+from telemetry_callbacks._cli.doctor.results import CheckedDevice
 from telemetry_callbacks._platform.probes.nvidia import NvidiaProbe
 from tests.support.accounting import quiet, report
 from tests.support.simulated_cuda import simulate
+from tests.support.simulated_cuda.profiler import Profile
 
 NOT_SUPPORTED = 3
 
@@ -122,6 +127,32 @@ def test_no_stream_is_asked_during_a_capture(cuda):
 def test_a_replayed_job_is_estimated_closely():
     estimate, truth = inside_step.replay(inside_step.SHAPES["half idle, in long gaps"], 2.5)
     assert estimate == pytest.approx(truth, abs=0.15)
+
+
+def test_doctor_holds_the_idle_share_against_the_profiler(cuda, monkeypatch):
+    monkeypatch.setattr(torch.profiler, "profile", Profile)
+    monkeypatch.setattr(check, "_SURVEYED_STEPS", 250)
+    [figure] = check.idle_share(Bench(None, CheckedDevice("gpu", "simulated", 0))).figures
+    assert 0.55 < figure.truth < 0.9 and figure.measured == pytest.approx(figure.truth, abs=0.2)
+
+
+def test_doctor_and_the_benchmark_say_so_if_the_profiler_sees_no_kernel(cuda, monkeypatch, capsys):
+    """Torch's own profiler runs here, and sees only the host, as it does without CUPTI."""
+    monkeypatch.setattr(check, "_SURVEYED_STEPS", 150)
+    monkeypatch.setattr(check, "_PROFILED_STEPS", 2)
+    verdict = check.idle_share(Bench(None, CheckedDevice("gpu", "simulated", 0)))
+    assert verdict.status == "skipped" and "the profiler saw no kernel" in verdict.reason
+    inside_step.against_the_profiler("one tiny layer".__eq__, 0.01, "cuda")
+    assert "profiler nan%" in capsys.readouterr().out
+
+
+def test_the_benchmark_runs_on_a_gpu(cuda, monkeypatch, capsys):
+    monkeypatch.setattr(torch.profiler, "profile", Profile)
+    inside_step.against_the_profiler("one tiny layer".__eq__, 1.5, "cuda")
+    assert re.search(r"idle: survey +(9\d|100)%, profiler +(9\d|100)%", capsys.readouterr().out)
+    monkeypatch.setattr(inside_step, "GPU_SIZE", (16, 4))
+    _, is_right, truth = inside_step.judge(_step_faults.sleeps, 1.5, "cuda")
+    assert is_right and 0.3 < truth < 1.5
 
 
 @pytest.mark.parametrize(

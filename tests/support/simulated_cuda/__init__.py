@@ -53,6 +53,8 @@ def simulate(gpus=2):
         for name, value in _torch_cuda(runtime).items():
             replace(torch.cuda, name, value)
         replace(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
+        asked_by_adam = SimpleNamespace(is_capturing=runtime.is_capturing)
+        replace(torch.accelerator, "current_stream", lambda device=None: asked_by_adam)
         replace(torch.cuda.random, "get_rng_state", lambda device="cuda": torch.get_rng_state())
         replace(torch._C, "_cuda_hasPrimaryContext", runtime.contexts.__contains__)
         replace(access, "_capture_mode_exchanger", lambda: runtime.exchange_capture_mode)
