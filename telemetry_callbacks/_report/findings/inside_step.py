@@ -119,7 +119,7 @@ def _evidence(inputs: FindingInputs, found: SurveyedSeconds) -> str:
     productive, steps = inputs.account.totals[PRODUCTIVE] / 1e6, max(1, steps_gained(inputs.report))
     what = "Python ran and no operator did for about"
     if found.method != "cpu":
-        what = "the GPU had no work for at least" if found.method == "cuda" else "the device had no work for"
+        what = f"the {'GPU' if found.method == 'cuda' else 'device'} had no work queued for about"
     text = (
         f"Inside the steps, {what} {duration(found.host)}: {found.host / productive:.0%} of a step of "
         f"{duration(productive / steps)}."

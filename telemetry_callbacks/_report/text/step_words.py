@@ -35,17 +35,20 @@ def step_facts(report: Figures, *, brief: bool) -> Iterator[tuple[str, str]]:
 
 def step_sentences(report: Figures) -> list[str]:
     parts, productive = report.step_breakdown, _productive(report)
-    if parts.host_seconds is None or not productive:
+    if not productive:
         return []
+    if parts.host_seconds is None:
+        return [f"Not examined: {_why_unmeasured(report)}."] if parts.lines else []
     share, sentences = f"{parts.host_seconds / productive:.0%} of it", []
     if report.step_parts is not None:
         share += ", leaving aside its timed parts"
     if report.settings.get("backend") == "jax" and (steps := steps_gained(report)):
         outside = sum(report.seconds.get(name, 0) for name in (categories.OTHER, categories.DATA_LOADING))
         between = duration((parts.host_seconds + outside) / steps)
-        sentences.append(f"The device had no work for {share}. Between dispatches it waits {between} a step.")
+        sentences.append(f"The device had no work queued for about {share}.")
+        sentences.append(f"Between dispatches it waits {between} a step.")
     elif parts.on_device:
-        sentences.append(f"The GPU had no work for at least {share}.")
+        sentences.append(f"The device had no work queued for about {share}, a lower bound on its idle time.")
     else:
         sentences.append(f"Python ran and no operator did for about {share}.")
     if parts.gpu_utilization is not None:
@@ -53,7 +56,11 @@ def step_sentences(report: Figures) -> list[str]:
     if parts.flop_utilization is not None:
         sentences.append(f"Tensor cores did {parts.flop_utilization:.0%} of what they could.")
     if parts.small_model:
-        remedy = "More steps_per_execution" if report.settings.get("backend") == "jax" else "Compiling it"
+        remedy = "Compiling it"
+        if report.settings.get("backend") == "jax":
+            remedy = "More steps_per_execution"
+        elif "dispatched" in parts.sources["host_seconds"]:
+            remedy = "More work in each jitted call"
         sentences.append(
             "The model is small for this device: much of the step goes to calling its operators. "
             f"{remedy}, or a larger batch, would use the device better."
@@ -114,7 +121,7 @@ def what_was_examined(report: Figures) -> str:
     if parts.host_seconds is not None:
         examined.append("waits for Python and slow settings inside the step")
     elif parts.lines:
-        left_out.insert(0, "the inside of the step, where no work of torch's or Keras's could be followed")
+        left_out.insert(0, _why_unmeasured(report))
     else:
         left_out.insert(0, "the inside of the step, which was not surveyed")
     if parts.copy_seconds is not None:
@@ -122,6 +129,14 @@ def what_was_examined(report: Figures) -> str:
     elif parts.on_device:
         left_out.append("copies and communication inside the step, which `telemetry-callbacks profile` shows")
     return f"Examined: {', '.join(examined)}. Not examined: {'; '.join(left_out)}."
+
+
+def _why_unmeasured(report: Figures) -> str:
+    """Name what a survey that found lines could not tell, with the reason."""
+    reason = "no work of torch's, JAX's or Keras's was seen there"
+    if report.step_breakdown.on_device:
+        reason = "its queue could not be asked"
+    return f"whether the device waits for Python inside the step, since {reason}"
 
 
 def _productive(report: Figures) -> float:

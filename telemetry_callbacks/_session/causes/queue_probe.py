@@ -28,17 +28,15 @@ class QueueProbe:
 
     def action(self, due_ns: int) -> LazyAction:
         """Give the action that asks, which must come first after the sleep until `due_ns`."""
-        return call(self._ask, due_ns, _sleeps() if self._asks_twice else 0)
+        return call(self._ask, due_ns)
 
-    def _ask(self, due_ns: int, sleeps_before: int) -> None:
+    def _ask(self, due_ns: int) -> None:
         began = time.perf_counter_ns()
         self.was_empty = self._is_empty()
         asked = time.perf_counter_ns()
         if self.was_empty is not False or not self._asks_twice:
             return
-        sleeps, stood_still = _sleeps(), asked - began
-        if sleeps > sleeps_before + 1:  # with no sleep but the planned one, the GIL was free
-            stood_still += (began - due_ns) // _WAKINGS
+        sleeps, stood_still = _sleeps(), (began - due_ns) // _WAKINGS + asked - began
         again = asked + min(stood_still, _LONGEST_WAIT_NS)
         while time.perf_counter_ns() < again:
             pass

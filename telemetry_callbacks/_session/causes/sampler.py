@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from itertools import chain
+from operator import sub
 from typing import Any, NamedTuple
 
 from ..recording.owners import CodeLocation
@@ -33,7 +34,6 @@ _LATE_NS, _CROWDED = 1_000_000, 0.2
 _KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
 _HAND_OVER_NS = 50_000  # for the job to give up the GIL, and to wake once it is free again
 LEAST_DELAY_NS = 200_000  # even a job that goes on through a look may have needed our core
-_LOOKS_ON_ONE_CORE = 8  # after so many that came on time, the watched thread's core is looked up again
 _CORE_FIELD = 36  # in a thread's `stat`, after its name
 _own_intervals: list[float] = []  # the job's, while a burst has replaced it
 
@@ -66,8 +66,10 @@ class Alarm:
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def sleep(self, seconds: float, was_rung: list[bool]) -> LazyAction:
-        return keep(was_rung, self._lock.acquire, True, seconds)
+    def sleep_until(self, ns: int, was_rung: list[bool]) -> LazyAction:
+        """Give an action that sleeps until then, however long after this call it begins."""
+        left = map(sub, [ns / 1e9], call(time.perf_counter))
+        return map(was_rung.append, map(self._lock.acquire, [True], map(max, [_SHORTEST_PAUSE], left)))
 
     def ring(self) -> None:
         with contextlib.suppress(RuntimeError):  # it is ringing already
@@ -103,8 +105,9 @@ def looks(
             gap = gap or _gap(interval, jitter)
             was_rung: list[bool] = []
             times: list[int] = []
-            pause = max(_SHORTEST_PAUSE, (due + gap - time.perf_counter_ns()) / 1e9)
-            sleep = chain(delay.read(), alarm.sleep(pause, was_rung), keep(times, time.perf_counter_ns))
+            sleep = chain(
+                delay.read(), alarm.sleep_until(due + gap, was_rung), keep(times, time.perf_counter_ns)
+            )
             seen = see(chain(turn.end(lowers and is_prompt()), sleep, turn.begin(), delay.read()), due + gap)
             woke, delay_ns = times[0], delay.take()
             if was_rung[0]:
@@ -200,17 +203,13 @@ class _Scale:
             for name in ("stat", "schedstat"):
                 self._files.append(os.open(f"/proc/self/task/{native_id}/{name}", os.O_RDONLY))
         self._cores = os.sched_getaffinity(0) if self._files else set()
-        self._avoided, self._looks_until_check = -1, 0
+        self._avoided = -1
 
     def step_aside(self) -> None:
         """Keep the sampler off the watched thread's core.
 
         Linux tends to wake the sampler on the watched thread's core, to wait there until that sleeps.
         """
-        self._looks_until_check -= 1
-        if self._looks_until_check > 0:
-            return
-        self._looks_until_check = _LOOKS_ON_ONE_CORE
         with contextlib.suppress(OSError, ValueError, IndexError):
             core = int(read_start(self._files[0]).rpartition(b")")[2].split()[_CORE_FIELD])
             if core != self._avoided and (others := self._cores - {core}):
@@ -222,8 +221,6 @@ class _Scale:
     def weigh(self, last: int, due: int, collecting: int, late: int) -> int:
         """Give the time that a look stands for. `last` and `due` are when two looks were due."""
         self._lateness += ((late > _LATE_NS) - self._lateness) / 32
-        if late > _LATE_NS:
-            self._looks_until_check = 0
         before, self._busy_ns, is_running = self._busy_ns, None, True
         if self._lateness > _CROWDED and len(self._files) == 2:
             with contextlib.suppress(OSError, ValueError):

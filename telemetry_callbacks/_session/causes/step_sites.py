@@ -23,6 +23,7 @@ _WRAPPERS = ("contextlib.py", "functools.py", "typing.py", "<frozen abc>", "<str
 _CHORES = ("/torchmetrics/", "/torch/_tensor_str.py")
 _SAVING = "/torch/serialization.py"  # even its native calls are no operators
 _MODULE_CALL = "/torch/nn/modules/module.py"
+_LAYERS, _BUILDING_AND_COPYING = "/torch/nn/modules/", ("__init__", "state_dict", "load_state_dict")
 _ENGINE = "/torch/autograd/"
 _RUNTIMES = (
     "/torch/distributed/",
@@ -86,6 +87,7 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
         is_foreign |= any(path.endswith(_SAVING) for path in called)
         # A pool of threads or a generated function may have led back into the framework.
         is_foreign &= not any(path.endswith(_MODULE_CALL) for path in called)
+        is_foreign |= any(map(_builds_or_copies_a_layer, inside[:depth]))
     else:
         is_foreign = depth == 0 and bool(name) and name[0] in _HOST_NAMES
         if depth == 0 and name[-1:] in (("to",), ("cuda",)):
@@ -116,6 +118,10 @@ def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int) -> Si
             return site._replace(in_loop=True, line=location(inside, depth))
         has_passed_a_module |= _path(inside[index]).endswith(_MODULE_CALL)
     return site._replace(line=location(inside, depth))
+
+
+def _builds_or_copies_a_layer(call: StackEntry) -> bool:
+    return call[0].co_name in _BUILDING_AND_COPYING and _LAYERS in _path(call)
 
 
 def _setting(inside: Stack, paths: list[str]) -> str:

@@ -156,6 +156,38 @@ def test_a_step_without_a_framework_gets_lines_but_no_verdict(capsys):
     parts = report()["step_breakdown"]
     assert parts["host_seconds"] is None and parts["lines"][0]["file"] == __file__
     assert not findings("host_bound")
+    assert "In the step Not examined: whether the device waits for Python" in printed(capsys, "report")
+
+
+@pytest.mark.parametrize("records_an_array", [True, False])
+def test_a_loop_on_jax_is_charged_only_with_the_python_that_its_device_waits_for(records_an_array):
+    import jax
+
+    multiply, matrix = jax.jit(lambda x: (x @ x @ x).mean()), jax.numpy.ones((800, 800))
+    multiply(matrix).block_until_ready()
+    began = time.perf_counter()
+    multiply(matrix).block_until_ready()
+    seconds = time.perf_counter() - began
+
+    def hidden():
+        time.sleep(seconds / 3)
+
+    def exposed():
+        time.sleep(2 * seconds)
+
+    with Telemetry(**quiet()) as telemetry:
+        step = 0
+        while time.perf_counter() < began + 2:
+            with telemetry.step(step):
+                loss = multiply(matrix)
+                hidden()
+                value = float(loss)
+                exposed()
+                telemetry.record({"loss": loss if records_an_array else value})
+            step += 1
+    [finding] = findings("host_bound")
+    assert [cause["name"] for cause in finding["causes"]] == ["exposed"]
+    assert "dispatched" in report()["step_breakdown"]["sources"]["host_seconds"]
 
 
 def test_no_findings_says_what_was_not_examined(clock, capsys):

@@ -1,0 +1,90 @@
+"""A survey takes no more looks than its answer needs, and all looks together stay below any finding."""
+
+import random
+import time
+
+import pytest
+
+from telemetry_callbacks._core.guard import Guard
+from telemetry_callbacks._session.causes import scheduler
+from telemetry_callbacks._session.causes.survey_length import SurveyLength
+from telemetry_callbacks._session.causes.survey_tally import Blame, StepLook, SurveyTally
+from telemetry_callbacks._session.recording.owners import CodeLocation
+from telemetry_callbacks._session.recording.timeline import Timeline
+
+LINE = CodeLocation("line", "forward", "model.py", 41)
+
+
+def looks_needed(seed, step_seconds, in_calls, at_fault=0.0, blame=Blame.SURE):
+    chance, tally = random.Random(seed), SurveyTally("cpu")
+    length = SurveyLength(tally, step_seconds)
+    while not length.is_enough:
+        draw, step = chance.random(), len(tally.looks)
+        look = StepLook(step, 1000, is_host=draw < in_calls + at_fault)
+        tally.looks.append(look._replace(line=LINE, blame=blame) if draw < at_fault else look)
+        length.update(len(tally.looks))
+    return len(tally.looks)
+
+
+@pytest.mark.parametrize(("in_calls", "most"), [(0.02, 64), (0.95, 88), (0.3, 200)])
+def test_a_healthy_step_gets_few_looks(in_calls, most):
+    assert max(looks_needed(seed, 0.02, in_calls) for seed in range(30)) <= most
+
+
+def test_a_step_too_small_to_mend_gets_the_fewest_whatever_it_shows():
+    assert looks_needed(0, 0.0004, 0.3, at_fault=0.6) == 32
+
+
+@pytest.mark.parametrize(
+    ("share", "blame"), [(0.12, Blame.SURE), (0.12, Blame.IF_LARGE), (0.25, Blame.IF_DOMINANT)]
+)
+def test_an_early_stop_seldom_misses_a_fault_just_over_the_threshold(share, blame):
+    assert sum(looks_needed(seed, 0.02, 0.05, share, blame) < 1000 for seed in range(100)) <= 2
+
+
+def test_a_survey_that_seldom_meets_a_step_ends_all_the_same():
+    length = SurveyLength(SurveyTally("cpu"), 0.02)
+    for taken in range(401):
+        length.update(taken)
+    assert length.is_enough
+
+
+def test_the_share_of_queues_that_drain_after_a_look_corrects_the_idle_time():
+    """60% of the queues had work, and a third of those drain in each moment."""
+    tally = SurveyTally("cuda")
+    tally.framework_looks = 300
+    for index in range(300):
+        tally.looks.append(StepLook(index, 1_000_000, is_host=index >= 120))
+        if index < 120:
+            tally.add_queued_work(1_000_000, drained_soon=index < 40)
+    result = tally.result()
+    assert result.host / result.time == pytest.approx(0.4)
+
+
+class SlowBurst(scheduler.Burst):
+    """Each look keeps the GIL for 2 ms, and it asks for one after another."""
+
+    def __init__(self):
+        super().__init__(0.001)
+        self.looks = 0
+
+    def open(self, resources):
+        pass
+
+    def other_threads(self):
+        return ()
+
+    def keep(self, look):
+        self.looks += 1
+        end = time.perf_counter() + 0.002
+        while time.perf_counter() < end:
+            pass
+
+
+def test_slow_looks_become_rare_once_the_allowance_is_spent(monkeypatch):
+    monkeypatch.setattr(scheduler, "ALLOWANCE_NS", 30_000_000)
+    bursts, burst = scheduler.BurstScheduler(Timeline(time.perf_counter_ns), True, Guard()), SlowBurst()
+    bursts.start(burst)
+    time.sleep(0.6)
+    bursts.close()
+    assert 3 <= burst.looks <= 24 and bursts.cost_ns >= 2_000_000 * (burst.looks - 1)
