@@ -6,6 +6,7 @@ out from it, among which `Recurrences` looks for a rhythm. A long row that neith
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from statistics import median
@@ -20,7 +21,7 @@ from ..._core.records import Event, Steps
 from ..._core.text import fine_duration
 from .chunks import Chunk
 from .levels import Levels, Slowdown
-from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows
+from .recent_rows import CHUNK_ROWS, UNTRUSTED_ROWS, RecentRows, Scaling
 from .recurrences import Recurrence, Recurrences
 from .rise import Rise
 
@@ -129,25 +130,12 @@ class StepModel(Struct):
         It is empty unless the `typical` micro-batch would misjudge them: where their sizes vary, or the
         pace has changed much since.
         """
-        opening, scaling = self._opening, self._rows.compute_scaling
-        settled = opening[CHUNK_ROWS if len(opening) >= 2 * CHUNK_ROWS else UNTRUSTED_ROWS :]
-        if not settled:
+        opening = self._opening
+        if len(opening) <= UNTRUSTED_ROWS:
             return {}
-        unit = median(compute / size**scaling.exponent for _, compute, size in settled)
-        if not self._rows.has_sizes or len({size for _, _, size in opening}) == 1:
-            ratio = median(compute / size for _, compute, size in settled) / max(1, typical)
-            if len(opening) < _OPENING_ROWS or 1 / OTHER_PACE < ratio < OTHER_PACE:
-                return {}
-        expected = {}
-        middle = median(math.log(size) for _, _, size in settled)
-        for step, compute, size in opening:
-            most = unit * math.exp(
-                scaling.exponent * middle + scaling.most_explained(math.log(size) - middle)
-            )
-            expected[step] = (
-                round(unit * size**scaling.exponent) if compute > _CLEARLY_MORE * most else compute
-            )
-        return expected
+        pace, is_even, expected = _read_opening(tuple(opening), self._rows.compute_scaling)
+        is_typical = len(opening) < _OPENING_ROWS or 1 / OTHER_PACE < pace / max(1, typical) < OTHER_PACE
+        return {} if is_typical and (is_even or not self._rows.has_sizes) else dict(expected)
 
     def expected_next(self, step: int) -> dict[int, int]:
         """Give the open row's expected compute, if heavy work is due in it or the pace has changed."""
@@ -219,6 +207,22 @@ class StepModel(Struct):
             pairs = (merged[index : index + 2] for index in range(0, len(merged), 2))
             merged = [(pair[0][0], sum(excess for _, excess in pair)) for pair in pairs]
         self.unlisted_stalls = merged
+
+
+@functools.lru_cache(maxsize=4)  # each window asks again
+def _read_opening(
+    opening: tuple[tuple[int, int, float], ...], scaling: Scaling
+) -> tuple[float, bool, dict[int, int]]:
+    """Give the first rows' compute for a size of 1, whether they have one size, and each one's due."""
+    settled = opening[CHUNK_ROWS if len(opening) >= 2 * CHUNK_ROWS else UNTRUSTED_ROWS :]
+    unit = median(compute / size**scaling.exponent for _, compute, size in settled)
+    middle = median(math.log(size) for _, _, size in settled)
+    expected = {}
+    for step, compute, size in opening:
+        most = unit * math.exp(scaling.exponent * middle + scaling.most_explained(math.log(size) - middle))
+        expected[step] = round(unit * size**scaling.exponent) if compute > _CLEARLY_MORE * most else compute
+    pace = median(compute / size for _, compute, size in settled)
+    return pace, len({size for _, _, size in opening}) == 1, expected
 
 
 def _announcement(slowdown: Slowdown, step: int) -> str:
