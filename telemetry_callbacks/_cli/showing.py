@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from telemetry_callbacks._cli.terminal import console
 from telemetry_callbacks._report.schema import Figures
 from telemetry_callbacks._report.text.details import detail_sections
-from telemetry_callbacks._report.text.summary import WIDTH, Line, summary_lines
+from telemetry_callbacks._report.text.lines import WIDTH, Line
+from telemetry_callbacks._report.text.summary import summary_lines
 
 if TYPE_CHECKING:
     from rich.text import Text

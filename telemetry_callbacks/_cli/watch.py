@@ -10,7 +10,8 @@ from telemetry_callbacks._cli.showing import coloured, report_lines, show, width
 from telemetry_callbacks._cli.terminal import console
 from telemetry_callbacks._report.schema import Figures
 from telemetry_callbacks._report.text.details import detail_sections
-from telemetry_callbacks._report.text.summary import Line, summary_lines
+from telemetry_callbacks._report.text.lines import Line
+from telemetry_callbacks._report.text.summary import summary_lines
 
 _TERMINAL_SECONDS, _PIPE_SECONDS = 1.0, 10.0
 _REST_PER_READ = 4  # this may be running on the job's own host

@@ -8,8 +8,8 @@ from msgspec import structs
 
 from ..._core.text import counted, duration, printable
 from ..text.details import table
+from ..text.lines import Line, labelled, number, shortened, wrapped
 from ..text.phrases import category_name
-from ..text.summary import Line, labelled, number, shortened, wrapped
 from .figures import labels
 from .schema import CategoryChange, Comparison, GateResult, RunInBrief
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from ..._core import categories
 from ..._core.text import counted, duration, money
 from ..html.words import label, percent
-from ..text.summary import WIDTH, Line, wrapped
+from ..text.lines import WIDTH, Line, wrapped
 from . import words
 from .row import DAMAGED, RunRow
 from .totals import incidents

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._core.text import duration, fine_duration, printable
 from ..._interop.traces.summary import TimeSplit
-from ..text.summary import WIDTH, Line, wrapped
+from ..text.lines import WIDTH, Line, wrapped
 from . import phrases
 from .findings import awaited_rank, idle_by_kind
 from .model import CallTime, DeviceTimes, TraceProfile, mean_split

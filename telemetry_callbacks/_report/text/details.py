@@ -9,8 +9,8 @@ from msgspec import UNSET
 from ..._core import categories
 from ..._core.text import byte_size, counted, duration
 from ..schema import Figures
+from .lines import Line, labelled, number, shortened
 from .phrases import category_name, split_name
-from .summary import Line, labelled, number, shortened
 
 _MAX_TIMERS = 20
 _WINDOW_NAMES = {3600: "hour", 86400: "day", 604800: "week"}

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import textwrap
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ..._core import categories
 from ..._core.records import FIT
@@ -13,20 +11,12 @@ from ..._core.text import counted, duration, money, printable
 from ..rates import hints
 from ..schema import AttemptFigures, Figures
 from . import phrases, step_words
+from .lines import WIDTH, Line, labelled, number, shortened, wrapped
 from .step_parts import step_part_facts
 
-WIDTH = 100
 _BAR = 30
-_NAME_WIDTH = 32
 _IN_BRIEF = 3  # attempts, stragglers and findings
 _NOTES_IN_BRIEF = 6
-
-
-class Line(NamedTuple):
-    """One line for a terminal, with its style."""
-
-    text: str
-    style: str = ""  # for a terminal with colour
 
 
 def summary_text(report: Figures) -> str:
@@ -66,35 +56,6 @@ def summary_lines(
         # Never wrapped, so that it can be copied.
         return [*lines, Line(f"Folder: {printable(report.run_dir)}")]
     return lines[:-1]
-
-
-def wrapped(text: str, width: int, first: str = "", style: str = "") -> list[Line]:
-    """Wrap text into lines, of which the first begins with `first`.
-
-    Later lines are indented as far as `first` reaches.
-    """
-    lines = textwrap.wrap(
-        printable(text),
-        max(width, len(first) + 20),
-        initial_indent=first,
-        subsequent_indent=" " * len(first),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return [Line(line, style) for line in lines]
-
-
-def labelled(label: str, text: str, width: int) -> list[Line]:
-    return wrapped(text, width, f"{label:<12}")
-
-
-def shortened(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _headline(report: Figures, width: int) -> Iterator[Line]:
