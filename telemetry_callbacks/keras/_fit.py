@@ -89,6 +89,8 @@ class KerasFit:
             # Another callback's own `evaluate` calls none of our hooks.
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
             wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
+            judging = tools.timed(EVALUATION, lambda *_, **__: not training.progress.in_batch)
+            wrap(model, "predict", judging, _internals.changed("a callback's `predict` counts as `other`"))
             wrap(
                 model, "reset_metrics", self._setting_aside, _internals.changed("a window's loss may be off")
             )

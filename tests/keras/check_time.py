@@ -140,11 +140,14 @@ def test_a_loader_that_is_slow_between_epochs_is_input_wait(clock):
     assert telemetry.report()["seconds"]["data_loading"] == approx(2)
 
 
-def test_a_hang_is_a_stall_and_a_callbacks_own_evaluation_is_evaluation(clock):
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_a_hang_is_a_stall_and_a_callbacks_own_evaluation_is_evaluation(clock, method):
     costs = iter([1] * 12 + [900] + [1] * 7)
     model = make_model(Costly(lambda training: clock.sleep(next(costs) if training else 2)))
     telemetry = Watched()
-    evaluate = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.evaluate(Batches(3), verbose=0))
+    evaluate = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: getattr(model, method)(Batches(3), verbose=0)
+    )
     fit(model, Batches(20), callbacks=[telemetry, InLockstep(telemetry), evaluate])
     seconds = telemetry.report()["seconds"]
     assert (seconds["productive"], seconds["stall"], seconds["evaluation"]) == approx((20, 899, 6), rel=0.01)
