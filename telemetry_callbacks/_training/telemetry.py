@@ -43,7 +43,8 @@ class Telemetry:
         run_name: The job's identity across restarts. By default it comes from the resumed checkpoint,
             `TELEMETRY_RUN_NAME` or the scheduler's job, or is made up.
         log_dir: The run's folder is `log_dir/run_name`. A path or an fsspec URL.
-        sinks: Names or `Sink` objects. By default TensorBoard if it is installed, and W&B if you have a run.
+        sinks: Names or `Sink` objects. By default TensorBoard if it is installed, and W&B and MLflow
+            if you have a run.
         log_every_n_steps: Length of a window, in optimizer steps.
         upload_interval_seconds: Goodput and hardware reach the sinks at least this often.
         timer_barriers: Put a barrier at the start and stop of the built-in step timer.
