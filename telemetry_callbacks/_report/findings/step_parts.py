@@ -12,6 +12,7 @@ from ..._core.text import duration, fine_duration
 from ..._ledger.account import Breakdown
 from ..._ledger.stalls_and_slowdowns.part_history import PartSlowdown
 from ..schema import Cause, Finding, PartFigures
+from .causes import as_causes
 from .finding_inputs import FindingInputs
 from .pace import SLOWDOWN, kept_share
 from .stragglers import slow_ranks_excess
@@ -182,7 +183,8 @@ def _dominant(inputs: FindingInputs, part: PartFigures, seconds: float) -> Findi
         evidence += f", and spent about {made.wait_for_longest_share:.0%} waiting for the longest completion."
     if seconds < 0.95 * part.seconds:
         evidence += f" About {1 - seconds / part.seconds:.0%} of it is counted under another finding."
-    causes = [Cause(_member_kind(part.name), each.name, seconds=each.seconds) for each in part.members[:5]]
+    members = {(_member_kind(part.name), each.name, "", 0): each.seconds for each in part.members}
+    causes = as_causes(members, part.seconds)
     title = f"{words.subject} takes {part.share:.0%} of the steps' time"
     return Finding(DOMINANT_PART, seconds, title, evidence, advice, causes=causes)
 

@@ -13,9 +13,10 @@ import time
 from ..._platform.probes.queues import Queue
 from .frames import LazyAction, call
 
-_LONGEST_WAIT_NS = 200_000
-# A look that has to ask for the GIL wakes three times: when it is due, to ask, and when it gets it.
-_WAKINGS = 3
+# A look wakes when it is due, again to ask for the GIL, and again when it gets it. The job stands still for
+# the last and quickest of these, which is about this share of the look's lateness, by the job's own clock.
+_STANDING_STILL = 0.2
+_TELLING_LATENESS_NS = 400_000  # a later look has waited for something else, such as a core
 
 
 class QueueProbe:
@@ -23,7 +24,7 @@ class QueueProbe:
 
     def __init__(self, queue: Queue, asks_twice: bool) -> None:
         self.was_empty: bool | None = None  # None once the queue may no longer be asked
-        self.drained_soon = False  # at the latest look that found work and could tell
+        self.drained_soon: bool | None = None  # None if it was not asked again in good time
         self._is_empty, self._asks_twice = queue.is_empty, asks_twice
 
     def action(self, due_ns: int) -> LazyAction:
@@ -32,12 +33,12 @@ class QueueProbe:
 
     def _ask(self, due_ns: int) -> None:
         began = time.perf_counter_ns()
-        self.was_empty = self._is_empty()
+        self.was_empty, self.drained_soon = self._is_empty(), None
         asked = time.perf_counter_ns()
-        if self.was_empty is not False or not self._asks_twice:
+        if self.was_empty is not False or not self._asks_twice or began - due_ns > _TELLING_LATENESS_NS:
             return
-        sleeps, stood_still = _sleeps(), (began - due_ns) // _WAKINGS + asked - began
-        again = asked + min(stood_still, _LONGEST_WAIT_NS)
+        stood_still = _STANDING_STILL * (began - due_ns) + asked - began
+        sleeps, again = _sleeps(), asked + min(stood_still, _TELLING_LATENESS_NS / 2)
         while time.perf_counter_ns() < again:
             pass
         is_empty = self._is_empty()

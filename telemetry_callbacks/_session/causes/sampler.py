@@ -24,10 +24,10 @@ from .thread_probe import clock_of, read_start
 
 # A thread that wants the GIL asks for it only after the switch interval, 5 ms by default. By then a Python
 # loop has ended, and the look would land on the next line that gives the GIL up, such as a sleep.
-_SWITCH_SECONDS = 5e-5
+SWITCH_SECONDS = 5e-5
 # Each release of the GIL starts that wait anew, so a look still favours the longer gaps between a GPU's
 # launches. With less than this, the job's thread would ask for the GIL back in the middle of most looks.
-_PROMPT_SWITCH_SECONDS = 1e-5
+PROMPT_SWITCH_SECONDS = 1e-5
 _TURN_SECONDS = 0.005
 _SHORTEST_PAUSE = 1e-4  # so that the job gets going again between two looks
 _LATE_NS, _CROWDED = 1_000_000, 0.2
@@ -41,7 +41,7 @@ _own_intervals: list[float] = []  # the job's, while a burst has replaced it
 def _restore_switch_interval() -> None:
     with contextlib.suppress(IndexError):
         interval = _own_intervals.pop()
-        if sys.getswitchinterval() <= _SWITCH_SECONDS * 1.01:  # or else the job has set another
+        if sys.getswitchinterval() <= SWITCH_SECONDS * 1.01:  # or else the job has set another
             sys.setswitchinterval(interval + 1e-9)  # it is cut off to whole microseconds
 
 
@@ -81,34 +81,39 @@ def looks(
     native_id: int,
     next_interval: Callable[[], float | None],
     alarm: Alarm,
-    is_prompt: Callable[[], bool] = bool,
+    switch_seconds: Callable[[], float] = lambda: SWITCH_SECONDS,
 ) -> Generator[Look, None, None]:
     """Looks at the thread `native_id` until `next_interval` gives None.
 
     `see` is given the sleep before each look, and the time at which that should end. It runs the sleep at
     once with the actions that do the looking.
     The moments of the looks are drawn with no regard to the job. A call that keeps the GIL delays a look
-    until it returns, and that look stands for all the moments that passed meanwhile. While `is_prompt`,
-    looks ask for the GIL still sooner.
+    until it returns, and that look stands for all the moments that passed meanwhile. `switch_seconds`
+    gives the switch interval for the next look, which is never made longer than the job's own.
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
     collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
     turn, delay = _Turn(), _Delay(native_id)
-    lowers = sys.getswitchinterval() > _SWITCH_SECONDS * 1.01
+    own_interval = sys.getswitchinterval()
+    lowers = own_interval > SWITCH_SECONDS * 1.01
     try:
         if lowers:
-            _own_intervals.append(sys.getswitchinterval())
-            sys.setswitchinterval(_SWITCH_SECONDS)
+            _own_intervals.append(own_interval)
+            sys.setswitchinterval(SWITCH_SECONDS)
         due, gap = time.perf_counter_ns(), 0
         while (interval := next_interval()) is not None:
             scale.step_aside()
             gap = gap or _gap(interval, jitter)
+            if (passed := time.perf_counter_ns() - due) > gap + _LATE_NS:
+                # The job took the GIL back from the last look. This one must not come just as it let go.
+                gap = passed + _gap(interval, jitter)
             was_rung: list[bool] = []
             times: list[int] = []
             sleep = chain(
                 delay.read(), alarm.sleep_until(due + gap, was_rung), keep(times, time.perf_counter_ns)
             )
-            seen = see(chain(turn.end(lowers and is_prompt()), sleep, turn.begin(), delay.read()), due + gap)
+            switch = min(switch_seconds(), own_interval) if lowers else SWITCH_SECONDS
+            seen = see(chain(turn.end(switch), sleep, turn.begin(), delay.read()), due + gap)
             woke, delay_ns = times[0], delay.take()
             if was_rung[0]:
                 due, gap = woke, 0
@@ -149,19 +154,18 @@ class _Turn:
 
     def __init__(self) -> None:
         self._replaced: list[float] = []
-        self._is_prompt = False
+        self._chosen = SWITCH_SECONDS
 
     def begin(self) -> LazyAction:
         return chain(keep(self._replaced, sys.getswitchinterval), call(sys.setswitchinterval, _TURN_SECONDS))
 
-    def end(self, is_prompt: bool = False) -> LazyAction:
+    def end(self, switch_seconds: float = SWITCH_SECONDS) -> LazyAction:
+        """Give an action that puts the interval back, or changes it if another is wanted from now on."""
         if not self._replaced:
             return iter(())
         interval = self._replaced.pop()
-        # A longer one is the job's own, which it has set since.
-        if is_prompt != self._is_prompt and interval <= _SWITCH_SECONDS * 1.01:
-            interval = _PROMPT_SWITCH_SECONDS if is_prompt else _SWITCH_SECONDS
-        self._is_prompt = is_prompt
+        if abs(interval - self._chosen) < 5e-7:  # or else the job has set one since
+            interval = self._chosen = switch_seconds
         return call(sys.setswitchinterval, interval + 1e-9)
 
 

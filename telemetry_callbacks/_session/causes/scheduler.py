@@ -16,7 +16,7 @@ from ..recording.events import State
 from ..recording.owners import CodeLocation
 from ..recording.timeline import Timeline
 from .frames import LazyAction, Stack, StackReading, has_gil, keep, run_at_once
-from .sampler import LEAST_DELAY_NS, Alarm, Look, looks
+from .sampler import LEAST_DELAY_NS, SWITCH_SECONDS, Alarm, Look, looks
 
 _STOP_SECONDS = 0.2
 _FIRST_REST, _LONGEST_REST = 40.0, 900.0
@@ -50,7 +50,7 @@ class Burst(abc.ABC):
     def __init__(self, interval: float) -> None:
         self.interval = interval  # the seconds that it wants between two looks
         self.most_share = 1.0  # of the job's time that its looks may take; where they are slow, it gets fewer
-        self.is_prompt = False  # its looks must come at the very moment that was drawn
+        self.switch_seconds = SWITCH_SECONDS  # how long its looks may wait before they ask for the GIL
         self.has_started = self.is_over = False
         self.ended_ns: int | None = None  # from then on, another thread may read its results
 
@@ -148,7 +148,7 @@ class BurstScheduler:
     def _run(self) -> None:
         with self._turn, self._guard("Sampling"):
             native_id = self._timeline.native_id
-            moments = looks(self._see, native_id, self._next_interval, self._alarm, self._is_prompt)
+            moments = looks(self._see, native_id, self._next_interval, self._alarm, self._switch_seconds)
             try:
                 with contextlib.closing(moments):
                     self._hand_out(moments)
@@ -171,8 +171,8 @@ class BurstScheduler:
         repaid = round(_STEADY_SHARE * (now - self._debt_at_ns))
         self._debt_ns, self._debt_at_ns = max(0, self._debt_ns - repaid) + ns, now
 
-    def _is_prompt(self) -> bool:
-        return any(burst.is_prompt for burst in self._running)
+    def _switch_seconds(self) -> float:
+        return min(burst.switch_seconds for burst in self._running)
 
     def _next_interval(self) -> float | None:
         if self._is_paused or self._is_closed:

@@ -22,6 +22,7 @@ _WRAPPERS = ("contextlib.py", "functools.py", "typing.py", "<frozen abc>", "<str
 # Parts of torch that are not the model's work.
 _CHORES = ("/torchmetrics/", "/torch/_tensor_str.py")
 _SAVING = "/torch/serialization.py"  # even its native calls are no operators
+_DEBUGGING_HOOKS = "/transformers/debug_utils.py"  # on every layer, so no line of the model answers for them
 _MODULE_CALL = "/torch/nn/modules/module.py"
 _LAYERS, _BUILDING_AND_COPYING = "/torch/nn/modules/", ("__init__", "state_dict", "load_state_dict")
 _ENGINE = "/torch/autograd/"
@@ -74,6 +75,8 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
         is_in_runtime=any(runtime in _path(stack[0]) for runtime in _RUNTIMES),
         setting=_setting(inside, paths),
     )
+    if debugging := [index for index, path in enumerate(paths) if path.endswith(_DEBUGGING_HOOKS)]:
+        return site._replace(line=location(inside, debugging[-1]), is_own=True, is_foreign=True)
     owners = [owner_of(path) for path in paths]
     author = Owner.USER if Owner.USER in owners else Owner.PACKAGE
     if author not in owners or site.is_compiled or site.setting == ANOMALY_DETECTION:

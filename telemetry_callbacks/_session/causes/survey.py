@@ -24,7 +24,7 @@ from ..recording.spans import category_of
 from ..recording.timeline import Timeline
 from .frames import LazyAction, Stack
 from .queue_probe import QueueProbe
-from .sampler import Look
+from .sampler import PROMPT_SWITCH_SECONDS, SWITCH_SECONDS, Look
 from .scheduler import Burst, Moment
 from .stacks import Stacks
 from .step_sites import Site, read_some_bytecode, site_of, waits_for_backward
@@ -51,7 +51,7 @@ class _Seen(NamedTuple):
     look: Look
     reading: ThreadReading | None
     is_busy: bool  # the device had work queued
-    drained_soon: bool
+    drained_soon: bool | None
 
 
 class StepSurvey(Burst):
@@ -97,9 +97,11 @@ class StepSurvey(Burst):
         resources.callback(self._sort_the_rest)
         self._probe = ThreadProbe.open(self._timeline.native_id, resources)
         if self._gpu_index is not None:
-            self.is_prompt = self._probe is not None
+            is_prompt = self._probe is not None and self.switch_seconds <= SWITCH_SECONDS
+            if is_prompt:
+                self.switch_seconds = PROMPT_SWITCH_SECONDS
             queue = CudaQueue(self._gpu_index, resources, self._guard)
-            self._queue = QueueProbe(queue, asks_twice=self.is_prompt)
+            self._queue = QueueProbe(queue, asks_twice=is_prompt)
             self._open_nvml(self._gpu_index, resources)
         elif self._uses_jax:
             self._queue = QueueProbe(JaxQueue(), asks_twice=False)
@@ -129,7 +131,7 @@ class StepSurvey(Burst):
         self._taken += 1
         self.saw_anomaly_detection |= is_detecting_anomalies()
         reading = self._probe.reading() if self._probe else None
-        is_busy, drained_soon = (not queue.was_empty, queue.drained_soon) if queue else (False, False)
+        is_busy, drained_soon = (not queue.was_empty, queue.drained_soon) if queue else (False, None)
         self._unsorted.append(_Seen(look, reading, is_busy, drained_soon))
         if self._gpu_index is not None:
             self._watch_gpu(moment)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from ..._platform.probes.device_clocks import CudaClock, JaxClock
 from ..._platform.probes.speed_settings import speed_settings, uses_other_accelerator
 from ..recording.recorder import Recorder
 from ..recording.timeline import Timeline
+from .busy_threads import BusyThreads
 from .scheduler import BurstScheduler, rest_after
 from .survey import StepSurvey
 from .survey_length import is_too_small_to_mend
@@ -42,6 +44,7 @@ class SurveyPlan:
         self._timeline, self._recorder, self._scheduler, self._guard = timeline, recorder, scheduler, guard
         self._survey: StepSurvey | None = None
         self._surveys = 0
+        self._other_threads = BusyThreads()
         self._rest_until = 0.0
         self._surveyed_at: tuple[int, int] | None = None  # the step, and the productive time until then
         self._latest: Survey | None = None
@@ -58,6 +61,7 @@ class SurveyPlan:
     def update(self, rank: int, *, is_last: bool) -> list[JournalRecord]:
         """Start or end a survey, and give the records that are due."""
         if self._recorder.first_step is None:
+            self._other_threads = BusyThreads()  # what they do before the steps says nothing
             return []
         records, now = self._new_settings(), time.monotonic()
         is_writing = now - self._written_at >= min(
@@ -128,6 +132,8 @@ class SurveyPlan:
         method, is_first = self._method(index), self._latest is None
         self._survey = StepSurvey(self._timeline, method, index, self._step_seconds(), self._guard, is_first)
         self._surveyed_at = self._recorder.step, self._recorder.training_ns()[PRODUCTIVE]
+        if self._other_threads.were_at_work(self._timeline.native_id):
+            self._survey.switch_seconds = math.inf
         self._scheduler.start(self._survey)
 
     def _step_seconds(self) -> float:

@@ -19,7 +19,8 @@ _FEWEST_STEPS = 3  # a line that was slow in fewer did something once, such as a
 _ONE_OFF_NS = 100_000_000
 _HOST_LOOKS_PER_OPERATOR = 6
 _MAX_LINES = 16
-_LEAST_SURVIVING = 0.25  # a lower share rests on too few looks
+_FEWEST_SECOND_ANSWERS = 20  # fewer are made up with queues that did not drain
+_LEAST_SURVIVING = 0.5  # below that, the few queues that had work say little of the rest
 _NVML_READINGS, _NVML_MARGIN = 2, 0.05
 
 
@@ -58,7 +59,8 @@ class SurveyTally:
         self.framework_looks = self.operator_looks = 0
         self.collecting: Counter[CodeLocation | None] = Counter()  # by the line that set the collector off
         self.method = method
-        self._queued_ns = self._drained_ns = 0
+        self._queued_ns = 0
+        self._drained: list[bool] = []
         self._watched_ns = self._busy_ns = 0
         self._gpu: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -66,10 +68,11 @@ class SurveyTally:
         self._watched_ns += ns
         self._busy_ns += ns * is_busy
 
-    def add_queued_work(self, ns: int, drained_soon: bool) -> None:
+    def add_queued_work(self, ns: int, drained_soon: bool | None) -> None:
         """Count a look in the step that found work queued, and whether that was done a moment later."""
         self._queued_ns += ns
-        self._drained_ns += ns * drained_soon
+        if drained_soon is not None:
+            self._drained.append(drained_soon)
 
     def add_gpu_readings(self, readings: Mapping[str, float]) -> None:
         for name, value in readings.items():
@@ -125,8 +128,9 @@ class SurveyTally:
         The queue can be empty while other streams work. NVML sees all kernels.
         """
         # Each such moment drains the same share of the queues that have work, the unseen first one too.
-        survived = max(_LEAST_SURVIVING, 1 - self._drained_ns / max(1, self._queued_ns))
-        real = max(0.0, 1 - self._drained_ns / survived / max(1, host_ns))
+        draining = sum(self._drained) / max(len(self._drained), _FEWEST_SECOND_ANSWERS)
+        missed_ns = self._queued_ns * draining / max(_LEAST_SURVIVING, 1 - draining)
+        real = max(0.0, 1 - missed_ns / max(1, host_ns))
         readings = self._gpu.get("utilization_percent", [])
         idle = 1 - self._busy_ns / max(1, self._watched_ns)
         if len(readings) < _NVML_READINGS or not idle:

@@ -1,16 +1,22 @@
 """A survey takes no more looks than its answer needs, and all looks together stay below any finding."""
 
+import itertools
 import random
+import statistics
+import sys
+import threading
 import time
 
 import pytest
 
+from telemetry_callbacks import Telemetry
 from telemetry_callbacks._core.guard import Guard
 from telemetry_callbacks._session.causes import scheduler
 from telemetry_callbacks._session.causes.survey_length import SurveyLength
 from telemetry_callbacks._session.causes.survey_tally import Blame, StepLook, SurveyTally
 from telemetry_callbacks._session.recording.owners import CodeLocation
 from telemetry_callbacks._session.recording.timeline import Timeline
+from tests.support.accounting import quiet
 
 LINE = CodeLocation("line", "forward", "model.py", 41)
 
@@ -88,3 +94,24 @@ def test_slow_looks_become_rare_once_the_allowance_is_spent(monkeypatch):
     time.sleep(0.6)
     bursts.close()
     assert 3 <= burst.looks <= 24 and bursts.cost_ns >= 2_000_000 * (burst.looks - 1)
+
+
+@pytest.mark.parametrize("has_a_busy_thread", [False, True])
+def test_a_survey_does_not_speed_up_a_job_whose_threads_share_the_gil(has_a_busy_thread):
+    """The return to its own pace would be a slowdown."""
+    own, seen, end = sys.getswitchinterval(), [], time.monotonic() + 1.2
+
+    def spin():
+        while has_a_busy_thread and time.monotonic() < end:
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    with Telemetry(**quiet()) as telemetry:
+        for step in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
+            with telemetry.step(step):
+                time.sleep(0.005)
+            if any(each.name == "telemetry-burst" for each in threading.enumerate()):
+                seen.append(sys.getswitchinterval())
+    thread.join()
+    assert (statistics.median(seen) == pytest.approx(own)) is has_a_busy_thread
+    assert sys.getswitchinterval() == pytest.approx(own)
