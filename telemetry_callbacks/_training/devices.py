@@ -10,10 +10,10 @@ from .._core.guard import DEVICE_ERROR_NOTE
 from .._core.records import Settings
 from .._platform.probes import cuda
 from .._platform.probes.device_clocks import CudaClock, JaxClock, cuda_clock_if_in_use
-from .._session.recording.events import Entry, HostCopy
+from .._session.recording.events import Entry
 from .._session.session import Session
 
-_PLAIN = (float, int, HostCopy, type(None))
+_PLAIN = (float, int, type(None))
 
 
 class Devices:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections.abc import Iterator, Mapping
-from itertools import islice, repeat
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from .._platform.probes.cuda import is_capturing
-from .._session.recording.events import HostCopy
+from .._session.recording.events import PackedLoss
 
 _MAX_DEPTH = 3
 _MAX_PARTS = 16
-_PAGE_LENGTH = 256
-
-# Places for the numbers of CPU tensors: a page as a tensor, the same page as floats, and an index.
-_free_places: Iterator[tuple[Any, array[float], int]] = iter(())
+_LOSSES_IN_A_PACK = 12
 
 
 def detached(value: Any) -> Any:
@@ -29,8 +26,6 @@ def snapshot(value: Any) -> Any:
     if type(value) in (float, int):
         return value
     if hasattr(value, "is_cuda"):
-        if (copied := host_copy(value)) is not None:
-            return copied
         can_copy = value.numel() == 1 and not (value.is_cuda and is_capturing())
         return value.detach().clone() if can_copy else None
     if type(value).__name__ == "ndarray":
@@ -38,28 +33,37 @@ def snapshot(value: Any) -> Any:
     return None if callable(value) else value
 
 
-def host_copy(value: Any) -> HostCopy | None:
-    """Copy the number in a plain CPU tensor to a shared page, or give None for any other value.
+class LossPacker:
+    """Copies CPU losses into plain memory, a dozen at once, and lets go of their tensors.
 
-    Tensors that are kept until the next read scatter the heap, which slows each of the job's allocations.
+    Hundreds of tensors that wait to be read would scatter the heap, which slows the job's own allocations.
     """
-    global _free_places
-    torch: Any = sys.modules.get("torch")
-    if torch is None or type(value) is not torch.Tensor or not value.is_cpu:
-        return None
-    if value.numel() != 1 or value.is_complex():
-        return None
-    while (place := next(_free_places, None)) is None:
-        numbers = array("d", bytes(8 * _PAGE_LENGTH))
-        with torch.inference_mode(False):  # or it could be written only in that mode
-            page = torch.frombuffer(numbers, dtype=torch.float64)
-        _free_places = zip(repeat(page), repeat(numbers), range(_PAGE_LENGTH))
-    page, numbers, index = place
-    try:
-        page[index] = value.detach() if value.requires_grad else value
-    except RuntimeError:  # such as one with no memory of its own, inside `vmap`
-        return None
-    return HostCopy(numbers, index)
+
+    def __init__(self) -> None:
+        self._loose: list[PackedLoss] = []
+
+    def add(self, loss: Any) -> Any:
+        """Give what stands for `loss` from now on. Nothing may change its tensor any more."""
+        torch = sys.modules.get("torch")
+        if torch is None or type(loss) is not torch.Tensor or not loss.is_cpu:
+            return loss
+        self._loose.append(packed := PackedLoss(loss))
+        if len(self._loose) >= _LOSSES_IN_A_PACK:
+            self._pack(torch)
+        return packed
+
+    def _pack(self, torch: Any) -> None:
+        losses, self._loose = self._loose, []
+        numbers = array("d", bytes(8 * len(losses)))
+        try:
+            stacked = torch.stack([each.tensor for each in losses]).reshape(len(losses))
+        except RuntimeError:  # they differ in shape, or are not one number each
+            return
+        if stacked.is_floating_point():
+            torch.frombuffer(numbers, dtype=torch.float64).copy_(stacked.detach())
+            for index, each in enumerate(losses):
+                each.numbers, each.index = numbers, index
+                each.tensor = None  # last, since the worker may be looking
 
 
 def is_on_gpu(batch: Any, depth: int = _MAX_DEPTH) -> bool:

@@ -1,8 +1,8 @@
 """What the training thread appends to its timeline, for the recorder.
 
 With an asynchronous device, an event's `marker` tells when the device got there. The recorder takes an event,
-and those after it, only then. A value is a number, a `HostCopy` of one, a tensor that nothing changes any
-more, a function that gives one, or None. The recorder has tensors and functions read on another thread.
+and those after it, only then. A value is a number, a tensor that nothing changes any more, a function that
+gives one, or None; the recorder has it read into a float on another thread.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ class WindowTimers(Protocol):
     def microseconds(self) -> dict[str, int]: ...
 
 
-class HostCopy(Struct, gc=False):
-    """The place in the host's memory to which a tensor's one number was copied."""
+class PackedLoss(Struct, gc=False):
+    """A loss that is a `tensor` at first, and may become the number at `index` in `numbers`."""
 
-    numbers: Sequence[float]
-    index: int
+    tensor: Any
+    numbers: Sequence[float] = ()
+    index: int = 0
 
 
 class Switch(Struct, gc=False):

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._core.guard import Guard
 from ..._platform.probes.scalars import to_floats
-from .events import BatchEnd, HostCopy, Valued
+from .events import BatchEnd, PackedLoss, Valued
 
 _PATIENCE_SECONDS = 5.0
 _SLOW_SECONDS = 0.1
@@ -27,23 +27,23 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is int and abs(value) < _LARGEST_WHOLE)
 
 
-def _at_hand(value: Any) -> Any:
-    return value.numbers[value.index] if type(value) is HostCopy else value
+def _unpack_losses(batches: Sequence[BatchEnd]) -> None:
+    for batch in batches:
+        if type(loss := batch.loss) is PackedLoss:
+            batch.loss = loss.numbers[loss.index] if (tensor := loss.tensor) is None else tensor
 
 
 def _with_hard_values(batches: Sequence[BatchEnd], name: str) -> Sequence[BatchEnd]:
-    """Put the numbers that are at hand into the batches' field `name`, and give the batches that are left.
+    """Give the batches whose field `name` is not a plain number yet.
 
     A field mostly holds one type throughout, which one pass in C shows.
     """
     values = list(map(attrgetter(name), batches))
     kinds = set(map(type, values))
-    if kinds <= _PLAIN or (kinds == {int} and max(max(values), -min(values)) < _LARGEST_WHOLE):
+    if kinds <= _PLAIN or (kinds == {int} and max(map(abs, values)) < _LARGEST_WHOLE):
         return ()
-    if HostCopy in kinds:
-        for batch, value in zip(batches, values, strict=True):
-            setattr(batch, name, _at_hand(value))
-    return () if kinds == {HostCopy} else [each for each in batches if not _is_plain(getattr(each, name))]
+    pairs = zip(batches, values, strict=True)
+    return [batch for batch, value in pairs if type(value) is not float and not _is_plain(value)]
 
 
 class ValueReader:
@@ -83,10 +83,11 @@ class ValueReader:
 
         Tensors that do not `exist` yet, or that their device will not give up, are left out.
         """
+        _unpack_losses(batches)
         others = [event for event in others if set(map(type, event.values.values())) != {float}]
         fields = [(b, name) for name in _FIELDS for b in _with_hard_values(batches, name)]
         raw = [getattr(batch, name) for batch, name in fields]
-        raw += [_at_hand(value) for event in others for value in event.values.values()]
+        raw += [value for event in others for value in event.values.values()]
         hard = [*range(len(fields)), *(i for i in range(len(fields), len(raw)) if not _is_plain(raw[i]))]
         wanted = [raw[index] for index in hard]
         numbers = self._read(wanted) if hard and exist else None
