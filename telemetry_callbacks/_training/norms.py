@@ -7,7 +7,12 @@ from typing import Any
 
 from .._core import metrics
 from .._core.guard import Guard, guarded
-from .._platform.probes.torch_norms import gradient_norm, parameter_count, parameter_norm
+from .._platform.probes.torch_norms import (
+    gradient_norm,
+    has_sparse_gradients,
+    parameter_count,
+    parameter_norm,
+)
 
 
 class TorchNorms:
@@ -20,7 +25,7 @@ class TorchNorms:
 
     def __init__(self, log_norms: bool | None, guard: Guard) -> None:
         self.wanted = log_norms is not False
-        self._sharded_too, self._guard = log_norms is True, guard
+        self._may_wait, self._guard = log_norms is True, guard
         self._values: dict[str, Any] = {}
 
     @property
@@ -33,12 +38,14 @@ class TorchNorms:
 
         `scale` is the loss scale, if they still carry it.
         """
-        self._values[metrics.GRAD_NORM] = gradient_norm(optimizer, scale, allow_sharded=self._sharded_too)
+        norm = self._values[metrics.GRAD_NORM] = gradient_norm(optimizer, scale, may_wait=self._may_wait)
+        if norm is None and not self._may_wait and has_sparse_gradients(optimizer):
+            self._guard.note("The norm of sparse gradients waits for the device: set log_norms=True for it.")
 
     @guarded
     def measure_parameters(self, parameters: Iterable[Any]) -> None:
-        norm = self._values[metrics.PARAM_NORM] = parameter_norm(parameters, allow_sharded=self._sharded_too)
-        if norm is None and not self._sharded_too:
+        norm = self._values[metrics.PARAM_NORM] = parameter_norm(parameters, may_wait=self._may_wait)
+        if norm is None and not self._may_wait:
             self._guard.note("Norms of sharded parameters need communication: set log_norms=True for them.")
 
     def take(self) -> dict[str, Any]:

@@ -9,16 +9,17 @@ from typing import Any
 _SHARD_MARKS = ("_is_flat_param", "_fsdp_flattened", "ds_id", "_hp_mapping", "tensor_model_parallel")
 
 
-def gradient_norm(optimizer: Any, scale: Any = None, *, allow_sharded: bool = False) -> Any:
+def gradient_norm(optimizer: Any, scale: Any = None, *, may_wait: bool = False) -> Any:
     """The norm of the optimizer's gradients divided by a GradScaler's `scale`, as a 0-d tensor or None.
 
-    With `allow_sharded`, DTensors communicate: every rank must call this at the same point.
+    With `may_wait`, DTensors communicate, so every rank must call this at the same point; and a sparse
+    gradient on a device is coalesced, which waits for that device.
     """
     parameters = _distinct(parameter for group in optimizer.param_groups for parameter in group["params"])
     # DeepSpeed's optimizers hold flat partitions that bear no mark.
     if type(optimizer).__module__.startswith("deepspeed.") or any(map(_is_opaque_shard, parameters)):
         return None
-    norm = _norm([parameter.grad for parameter in parameters if parameter.grad is not None], allow_sharded)
+    norm = _norm([parameter.grad for parameter in parameters if parameter.grad is not None], may_wait)
     if norm is None or scale is None:
         return norm
     if hasattr(scale, "detach"):
@@ -28,12 +29,17 @@ def gradient_norm(optimizer: Any, scale: Any = None, *, allow_sharded: bool = Fa
     return norm / scale
 
 
-def parameter_norm(parameters: Iterable[Any], *, allow_sharded: bool = False) -> Any:
+def has_sparse_gradients(optimizer: Any) -> bool:
+    gradients = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
+    return any(gradient is not None and gradient.is_sparse for gradient in gradients)
+
+
+def parameter_norm(parameters: Iterable[Any], *, may_wait: bool = False) -> Any:
     """The norm of the trainable parameters, as a 0-d tensor or None."""
     trainable = _trainable(parameters)
     if trainable is None or any(map(_is_opaque_shard, trainable)):
         return None
-    return _norm(trainable, allow_sharded)
+    return _norm(trainable, may_wait)
 
 
 def parameter_count(parameters: Iterable[Any]) -> int | None:
@@ -69,17 +75,19 @@ def _is_opaque_shard(parameter: Any) -> bool:
     return bool(attributes) and any(attributes.get(mark, False) is not False for mark in _SHARD_MARKS)
 
 
-def _norm(tensors: list[Any], allow_sharded: bool) -> Any:
+def _norm(tensors: list[Any], may_wait: bool) -> Any:
     import torch
 
     groups: dict[tuple[Any, ...], list[Any]] = {}
     with torch.no_grad():
         for tensor in tensors:
             placements = getattr(tensor, "placements", None)
-            if placements is not None and not allow_sharded:
+            if placements is not None and not may_wait:
                 return None
             if tensor.layout is not torch.strided:
                 # Repeated indices must be summed before they are squared.
+                if tensor.is_sparse and not (may_wait or tensor.is_cpu or tensor.is_coalesced()):
+                    return None
                 tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
             spread = None if placements is None else (tensor.device_mesh, placements)
             groups.setdefault((tensor.device, tensor.dtype, spread), []).append(tensor)

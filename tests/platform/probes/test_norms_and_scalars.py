@@ -70,8 +70,8 @@ def test_one_ranks_part_is_never_taken_for_the_whole(marks, count):
     optimizer = optimizer_with(torch.ones(2))
     shard = optimizer.param_groups[0]["params"][0]
     vars(shard).update(marks)
-    assert gradient_norm(optimizer, allow_sharded=True) is None
-    assert parameter_norm([shard], allow_sharded=True) is None
+    assert gradient_norm(optimizer, may_wait=True) is None
+    assert parameter_norm([shard], may_wait=True) is None
     assert parameter_count([shard]) == count
 
 
@@ -99,3 +99,12 @@ def test_anything_else_is_none_and_spoils_nothing():
     values += [torch.ones(2), torch.ones(0), torch.tensor(1j), torch.ones((), device="meta"), jnp.ones(2)]
     values += [tf.constant("1"), tf.ones(2), np.ndarray]
     assert to_floats([*values, 3]) == [None] * len(values) + [3.0]
+
+
+def test_a_sparse_gradient_on_a_device_is_coalesced_only_on_request(monkeypatch):
+    embedding = torch.nn.Embedding(5, 1, sparse=True)
+    embedding(torch.tensor([1, 1, 2, 2, 2, 2])).sum().backward()
+    optimizer = torch.optim.SGD(embedding.parameters())
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert gradient_norm(optimizer) is None
+    assert float(gradient_norm(optimizer, may_wait=True)) == pytest.approx(20**0.5)

@@ -40,10 +40,10 @@ for model in sharded, split:
         assert gradient_norm(optimizer) is None and parameter_norm(model.parameters()) is None
         copies, parts = (DTensor.from_local(torch.tensor(2.0), mesh, [p]) for p in (Replicate(), Partial()))
         assert to_floats([copies, parts]) == [2.0, None]
-    norm = gradient_norm(optimizer, allow_sharded=True)
+    norm = gradient_norm(optimizer, may_wait=True)
     assert type(norm) is torch.Tensor
     torch.testing.assert_close(norm, gradient_norm(torch.optim.SGD(whole.parameters())))
-    norm = parameter_norm(model.parameters(), allow_sharded=True)
+    norm = parameter_norm(model.parameters(), may_wait=True)
     torch.testing.assert_close(norm, parameter_norm(whole.parameters()))
 dist.barrier()
 dist.destroy_process_group()
