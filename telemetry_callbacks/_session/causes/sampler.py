@@ -104,9 +104,11 @@ def looks(
         while (interval := next_interval()) is not None:
             scale.step_aside()
             gap = gap or _gap(interval, jitter)
-            if (passed := time.perf_counter_ns() - due) > gap + _LATE_NS:
-                # The job took the GIL back from the last look. This one must not come just as it let go.
-                gap = passed + _gap(interval, jitter)
+            if (now := time.perf_counter_ns()) > due + gap + _LATE_NS:
+                # The job took the GIL back from the last look. This one must not come just as it let go,
+                # nor stand for the time in which none could come.
+                due = now
+                scale.start_anew()
             was_rung: list[bool] = []
             times: list[int] = []
             sleep = chain(
@@ -221,6 +223,9 @@ class _Scale:
                 # Of this thread alone. Unlike `os`, ctypes gives up the GIL while we wait for the new core.
                 mask = sum(1 << other for other in others).to_bytes(max(others) // 64 * 8 + 8, "little")
                 _libc().sched_setaffinity(0, len(mask), mask)
+
+    def start_anew(self) -> None:
+        self._busy_ns = None
 
     def weigh(self, last: int, due: int, collecting: int, late: int) -> int:
         """Give the time that a look stands for. `last` and `due` are when two looks were due."""
