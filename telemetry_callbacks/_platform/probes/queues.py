@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, filterfalse, islice, starmap
 from operator import methodcaller
 from typing import Protocol
 
 from ..._core.guard import Guard
 from ..._core.patches import Patches, around
 from .cuda import gpu
+from .identity import started_jax_devices
 
 _NEWEST_ARRAYS = 256
 
@@ -73,11 +75,20 @@ class JaxQueue:
     """Tells whether JAX has dispatched work whose results are not ready, whoever dispatched it."""
 
     def __init__(self) -> None:
-        self._live_arrays = sys.modules["jax"].live_arrays
+        self._live_arrays = started_jax_devices()[0].client.live_arrays  # native; the newest come first
 
     def is_empty(self) -> bool:
         try:
-            # The newest come first. No name holds the list, which would keep the job's arrays allocated.
-            return all(map(methodcaller("is_ready"), islice(self._live_arrays(), _NEWEST_ARRAYS)))
+            return all(self._readiness())
         except RuntimeError:  # a dispatch has just taken that array's memory for its results
             return False
+
+    def _readiness(self) -> Iterator[bool]:
+        """Give an iterator that lists the arrays and asks them with no Python in between.
+
+        So the job cannot get the GIL while they are listed. The list would keep them allocated, and
+        `is_ready` crashes the process for one that has been deleted.
+        """
+        listed = chain.from_iterable(starmap(self._live_arrays, [()]))
+        kept = filterfalse(methodcaller("is_deleted"), listed)
+        return map(methodcaller("is_ready"), islice(kept, _NEWEST_ARRAYS))

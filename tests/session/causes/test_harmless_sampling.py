@@ -20,6 +20,7 @@ from telemetry_callbacks._session.causes.stacks import Stacks
 from telemetry_callbacks._session.hangs import _stacks
 from telemetry_callbacks._session.recording.timeline import Timeline
 from telemetry_callbacks._training.calls import FitCall
+from tests.support.processes import run_python
 
 
 class Counted:
@@ -191,3 +192,26 @@ with Telemetry(sinks=[]) as telemetry:
     (folder := tmp_path / "temporary").mkdir()
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(folder)})
     assert (done.returncode, list(folder.iterdir())) == (-signal.SIGKILL, [])
+
+
+DELETES_ARRAYS = """
+import time, jax
+from telemetry_callbacks import Telemetry
+update = jax.jit(lambda weights: ([each * 0.999 + 1 for each in weights], weights[0].sum()))
+weights = [jax.numpy.ones(64) for _ in range(100)]
+update(weights)
+for _ in range(4):
+    with Telemetry(sinks=[], html_report=False, print_summary=False) as telemetry:
+        step, until = 0, time.monotonic() + 1.2
+        while time.monotonic() < until:
+            with telemetry.step(step):
+                new, loss = jax.block_until_ready(update(weights))
+                telemetry.record({"loss": loss})
+                jax.tree.map(lambda each: each.delete(), [weights, loss])
+            step, weights = step + 1, new
+    print(telemetry.report().to_dict()["step_breakdown"]["host_seconds"])
+"""
+
+
+def test_a_job_that_deletes_its_jax_arrays_survives_the_survey():
+    assert any(line != "None" for line in run_python("-c", DELETES_ARRAYS).stdout.split())
