@@ -90,7 +90,8 @@ class KerasFit:
             untimed = _internals.changed("a callback's own `evaluate` counts as `other`")
             wrap(model, "evaluate", lambda f: self._ending_on_error(tools.timed(EVALUATION)(f)), untimed)
             judging = tools.timed(EVALUATION, lambda *_, **__: not training.progress.in_batch)
-            wrap(model, "predict", judging, _internals.changed("a callback's `predict` counts as `other`"))
+            for name in ("predict", "predict_on_batch", "test_on_batch"):
+                wrap(model, name, judging, _internals.changed(f"a callback's `{name}` counts as `other`"))
             wrap(
                 model, "reset_metrics", self._setting_aside, _internals.changed("a window's loss may be off")
             )

@@ -153,6 +153,16 @@ def test_a_hang_is_a_stall_and_a_callbacks_own_evaluation_is_evaluation(clock, m
     assert (seconds["productive"], seconds["stall"], seconds["evaluation"]) == approx((20, 899, 6), rel=0.01)
 
 
+@pytest.mark.parametrize(("method", "fields"), [("test_on_batch", 2), ("predict_on_batch", 1)])
+def test_a_callbacks_own_batch_is_evaluation(clock, method, fields):
+    model = make_model(Costly(lambda training: clock.sleep(1 if training else 2)))
+    telemetry, batch = Watched(), Batches(1)[0][:fields]
+    judge = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: getattr(model, method)(*batch))
+    fit(model, Batches(10), epochs=3, callbacks=[telemetry, InLockstep(telemetry), judge])
+    seconds = telemetry.report()["seconds"]
+    assert (seconds["productive"], seconds["evaluation"]) == approx((30, 6), rel=0.01)
+
+
 @only_on("jax", "tensorflow")
 def test_compiling_again_for_a_short_last_batch_is_compilation(clock):
     class SlowToTrace(keras.layers.Identity):
