@@ -32,8 +32,8 @@ from .survey_length import SurveyLength
 from .survey_tally import FEWEST_LOOKS, Blame, StepLook, SurveyTally
 from .thread_probe import LONG_OPERATOR_NS, ThreadProbe, ThreadReading
 
-# An operator with less left to do counts as its call. Going to sleep for the GIL takes up to half of this.
-_SHORT_OPERATOR_NS = 60_000
+# An operator with less left to do counts as its call. Going to sleep for the GIL takes up to 30 µs.
+_SHORT_OPERATOR_NS = 40_000
 _BETWEEN_STEPS = (DATA_LOADING, OTHER)
 _NVML_SECONDS = 0.25
 # The seconds between two looks, and the share of the job's time that they may take. Only the first survey
@@ -202,7 +202,7 @@ class StepSurvey(Burst):
         on_gpu = self._gpu_index is not None
         if not on_gpu and _is_in_operator(site, reading):
             self.tally.operator_looks += self._only_torch
-            return StepLook(moment.step, ns, moment.hook or site.line)
+            return StepLook(moment.step, ns, moment.hook or site.line, is_near_an_end=_ends_soon(reading))
         if moment.hook is not None:  # it is timed, and has a finding of its own
             return StepLook(moment.step, ns, moment.hook, is_host=True)
         line, blame = site.line, _blame(site, reading)
@@ -289,6 +289,13 @@ def _is_in_operator(site: Site, reading: ThreadReading | None) -> bool:
     if reading.activity == "joining" or (site.is_in_runtime and not reading.worked_ns):
         return True
     return reading.worked_ns >= (LONG_OPERATOR_NS if site.in_loop else _SHORT_OPERATOR_NS)
+
+
+def _ends_soon(reading: ThreadReading | None) -> bool:
+    """Whether an operator had one moment more to run than it needs to be told from its call."""
+    if reading is None or reading.activity != "waiting":
+        return False
+    return _SHORT_OPERATOR_NS <= reading.worked_ns < 2 * _SHORT_OPERATOR_NS
 
 
 def _is_held_up(reading: ThreadReading | None) -> bool:

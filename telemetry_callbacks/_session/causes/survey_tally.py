@@ -48,6 +48,7 @@ class StepLook(NamedTuple):
     setting: str = ""
     is_unclear: bool = False  # the thread had no core, so nothing told whether it was in an operator
     in_part: bool = False  # such as a rollout, whose time is uneven by design
+    is_near_an_end: bool = False  # of an operator, which was only just long enough to be seen
 
 
 class SurveyTally:
@@ -79,9 +80,8 @@ class SurveyTally:
             self._gpu[name].append(value)
 
     def host_share(self) -> float:
-        return sum(look.ns for look in self.looks if look.is_host) / max(
-            1, sum(look.ns for look in self.looks)
-        )
+        looks = _with_operators_ends(self.looks)
+        return sum(look.ns for look in looks if look.is_host) / max(1, sum(look.ns for look in looks))
 
     def suspect_share(self, doubt: float) -> float:
         """Give the share of the step that lines and settings would answer for.
@@ -90,7 +90,7 @@ class SurveyTally:
         """
         total = sum(look.ns for look in self.looks)
         suspect = [look for look in self.looks if look.setting]
-        for own in _by_line(_cleared_up(self.looks)).values():
+        for own in _by_line(_cleared_up(_with_operators_ends(self.looks))).values():
             suspect += _blamed(own, total * doubt)
         return sum(look.ns for look in suspect) / max(1, total)
 
@@ -99,7 +99,7 @@ class SurveyTally:
 
         Its times are those that the looks stand for.
         """
-        looks = _cleared_up(_without_stalls(self.looks))
+        looks = _cleared_up(_with_operators_ends(_without_stalls(self.looks)))
         total = sum(look.ns for look in looks)
         if len(looks) < FEWEST_LOOKS or not total:
             return None
@@ -137,6 +137,21 @@ class SurveyTally:
             return real
         by_nvml = 1 - statistics.fmean(readings) / 100
         return by_nvml / idle if idle * real > by_nvml + _NVML_MARGIN else real
+
+
+def _with_operators_ends(looks: list[StepLook]) -> list[StepLook]:
+    """Give back to operators the looks that came in their last moment, and so seemed to find Python.
+
+    At least as many come then as in the moment before, where they can be told.
+    """
+    owed = Counter(look.line for look in looks if look.is_near_an_end)
+    corrected = []
+    for look in looks:
+        if look.is_host and owed[look.line] and look.blame <= Blame.IF_DOMINANT and not look.setting:
+            owed[look.line] -= 1
+            look = look._replace(is_host=False, blame=Blame.NONE)
+        corrected.append(look)
+    return corrected
 
 
 def _cleared_up(looks: list[StepLook]) -> list[StepLook]:

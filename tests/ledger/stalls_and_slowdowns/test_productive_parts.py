@@ -226,6 +226,18 @@ def test_a_dominant_reward_names_its_function(clock):
     assert [(cause["name"], cause["seconds"]) for cause in finding["causes"]] == [("judge", approx(14))]
 
 
+def test_a_quick_reward_beside_a_slow_one_is_no_cause(clock):
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(16):
+            with telemetry.step(step):
+                for name, seconds in (("judge", 7), ("length", 0.1)):
+                    with telemetry.phase(f"reward/{name}", productive=True):
+                        clock.sleep(seconds)
+                clock.sleep(0.1)
+    [finding] = findings_of(report(), "dominant_part")
+    assert [cause["name"] for cause in finding["causes"]] == ["judge"]
+
+
 def test_a_policys_loss_has_no_spikes_but_can_diverge():
     with Telemetry(**quiet(log_every_n_steps=5)) as telemetry:
         for step, loss in enumerate([0.0] * 60 + [0.3, -0.2, float("nan")]):

@@ -60,6 +60,34 @@ def test_a_fault_inside_the_step_is_named_by_its_line(fault):
     assert finding["seconds"] <= figures["step_breakdown"]["host_seconds"] < figures["seconds"]["productive"]
 
 
+def builds_a_layer(model, x):
+    torch.nn.Linear(1024, 1024)  # cause
+
+
+def test_a_layer_that_is_built_in_each_step_is_named_though_its_time_is_in_operators():
+    figures, _ = inside_step.train(faults.Faulty(builds_a_layer), torch.randn(256, 512), 2.5)
+    [finding] = findings("host_bound", figures)
+    assert (finding["causes"][0]["file"], finding["causes"][0]["line"]) == (__file__, line_of(builds_a_layer))
+
+
+def test_the_trainers_overflow_debugging_is_named_in_place_of_the_model():
+    from telemetry_callbacks.transformers import TelemetryCallback
+    from tests.support import transformers_jobs as jobs
+
+    deadline = time.monotonic() + 3
+
+    def stop_in_time(state, control):
+        control.should_training_stop = time.monotonic() > deadline and state.global_step > 100
+
+    callbacks = TelemetryCallback(**quiet()), jobs.Calls(on_step_end=stop_in_time)
+    model = jobs.tiny_model()
+    model.set_attn_implementation("eager")  # the debugging cannot read a mask of booleans
+    arguments = {"max_steps": 10_000, "debug": "underflow_overflow"}
+    jobs.trainer(*callbacks, model=model, data=jobs.Stream(), **arguments).train()
+    [finding] = findings("host_bound")
+    assert finding["causes"][0]["file"].endswith("debug_utils.py")
+
+
 def test_the_length_of_a_step_is_right_in_a_run_that_starts_late():
     model, batch = faults.Faulty(faults.sleeps), torch.randn(256, 512)
     run_steps(model, batch, 150, first=100_000)

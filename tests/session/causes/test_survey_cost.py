@@ -67,6 +67,23 @@ def test_the_share_of_queues_that_drain_after_a_look_corrects_the_idle_time():
     assert result.host / result.time == pytest.approx(0.4)
 
 
+def test_looks_in_an_operators_last_moment_are_given_back_to_it():
+    """90 looks seem to find Python, 30 of them in a loop. 45 come a moment before an operator's end."""
+    tally, loop = SurveyTally("cpu"), CodeLocation("line", "forward", "model.py", 7)
+    tally.framework_looks = 300
+    kinds = [
+        (30, {"line": loop, "is_host": True, "blame": Blame.SURE}),
+        (5, {"line": loop, "is_near_an_end": True}),
+        (60, {"line": LINE, "is_host": True}),
+        (40, {"line": LINE, "is_near_an_end": True}),
+        (165, {"line": LINE}),
+    ]
+    tally.looks = [StepLook(step, 1_000_000, **kind) for count, kind in kinds for step in range(count)]
+    result = tally.result()
+    assert result.host / result.time == pytest.approx(50 / 300) == tally.host_share()
+    assert {line.line: line.host for line in result.lines} == {7: 30_000, 41: 20_000}
+
+
 class SlowBurst(scheduler.Burst):
     """Each look keeps the GIL for 2 ms, and it asks for one after another."""
 
