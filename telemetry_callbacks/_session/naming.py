@@ -150,13 +150,15 @@ def newest_names(log_dir: str) -> list[str]:
 def as_branch(identity: Identity, log_dir: str) -> Identity | None:
     """Give the identity of a new branch, if the checkpoint's run has gone on without this job.
 
-    That run is then still running, or has completed once more.
+    That run is then still running, or has completed once more. A job that has only its weights in common
+    with a run, as in fine-tuning, takes back none of that run's completed steps either.
     """
     if identity.name is None or (step := identity.saved_step) is None:
         return None
     if (last := runs.newest(runs.newest_files(storage.join(log_dir, identity.name)))) is None:
         return None
-    has_gone_on = last.ending == "completed" and (last.start_step or 0) >= step < (last.end_step or 0)
+    is_rollback = (last.start_step or 0) < step and identity.weights_key is None
+    has_gone_on = last.ending == "completed" and step < (last.end_step or 0) and not is_rollback
     is_alive = last.ending is None and last.start.pid != os.getpid() and runs.process_is_alive(last.start)
     if not (has_gone_on or is_alive):
         return None

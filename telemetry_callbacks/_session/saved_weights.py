@@ -38,6 +38,8 @@ class SavedWeights:
         self.is_named = is_named  # by the user, so that no other run's saves count
         self.resumed_key: str | None = None  # set before `begin`, it joins the run that saved those weights
         self.agreed_count: int | None = None  # for rank zero to announce
+        self.awaits_count = False  # this rank has had to begin without rank zero's
+        self._own_count = 0
         self._journal, self._log_dir, self._mailbox, self._guard = journal, log_dir, mailbox, guard
 
     def note(self, key: str, count: int | None) -> None:
@@ -72,13 +74,27 @@ class SavedWeights:
         if rank == 0:
             self.agreed_count = count
             return count
-        mailbox, deadline = self._mailbox(), time.monotonic() + patience
-        while mailbox is not None and not mailbox.broken and time.monotonic() < deadline:
-            if (heard := mailbox.announcement()) is not None:
-                agreed = msgspec.msgpack.decode(heard, type=Bulletin).restored_count
-                return count if agreed is None else agreed
+        self._own_count, deadline = count, time.monotonic() + patience
+        while (agreed := self._heard_count()) is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        return count
+        self.awaits_count = agreed is None
+        return count if agreed is None else agreed
+
+    def missed_count(self) -> int:
+        """Give by how much rank zero's count was ahead, once it has come too late for `agree`, or else 0."""
+        if (agreed := self._heard_count()) is None:
+            return 0
+        self.awaits_count = False
+        return max(0, agreed - self._own_count)
+
+    def _heard_count(self) -> int | None:
+        """Give rank zero's count, this rank's own if there will be none, or None while one may yet come."""
+        if (mailbox := self._mailbox()) is None or mailbox.broken:
+            return self._own_count
+        if (heard := mailbox.announcement()) is None:
+            return None
+        agreed = msgspec.msgpack.decode(heard, type=Bulletin).restored_count
+        return self._own_count if agreed is None else agreed
 
     def _read(self, key: str, names: Iterable[str], deadline: float) -> int | None:
         for name in names:

@@ -24,6 +24,7 @@ from . import (
     Frame,
     Instrumentation,
     Job,
+    StepCorrection,
     TorchNorms,
     Training,
     loader_settings,
@@ -134,9 +135,9 @@ class TorchLoop:
     # The step
 
     @guarded
-    def see_loss(self, loss: Any) -> None:
-        """Keep a batch's first loss, as it was before any scaling."""
-        self._loss.see(loss)
+    def see_loss(self, loss: Any, owner: Any) -> None:
+        """Keep a batch's first loss, as it was before `owner`, a scaler or an `Accelerator`, changes it."""
+        self._loss.see(loss, is_whole=getattr(owner, "gradient_accumulation_steps", 1) > 1)
 
     @guarded
     def start_backward(self, loss: Any) -> bool:
@@ -302,10 +303,16 @@ class TorchLoop:
             self._last_stepped, self._last_was_fed, self._is_fed = stepped, self._is_fed, False
         loss, factor = self._loss.take(self._backwards // (len(stepped) or 1), ends_step=bool(stepped))
         self._training.end_batch(BatchResult(counts, step, loss, factor))
+        if stepped and self._tools.saved_weights.awaits_count:
+            self._take_up_rank_zeros_count()
         passes.waiting, self._stepped, self._batch = [], set(), None
         self._has_worked = self._may_have_skipped = False
         self._after_backward = OPTIMIZER if self._backwards == 1 else FORWARD
         self._backwards, self._since_ns = 0, self._now_ns()
+
+    def _take_up_rank_zeros_count(self) -> None:
+        if missed := self._tools.saved_weights.missed_count():
+            self._training.end_batch(StepCorrection(self._progress.step + missed, by_last_batch=False))
 
     def _begin(self) -> None:
         self._has_begun = True

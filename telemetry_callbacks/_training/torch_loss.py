@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+_NO_ACCUMULATION = frozenset({1})
+
 
 class BatchLoss:
     """Keeps each batch's first loss, and the factor that makes it whole again.
@@ -15,23 +17,31 @@ class BatchLoss:
         self._loss: Any = None
         self._divisor = 1
         self._passes = 0  # backward passes in this step so far
-        self._accumulation: int | None = None  # the most that a step has had
+        self._last_passes = 0
+        # The first step's passes, and those that two steps in a row have had. An epoch's odd step is neither.
+        self._accumulations: set[int] = set()
 
-    def see(self, loss: Any) -> None:
-        """Keep the loss unless the batch has one already. Call it before any scaling or backward pass."""
+    def see(self, loss: Any, *, is_whole: bool = False) -> None:
+        """Keep the loss unless the batch has one already. Call it before any scaling or backward pass.
+
+        It `is_whole` if a framework is yet to divide it.
+        """
         if self._loss is None and getattr(loss, "ndim", None) == 0:
             self._loss = loss.detach()
-            self._divisor = _divisor_of(loss.grad_fn) if self._accumulation != 1 or self._passes else 1
+            may_accumulate = self._passes or self._accumulations != _NO_ACCUMULATION
+            self._divisor = _divisor_of(loss.grad_fn) if may_accumulate and not is_whole else 1
 
     def take(self, passes: int, *, ends_step: bool) -> tuple[Any, float]:
         """Give the loss of a batch that had so many backward `passes`, and its factor."""
         loss, self._loss = self._loss, None
         self._passes += passes
         if ends_step:
-            self._accumulation, self._passes = max(self._accumulation or 1, self._passes), 0
-        if self._accumulation is None and self._divisor > 1:
+            if not self._accumulations or self._passes == self._last_passes:
+                self._accumulations.add(max(1, self._passes))
+            self._last_passes, self._passes = self._passes, 0
+        if not self._accumulations and self._divisor > 1:
             return None, 1.0  # only the first step's end shows what the division was for
-        return loss, float(self._divisor if self._divisor == self._accumulation else 1)
+        return loss, float(self._divisor if self._divisor in self._accumulations else 1)
 
 
 def _divisor_of(node: Any) -> int:

@@ -9,14 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import io
 import os
-import re
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ..._core import clock
@@ -24,13 +21,12 @@ from ..._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
 from ..._core.guard import Guard
 from ..._core.patches import Patches, Wrapper
 from ..._session.exit_watch import ExitWatch
+from .torch_states import holds_weights, writes_a_checkpoint
 
 if TYPE_CHECKING:
     from ..._training.torch_loop import TorchLoop
 
 _Call = Callable[..., Any]
-_MOST_ITEMS = 32
-_STATE_KEY = re.compile(r"\.weight$|^param_groups$")
 
 
 class TorchTaps:
@@ -82,7 +78,7 @@ class TorchTaps:
         self._wrap(torch.autograd, "backward", self._going_backward)
         self._wrap(loaders.DataLoader, "__iter__", self._starting_pass)
         self._wrap(loaders._BaseDataLoaderIter, "__next__", self._fetching)
-        self._wrap(torch, "save", self._timed(CHECKPOINT_SAVE, _writes_a_file))
+        self._wrap(torch, "save", self._timed(CHECKPOINT_SAVE, self._writes_a_checkpoint))
         self._wrap(torch, "load", self._loading)
         self._wrap(torch.nn.Module, "load_state_dict", self._noting_load)
 
@@ -207,7 +203,7 @@ class TorchTaps:
 
         def announcing(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if args and (loop := self._present_loop()) is not None:
-                loop.see_loss(args[0])
+                loop.see_loss(args[0], owner)
             return method(owner, *args, **kwargs)
 
         return announcing
@@ -279,6 +275,12 @@ class TorchTaps:
 
         return wrapper
 
+    def _writes_a_checkpoint(self, args: Any, kwargs: Any) -> bool:
+        with self._guard("Following a save"):
+            saved = args[0] if args else kwargs.get("obj")
+            return writes_a_checkpoint(saved, args[1] if len(args) > 1 else kwargs.get("f"), self._optimizers)
+        return False
+
     def _loading(self, load: _Call) -> _Call:
         """Wrap `torch.load`, which may read anything: only its result shows it to be a restore."""
 
@@ -287,7 +289,7 @@ class TorchTaps:
             result = load(*args, **kwargs)
             if threading.get_ident() == self._thread and not (self._loop and self._loop.is_fetching):
                 with self._guard("Following a load"):
-                    if _holds_weights(result):
+                    if holds_weights(result):
                         self._book_restore(since_ns)
             return result
 
@@ -311,23 +313,3 @@ class TorchTaps:
         self._has_loaded = True
         if self._loop is not None:
             self._loop.has_loaded = True
-
-
-def _holds_weights(loaded: Any, depth: int = 2) -> bool:
-    """Whether this is a model, the state of a model or an optimizer, or a plain container with one."""
-    if isinstance(loaded, sys.modules["torch"].nn.Module):
-        return True
-    if isinstance(loaded, dict):
-        keys = list(islice(loaded, _MOST_ITEMS))
-        is_state = hasattr(loaded, "_metadata") or any(_STATE_KEY.search(k) for k in keys if type(k) is str)
-        return is_state or _holds_weights([loaded[key] for key in keys], depth)
-    items = loaded[:_MOST_ITEMS] if depth and type(loaded) in (list, tuple) else ()
-    return any(_holds_weights(item, depth - 1) for item in items)
-
-
-def _writes_a_file(args: Any, kwargs: Any) -> bool:
-    """Whether a call of `torch.save` writes a file.
-
-    Pickling a tensor, as for a queue or a collective, calls `torch.save` with a buffer.
-    """
-    return not isinstance(args[1] if len(args) > 1 else kwargs.get("f"), io.BytesIO)

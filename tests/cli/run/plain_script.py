@@ -62,6 +62,7 @@ def main(options):
     optimizer = (torch.optim.SGD if options.sgd else torch.optim.Adam)(model.parameters())
     seconds = options.fetch / 4 if RANK or not is_distributed else 0
     training = DataLoader(Rows(160, seconds), 4, shuffle=True, num_workers=options.workers)
+    time.sleep(0 if RANK else options.late)  # as for starting a logger
     for epoch in range(options.epochs):
         for index, batch in enumerate(timed_batches(training), 1):
             with timed("productive"):
@@ -96,6 +97,7 @@ if __name__ == "__main__":
     for name, default in {
         "fetch": 0.0,
         "work": 0.0,
+        "late": 0.0,
         "epochs": 2,
         "workers": 0,
         "megabytes": 0,

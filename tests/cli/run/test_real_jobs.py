@@ -60,10 +60,11 @@ def test_endings_and_restarts_that_never_resume():
     assert [path.name for path in Path("telemetry").iterdir()] == ["run"]
 
 
-def test_two_ranks_under_torchrun():
+@pytest.mark.parametrize("late", [0, 2.5])
+def test_two_ranks_under_torchrun(late):
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
     measured(SCRIPT, "--epochs", 1, "--sgd")
-    job = (SCRIPT, "--fetch", 0.03, "--work", 0.005, "--sgd", "--resume")
+    job = (SCRIPT, "--fetch", 0.03, "--work", 0.005, "--sgd", "--resume", "--late", late)
     done = measured(*launcher, "--master-addr", "127.0.0.1", *job)
     figures = report()
     assert (attempts(), figures["throughput"]["samples"]) == ([("completed", 20), ("completed", 60)], 800)

@@ -101,6 +101,14 @@ def test_an_unnamed_resume_joins_the_run_that_saved_its_weights(script, monkeypa
     assert attempts(other.name) == [(0, 3)]
 
 
+def test_tuning_from_earlier_weights_takes_nothing_from_a_completed_run(script, monkeypatch):
+    monkeypatch.delenv(variable_for("run_name"))
+    script.attempt(20, dies=False)
+    [folder] = Path("telemetry").iterdir()
+    script.attempt(8, resume=loading(5), dies=False)
+    assert (attempts(folder.name), attempts(f"{folder.name}-branch")) == ([(0, 20)], [(5, 8)])
+
+
 def test_a_start_from_scratch_loses_everything(script):
     script.attempt(7)
     script.attempt(9, dies=False)

@@ -9,6 +9,7 @@ import itertools
 import pickle
 import random
 import time
+import types
 import weakref
 from pathlib import Path
 
@@ -190,6 +191,57 @@ def test_a_loss_that_is_divided_for_accumulation_is_logged_whole(script, scale, 
             script.optimizer.step()
     assert script.counts() == (4, 44)
     assert report()["model"]["last_loss"] == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(("divisor", "flushes", "whole"), [(4, False, 0.5), (4, True, 0.5), (2, True, 0.25)])
+def test_an_epochs_odd_step_does_not_change_how_the_loss_is_read(script, divisor, flushes, whole):
+    """Two batches are left over. They join the next step, or make one of their own."""
+    for _ in range(4):
+        for index, batch in enumerate(script.loader(102), 1):
+            (script.forward(batch) / divisor).backward()
+            if index % 4 == 0 or (flushes and index == 102):
+                script.optimizer.step()
+    script.end()
+    assert report()["model"]["last_loss"] == pytest.approx(whole)
+
+
+def test_a_mean_of_two_losses_is_left_alone_where_accelerate_divides(script):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    try:
+        script.model, optimizer, loader = accelerator.prepare(
+            script.model, script.optimizer, script.loader(8)
+        )
+        for batch in loader:
+            with accelerator.accumulate(script.model):
+                accelerator.backward((script.forward(batch) + script.forward(batch)) / 2)
+                optimizer.step()
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert script.counts() == (4, 32) and report()["model"]["last_loss"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("saved", "is_checkpoint"),
+    [
+        (lambda model, batch: model(batch).mean().detach(), False),
+        (lambda model, batch: {"step": 3, "outputs": [model(batch).detach()], "losses": [0.5] * 99}, False),
+        (lambda model, batch: [each.data for each in model.parameters()], True),
+        (lambda model, batch: {"step": 3, "adapter": {"lora_A": model.weight.clone()}}, True),
+        (lambda model, batch: types.SimpleNamespace(state=model.state_dict()), True),
+    ],
+)
+def test_a_save_of_losses_or_outputs_is_no_checkpoint(script, saved, is_checkpoint):
+    class SlowDisk:
+        def __fspath__(self):
+            script.clock.sleep(1)
+            return "saved.pt"
+
+    for batch in script.loader(6):
+        script.train_on(batch)
+        torch.save(saved(script.model, batch), SlowDisk())
+    assert script.counts() == (6, 24)
+    assert report()["checkpoints"]["last_step"] == (6 if is_checkpoint else None)
+    assert ("checkpoint_save" in spent()) is is_checkpoint
 
 
 def test_an_evaluations_batches_leave_no_mark_on_the_counts(script, monkeypatch):
