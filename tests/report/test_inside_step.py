@@ -3,7 +3,14 @@
 import pytest
 
 from telemetry_callbacks import Telemetry
-from telemetry_callbacks._core.records import Settings, StepLine, Survey
+from telemetry_callbacks._core.records import (
+    GARBAGE_COLLECTION,
+    Causes,
+    CauseTime,
+    Settings,
+    StepLine,
+    Survey,
+)
 from telemetry_callbacks._session.causes.survey_plan import SurveyPlan
 from tests.support.accounting import quiet, report
 
@@ -48,6 +55,15 @@ def test_launches_alone_mean_a_small_model_or_else_a_finding_with_no_line(survey
         {} if seconds is None else {"The step waits for Python": pytest.approx(seconds)}
     )
     assert not any(each["causes"] for each in figures["findings"])
+
+
+def test_the_collectors_pauses_are_not_taken_from_a_line_that_never_held_them(surveyed):
+    pauses = CauseTime("productive", GARBAGE_COLLECTION, "automatic collections", "", 0, 4_000_000)
+    figures = surveyed(others=[Causes(0, 200, found=[pauses])], host=700, lines=[line(450, 400)])
+    assert worth(figures) == {
+        "The step waits for Python": pytest.approx(8),
+        "Garbage collection pauses training": pytest.approx(4),
+    }
 
 
 def test_a_line_that_is_slow_on_one_rank_of_three_is_not_the_whole_jobs(surveyed):

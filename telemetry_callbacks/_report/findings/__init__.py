@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from msgspec import structs
 
 from ..._core.categories import DATA_LOADING, LOST_PROGRESS, OTHER
@@ -17,11 +19,12 @@ from .garbage import garbage_findings
 from .hardware import hardware_findings
 from .inference import writing_findings
 from .input import input_findings
-from .inside_step import with_inside_step_findings
+from .inside_step import HOST_BOUND, with_inside_step_findings
 from .memory import memory_findings
 from .pace import pace_findings
 from .padding import padding_findings
 from .restarts import crash_loop_findings, restart_findings
+from .slow_settings import SLOW_SETTING
 from .stalls import stall_findings
 from .start_up import compilation_findings, start_up_findings
 from .step_parts import step_part_findings
@@ -83,7 +86,10 @@ def _lies_after(finding: Finding, step: int) -> bool:
 
 def _unclaimed_part(inputs: FindingInputs, finding: Finding) -> Finding | None:
     """The finding with only the seconds that nothing has claimed. None if too few are left to tell of."""
-    if finding.seconds is None or (left := inputs.claims.left(finding.category)) == 1:
+    left = inputs.claims.left(finding.category)
+    if finding.category in (HOST_BOUND, SLOW_SETTING) and inputs.collectors_share < 1:
+        left /= 1 - inputs.collectors_share  # a survey keeps the collector's time apart already
+    if finding.seconds is None or math.isclose(left, 1):
         return finding
     seconds, evidence = finding.seconds * left, finding.evidence
     if left < 0.99:

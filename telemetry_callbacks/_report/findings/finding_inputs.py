@@ -24,6 +24,7 @@ class FindingInputs:
         self.backend = str(self.settings.get("backend") or self.words.backend)
         self.claims = Claims(account)
         self.collector_is_blamed = False  # then its pauses explain no other finding
+        self.collectors_share = 0.0  # of the productive time, that its finding has claimed
         self.crash_loops = crash_loops(account)
         carried = sum(account.carried.totals.values()) / 1e6 if account.carried else 0.0
         # Without start-up, which would hide a short job's problems behind its imports.

@@ -36,8 +36,9 @@ def garbage_findings(inputs: FindingInputs) -> Iterator[Finding]:
     pauses = [_pauses(breakdown) for breakdown in inputs.account.breakdowns]
     if not inputs.matters(sum(times.total() for times in pauses) / 1e6):
         return
-    inputs.collector_is_blamed = True
+    inputs.collector_is_blamed, unclaimed = True, inputs.claims.left(c.PRODUCTIVE)
     seconds = sum(inputs.claims.take(attempt, times) for attempt, times in enumerate(pauses))
+    inputs.collectors_share = unclaimed - inputs.claims.left(c.PRODUCTIVE)
     waited = sum(times[c.STRAGGLER_WAIT] for times in pauses) / 1e6
     own = sum(times.total() for times in pauses) / 1e6 - waited
     found = {
