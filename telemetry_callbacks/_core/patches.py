@@ -54,6 +54,8 @@ class Patches:
                 own_kind = type(kind.__name__, (kind,), {name: staticmethod(replacement)})
                 self._add(_Layer(target, "__class__", own_kind))
                 self.on_undo(lambda: bypass(original))
+                # Only the collector frees a class, which would until then keep the instance alive.
+                self.on_undo(lambda: delattr(own_kind, name))
             else:
                 self._hide_from_copies(target, name)
                 self._add(_Layer(target, name, replacement, original, bypass))

@@ -43,6 +43,10 @@ class FitCall:
         self._frame, self._thread = frame, threading.get_ident()
         self._earlier_error = getattr(sys, "last_value", None)
 
+    def release(self) -> None:
+        """Let go of the frame, whose variables hold the job's data. Call it as the attempt ends."""
+        self._frame = self._earlier_error = None
+
     @property
     def is_running(self) -> bool:
         # Without the GIL no other thread's stack can be read, so the fit is taken to go on.

@@ -64,6 +64,7 @@ class KerasFit:
         fit_call: FitCall,
     ) -> None:
         self.training, self.call = training, fit_call
+        tools.patches.on_undo(fit_call.release)
         self.follows_callbacks = False
         self._model, self._arguments, self._tools, self._guard = model, call, tools, tools.guard
         self._backend = make_backend(training, tools, model)
@@ -105,7 +106,9 @@ class KerasFit:
             self._first_batch = self._backend.learning.count_batches()
         counted, last = self._first_batch, _last_counts.get(self._model)
         by_epoch = epoch * (params.get("steps") or 0)
-        if last is not None and (counted == last.optimizers_batches if counted else epoch == last.epochs):
+        # Fine-tuning often goes on from `history.epoch[-1]`, which is the number of the last epoch itself.
+        follows_last = last is not None and epoch > 0 and last.epochs - epoch in (0, 1)
+        if last is not None and (counted == last.optimizers_batches if counted else follows_last):
             self._first_batch = last.batches
         elif self._first_batch and _internals.scales_loss(self._model):
             self._first_batch = self._batches_of_save(max(self._first_batch, by_epoch))
@@ -255,6 +258,7 @@ class KerasFit:
 
     def _before_close(self, status: str) -> None:
         self._backend.abandon()
+        self._validation_iterator = None
         if status == "completed" and self._steps.passes and not self._steps.has_run:
             self._guard.note(
                 "No step was seen. A loop that does not call `train_function` needs `Telemetry`."

@@ -28,6 +28,7 @@ class KerasStage:
         stage: str,
     ) -> None:
         self.training, self.call = training, stage_call
+        tools.patches.on_undo(stage_call.release)
         self._follows_callbacks = False
         self._tools, self._guard, self._model, self._stage = tools, tools.guard, model, stage
         self._backend = make_backend(training, tools, model)

@@ -54,6 +54,7 @@ class TrainerFit:
         store_state: Callable[[Any], None],
     ) -> None:
         self.training, self.tools, self.trainer, self.call = training, tools, trainer, call
+        tools.patches.on_undo(call.release)
         self._begin, self._end, self._guard = begin, end, tools.guard
         self._steps = TrainerSteps(training, tools, trainer)
         self._wrap, handler = self._steps.wrap, trainer.callback_handler

@@ -1,9 +1,11 @@
 """Training is the same with the callback, and however a fit ends, the attempt does too."""
 
+import gc
 import itertools
 import pickle
 import signal
 import threading
+import weakref
 
 import keras
 import numpy as np
@@ -298,3 +300,20 @@ def test_an_older_keras_gets_a_warning(shared_model, monkeypatch):
     monkeypatch.setattr(keras, "__version__", "3.7.0")
     fit(shared_model, Batches(2), callbacks=(telemetry := Watched()))
     assert telemetry.noted("Keras 3.7.0 is older")
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_the_data_is_freed_as_soon_as_without_the_callback(method):
+    def alive_afterwards(callbacks):
+        model, data, validation = make_model(), Batches(3), Batches(2)
+        options = {"validation_data": validation} if method == "fit" else {}
+        watched = weakref.ref(data), weakref.ref(validation)
+        gc.disable()
+        try:
+            getattr(model, method)(data, verbose=0, callbacks=callbacks, **options)
+            del data, validation, options
+            return [each() is not None for each in watched]
+        finally:
+            gc.enable()
+
+    assert alive_afterwards([Watched()]) == alive_afterwards([])

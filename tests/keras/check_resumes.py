@@ -68,3 +68,16 @@ def test_updates_that_loss_scaling_skipped_are_not_lost_after_a_backup_inside_an
     assert 16 < attempt() < 26
     attempts = load_report(telemetry.run_dir).to_dict()["attempts"]
     assert [(each["start_step"], each["end_step"]) for each in attempts] == [(0, 12), (10, 26)]
+
+
+def test_fine_tuning_from_the_last_epochs_own_number_loses_nothing():
+    model, telemetry = new_model(0), TelemetryCallback(**quiet())
+    data = keras.ops.ones((8, 4)), keras.ops.ones((8, 1))
+    history = model.fit(*data, batch_size=2, epochs=3, verbose=0, callbacks=[telemetry])
+    model.compile(optimizer="adam", loss="mse")
+    model.fit(
+        *data, batch_size=2, epochs=4, initial_epoch=history.epoch[-1], verbose=0, callbacks=[telemetry]
+    )
+    figures = load_report(telemetry.run_dir).to_dict()
+    assert [(each["start_step"], each["end_step"]) for each in figures["attempts"]] == [(0, 12), (12, 20)]
+    assert not figures["seconds"].get("lost_progress")
