@@ -116,6 +116,34 @@ def test_a_guessed_count_decides_nothing(clock, gate, command, source):
     assert [row["samples_per_second"] for row in command("runs", "--json").json["runs"]] == [40, None, None]
 
 
+def test_steps_stand_for_no_work_where_their_number_and_their_guessed_size_both_differ(clock, gate, command):
+    job(clock, "large", 100, step=0.2, size=32)
+    job(clock, "small", 400, step=0.1, size=8)
+    job(clock, "crashed", 400, step=0.1, size=8, crashes=True)
+    for name in ("large", "small", "crashed"):
+        with journals(name)[0].open("a") as journal:
+            journal.write(json.dumps({"type": "settings", "settings": {"samples_source": "guess"}}) + "\n")
+    for names in (("large", "small"), ("small", "large")):
+        text = gate(*names, expect=INCONCLUSIVE)
+        assert "no common unit of work" in text and "Set samples_per_batch" in text and "faster" not in text
+    assert (
+        command("compare", "telemetry/large", "telemetry/small", "--json").json["verdict"] == "inconclusive"
+    )
+    assert "B failed at step 400" in gate("large", "crashed", expect=FAILED)
+
+
+def test_runs_shows_a_step_time_that_includes_rollouts(clock, command):
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(32):
+            with telemetry.step(step):
+                if step % 8 == 0:
+                    with telemetry.phase("rollout", productive=True):
+                        clock.sleep(4)
+                clock.sleep(0.1)
+    [row] = command("runs", "--json").json["runs"]
+    assert row["step_seconds"] == pytest.approx(0.6, rel=0.05)
+
+
 def test_a_run_that_is_still_running_is_inconclusive(clock, gate):
     job(clock, "a", 200)
     with Telemetry(**quiet(run_name="b")) as telemetry:

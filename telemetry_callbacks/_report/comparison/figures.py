@@ -12,7 +12,7 @@ from msgspec import structs
 from ..._core import categories as c
 from ..._core.errors import InputError
 from ..model import Report
-from .gate import Gate, judge_run
+from .gate import Gate, judge_run, judge_without_work
 from .noise import RUN_TO_RUN, Noise, between_baselines, cpu_wait, drift, host_speed, step_noise
 from .schema import CategoryChange, Comparison, SettingChange
 from .sides import ComparedRun, discount_shared_pace
@@ -46,6 +46,11 @@ def compare(before: Sequence[Report], after: Report, gate: Gate | None = None) -
         notes=list(_notes(baselines, run)),
     )
     timing = None
+    if run.is_timed and (doubt := _doubt_of_steps([*baselines, run])):
+        result = None if gate is None else judge_without_work(gate, run, doubt)
+        return structs.replace(
+            comparison, verdict="inconclusive", notes=[*comparison.notes, doubt], gate=result
+        )
     if run.is_timed:
         discount_shared_pace([*baselines, run])
         unit, scales = _scales([*baselines, run])
@@ -68,6 +73,30 @@ def compare(before: Sequence[Report], after: Report, gate: Gate | None = None) -
     return structs.replace(comparison, gate=result, verdict="inconclusive" if is_open else comparison.verdict)
 
 
+def _doubt_of_steps(runs: Sequence[ComparedRun]) -> str:
+    """Say why the runs have no common unit of work, if they have none.
+
+    Without a count, steps stand for work. They cannot where both their number and their size seem to differ.
+    """
+    amounts = ("samples", "tokens")
+    if _are_alike([run.kept_steps for run in runs]):
+        return ""
+    if any(all(run.per_step(amount) for run in runs) for amount in amounts):
+        return ""
+    for amount in amounts:
+        sizes = [size for run in runs if (size := run.likely_per_step(amount))]
+        if len(sizes) == len(runs) and not _are_alike(sizes):
+            return (
+                f"The runs' steps seem to differ in size, and their {amount} are a guess, so their work "
+                f"cannot be compared. Set {amount}_per_batch."
+            )
+    return ""
+
+
+def _are_alike(amounts: Sequence[float]) -> bool:
+    return math.isclose(min(amounts), max(amounts), rel_tol=RUN_TO_RUN)
+
+
 def _scales(runs: Sequence[ComparedRun]) -> tuple[str, list[float]]:
     """Choose the unit of work, and give the first run's work over each run's.
 
@@ -76,7 +105,7 @@ def _scales(runs: Sequence[ComparedRun]) -> tuple[str, list[float]]:
     for unit in ("token", "sample"):
         sizes = [size for run in runs if (size := run.per_step(f"{unit}s"))]
         if len(sizes) == len(runs):
-            if math.isclose(min(sizes), max(sizes), rel_tol=RUN_TO_RUN):
+            if _are_alike(sizes):
                 break
             works = [size * run.steps for size, run in zip(sizes, runs, strict=True)]
             return unit, [works[0] / work for work in works]
@@ -95,7 +124,7 @@ def _training(baselines: Sequence[ComparedRun], run: ComparedRun, scales: Sequen
         times[category] = seconds
         if category not in _EVERY_STEP:
             stop_noises[category] = _STOP_SPREAD * max(seconds) / math.sqrt(max(1, stops))
-            if not math.isclose(min(factors), max(factors), rel_tol=RUN_TO_RUN):
+            if not _are_alike(factors):
                 # Stops come whole, so the shortest run may have ended just before its next one.
                 shortest = factors.index(max(factors))
                 stop_noises[category] += seconds[shortest] / max(1, runs[shortest].stops[category])

@@ -48,6 +48,12 @@ def judge_run(
     return GateResult("inconclusive", limit, [doubt, timing[1].remedy(limit / 100, steps)])
 
 
+def judge_without_work(gate: Gate, run: ComparedRun, doubt: str) -> GateResult:
+    """Decide for a run whose work cannot be compared with its baselines', so that only a fault fails it."""
+    faults = list(_faults(gate._replace(allows_shorter=True), [], run))
+    return GateResult("failed" if faults else "inconclusive", gate.limit_percent, faults or [doubt])
+
+
 def _faults(gate: Gate, baselines: Sequence[ComparedRun], run: ComparedRun) -> Iterator[str]:
     """Yield the reasons that fail a run however fast it was."""
     figures = run.figures

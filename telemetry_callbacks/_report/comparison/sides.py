@@ -57,8 +57,10 @@ class ComparedRun:
 
     def per_step(self, amount: str) -> float | None:
         """The samples or tokens in a step, if they were counted. A guess is no count."""
-        if amount in self.figures.throughput.guessed:
-            return None
+        return None if amount in self.figures.throughput.guessed else self.likely_per_step(amount)
+
+    def likely_per_step(self, amount: str) -> float | None:
+        """The samples or tokens in a step, even if they are a guess."""
         measured = [each.attempt.measurements for each in self._breakdowns]
         known = [figures for figures in measured if figures.amount_steps[amount]]
         total = sum(figures.amounts[amount] * figures.data_parallel_size for figures in known)

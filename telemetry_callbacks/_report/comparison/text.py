@@ -74,6 +74,8 @@ def _apart(rows: list[CategoryChange]) -> str:
 
 def _verdict(comparison: Comparison) -> str:
     change, noise = comparison.change_percent, comparison.noise_percent
+    if change is None and comparison.verdict == "inconclusive":
+        return "Inconclusive: the runs have no common unit of work."
     if change is None or noise is None:
         return "B finished no step, so its speed is unknown."
     against = " against the baselines' mean" if comparison.baselines[1:] else ""

@@ -97,6 +97,8 @@ def row_of(report: Report) -> RunRow:
     cost, progress = figures.cost, figures.progress
     hosts, failures_without_host = _hosts(report)
     device, guessed = figures.settings.get("device"), figures.throughput.guessed
+    # Most steps may hold no rollout, which the median would then leave out.
+    step_seconds = figures.step_time.mean_seconds if figures.step_parts else figures.step_time.median_seconds
     return RunRow(
         figures.run_name,
         figures.run_dir or "",
@@ -111,7 +113,7 @@ def row_of(report: Report) -> RunRow:
         total_steps=progress.total_steps,
         progress=min(1.0, figures.steps / progress.total_steps) if progress.total_steps else None,
         remaining_seconds=progress.remaining_seconds,
-        step_seconds=figures.step_time.median_seconds,
+        step_seconds=step_seconds,
         samples_per_second=None if "samples" in guessed else figures.throughput.samples_per_second,
         tokens_per_second=None if "tokens" in guessed else figures.throughput.tokens_per_second,
         mfu=figures.throughput.mfu,
