@@ -124,12 +124,13 @@ class Training:
     def begin(self, job: Job) -> None:
         """Begin training, just before the first step, once any checkpoint is restored.
 
-        A second call updates the settings.
+        A later call updates the settings that its `job` has.
         """
         session, chores = self._session, self._chores
         if session.begun:
             for name, value in settings_of(job, self._device, self._options).items():
-                chores.describe(name, value)
+                if name in job.settings or name == "precision":
+                    chores.describe(name, value)
             return
         self._job = chores.job = job
         self._prepares_batches = True

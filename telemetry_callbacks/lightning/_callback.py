@@ -134,7 +134,7 @@ class TelemetryCallback(Telemetry, _Callback):
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.send_logged()
+            self._fit.start_epoch()
 
     # The hooks of each batch call only what is guarded.
 

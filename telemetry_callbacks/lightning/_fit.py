@@ -22,7 +22,7 @@ from ._batches import Batches
 from ._learning import LightningLearning
 from ._preemption import LightningStops
 from ._profiler import Calls, nothing, tap_profiler
-from ._settings import describe_job, precision_of
+from ._settings import describe_job, planned_steps, precision_of
 from ._tuning import time_searches
 
 
@@ -38,6 +38,7 @@ class LightningFit:
         self.learning = LightningLearning(training.progress, tools, trainer, module)
         self.batches = Batches(training, tools, trainer, module, self._logged)
         self._evaluation: Frame | None = None
+        self._batches_in_epoch = 0
         self.stops: LightningStops | None = None
         with tools.guard("Tapping Lightning"):
             if tools.options.save_on_preemption is not None:
@@ -77,6 +78,7 @@ class LightningFit:
             )
         )
         self.batches.activate()
+        self._batches_in_epoch = trainer.num_training_batches
         is_elsewhere = os.path.abspath(trainer.default_root_dir) != os.getcwd()
         if is_elsewhere and tools.options.log_dir == DEFAULT_LOG_DIR:
             tools.guard.note(
@@ -87,6 +89,15 @@ class LightningFit:
             self.stops.begin()
         if training.progress.ranks > 1:
             _internals.time_signal_broadcast(tools, trainer)
+
+    def start_epoch(self) -> None:
+        """Send the last epoch's values, and plan anew if a reloaded loader has another length."""
+        self.send_logged()
+        trainer = self._trainer
+        if self.training.progress.begun and trainer.num_training_batches != self._batches_in_epoch:
+            self._batches_in_epoch = trainer.num_training_batches
+            total = planned_steps(trainer, trainer.current_epoch, trainer.global_step)
+            self.training.begin(Job(0, {"total_steps": total}))
 
     def start_validation(self) -> None:
         """Enter evaluation, where the validation loop's own `run` could not be timed."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 from .._core.guard import Guard
-from .._training import CombinedLoaders, loader_settings, torch_float32_precision
+from .._training import CombinedLoaders, is_a, loader_settings, torch_float32_precision
 from . import _internals
 
 
@@ -13,7 +14,7 @@ def describe_job(trainer: Any) -> dict[str, Any]:
     found: dict[str, Any] = {
         **_describe_ranks(trainer),
         "accumulate_grad_batches": trainer.accumulate_grad_batches,
-        "total_steps": _planned_steps(trainer),
+        "total_steps": planned_steps(trainer),
         "async_checkpoints": _internals.saves_asynchronously(trainer) or None,
         **loader_settings(_first_loader(trainer.train_dataloader)),
     }
@@ -49,14 +50,27 @@ def _describe_ranks(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _planned_steps(trainer: Any) -> int | None:
-    """Work out the fit's planned steps. Lightning's `estimated_stepping_batches` may communicate."""
+def planned_steps(trainer: Any, epoch: int = 0, step: int = 0) -> int | None:
+    """Work out the fit's planned steps, given that `epoch` starts at `step`, and the rest are as long.
+
+    Lightning's `estimated_stepping_batches` may communicate.
+    """
     limits = [trainer.max_steps] if trainer.max_steps > 0 else []
     batches, epochs = trainer.num_training_batches, trainer.max_epochs
     # With manual optimisation a batch may make any number of steps.
     if epochs and epochs > 0 and type(batches) is int and trainer.lightning_module.automatic_optimization:
-        limits.append(epochs * -(-batches // trainer.accumulate_grad_batches))
+        schedule = _accumulation_by_first_epoch(trainer)
+        for first, end in pairwise([*sorted(schedule), epochs]):
+            step += max(0, min(end, epochs) - max(first, epoch)) * -(-batches // schedule[first])
+        limits.append(step)
     return min(limits, default=None)
+
+
+def _accumulation_by_first_epoch(trainer: Any) -> dict[int, int]:
+    for callback in trainer.callbacks:
+        if is_a(callback, "GradientAccumulationScheduler"):
+            return {0: 1, **callback.scheduling}
+    return {0: trainer.accumulate_grad_batches}
 
 
 def training_loader(trainer: Any) -> Any:

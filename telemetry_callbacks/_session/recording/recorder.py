@@ -213,7 +213,7 @@ class Recorder:
             case WindowEnd():
                 self._end_window(event.values, event.timers.microseconds() if event.timers.ready() else {})
             case LoggedLosses():
-                windows.add_logged_losses(self._steps_before_loss(), event.values)
+                windows.add_skipped_losses(self._steps_before_loss(), event.values)
             case Occurrence():
                 at = self.at(self.progress_ns)
                 self._out.append(

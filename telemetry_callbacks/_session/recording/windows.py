@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from ..._core import metrics
@@ -60,6 +61,8 @@ class WindowBuilder:
         self._logged_losses: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         self._loss_names: list[str] = []  # those that are watched
         self._has_own_loss = False  # the batches bring one, which outranks any that is logged
+        self._skipped_losses: list[tuple[int, float]] = []
+        self._ends_in_skipped_loss = False
         self._mean, self._batches_in_mean = 0.0, 0
 
     def add_logged_losses(self, step: int, values: Mapping[str, float | None]) -> None:
@@ -72,6 +75,12 @@ class WindowBuilder:
         for name in names:
             if (value := values.get(name)) is not None:
                 self._logged_losses[name].append((step, value))
+
+    def add_skipped_losses(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Take what a batch with no loss of its own has logged. A step may give none because it is NaN."""
+        self.add_logged_losses(step, values)
+        if bad := [value for value in values.values() if value is not None and not math.isfinite(value)]:
+            self._skipped_losses.append((step, bad[0]))
 
     def expect_policy_loss(self) -> None:
         """Report no spikes: a policy's loss hovers about zero, and leaps whenever the rewards differ."""
@@ -124,7 +133,9 @@ class WindowBuilder:
         timers: dict[str, int],
     ) -> Window:
         figures = self.recorded.take()
-        if self._loss_count:
+        if self._ends_in_skipped_loss:
+            figures[metrics.LOSS] = math.nan  # a finite one would pass for a recovery
+        elif self._loss_count:
             figures[metrics.LOSS] = self._loss_sum / self._loss_count
         elif "loss" in figures:
             figures.setdefault(metrics.LOSS, figures["loss"])
@@ -150,6 +161,11 @@ class WindowBuilder:
             counted = [loss for _, loss in losses]
         self._loss_sum += sum(counted)
         self._loss_count += len(counted)
+        skipped, self._skipped_losses = self._skipped_losses, []
+        if skipped and self._has_own_loss:
+            losses = sorted(skipped + losses, key=itemgetter(0))
+        if losses:
+            self._ends_in_skipped_loss = bool(skipped) and losses[-1] is skipped[-1]
         return self._watch.check("", losses, at)
 
     def _behind_mean(self, mean: float) -> float:
