@@ -41,6 +41,7 @@ class AmountCounter:
         # The sources that outrank the readers'.
         self._sample_source = None if options.samples_per_batch is None else count_sources.OPTION
         self._token_source = None if options.tokens_per_batch is None else count_sources.OPTION
+        self._is_disputed = False
         self._flops = FlopModel(guard.note) if self.wants_flop_count else None
         self._flop_count: TorchFlopCount | None = None
         self._counted: TorchFlopCount | None = None  # of the last batch, until `total` takes it
@@ -75,6 +76,12 @@ class AmountCounter:
         `others` have read batches that were trained on too, so their doubts still hold.
         """
         self._readers = [reader, *others]
+
+    def dispute(self, doubt: str) -> None:
+        """Mark all counts as unsure, unless the user's options give them."""
+        if self._sample_source != count_sources.OPTION:
+            self._guard.note(f"{doubt}. If the count is wrong, set samples_per_batch.")
+        self._is_disputed = True
 
     def of(self, batch: Any, known: BatchCounts | None = None) -> BatchCounts:
         """Count one batch.
@@ -115,10 +122,14 @@ class AmountCounter:
             doubt := next(filter(None, (r.doubt for r in self._readers)), "")
         ):
             self._guard.note(f"{doubt}. If that is wrong, set samples_per_batch.")
-        return {
+        found = {
             "samples_source": self._sample_source or _least_sure(r.sample_source for r in self._readers),
             "tokens_source": self._token_source or _least_sure(r.token_source for r in self._readers),
         }
+        for name, source in found.items():
+            if self._is_disputed and source not in (None, count_sources.OPTION):
+                found[name] = count_sources.DISPUTED
+        return found
 
     def total(self, measured: Sequence[BatchCounts | None]) -> BatchCounts:
         """Add up the counts of batches that have just been trained on together.

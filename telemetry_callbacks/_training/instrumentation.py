@@ -41,6 +41,7 @@ class Instrumentation:
         self.patches = Patches(session.guard)  # undone when the fit closes
         self.hooks = Hooks(session.timeline, self.patches, session.guard)  # times the other callbacks
         self.read_with = amounts.read_with  # for an adapter that takes turns between loaders
+        self.dispute_counts = amounts.dispute  # where the adapter has reason to doubt them
         self.now_ns = session.timeline.now_ns
         self.saved_weights = session.saved_weights  # for checkpoints with no room for the run's name or step
         self._timeline, self._enter, self._leave = session.timeline, enter, leave

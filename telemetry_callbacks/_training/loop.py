@@ -15,6 +15,7 @@ from .._platform.ranks.world import torch_distributed
 from .._session.state import Restored
 from . import FETCH, BatchCounts, BatchResult, Frame, Instrumentation, Job, StepCorrection, Training, snapshot
 from .batches.reader import BatchReader
+from .batches.skips import SkipWatch
 from .metric_names import MAX_METRIC_NAMES
 from .preemption import Place
 
@@ -53,6 +54,9 @@ class Loop:
         self._unseen_jax: JaxActivity | None = JaxActivity()
         self._batch: Frame | None = None
         self._fetched: list[BatchCounts | None] = []
+        self._skips = SkipWatch(tools.guard, tools.dispute_counts)
+        self._may_be_skips = True  # all those came before the step, and from the last step's loader
+        self._idle_pass: slice | None = None  # those of a whole pass that fed no step
         self._readers: dict[int, BatchReader] = {}  # by the loader's id, since a loop may zip several
         self._reader: BatchReader | None = None
         self._loss: Any = None
@@ -93,6 +97,9 @@ class Loop:
             self._guard.note(
                 f"A step took over {_MAX_PENDING_FETCHES:,} batches, so it has no samples or tokens."
             )
+        else:
+            fetched = self._skips.trained_on(fetched, may_be_skips=self._may_be_skips)
+        self._may_be_skips, self._idle_pass = True, None
         if finished:
             self._undecided = not self._counts_by_one
             step = None if self._undecided else training.progress.step + 1
@@ -143,6 +150,9 @@ class Loop:
             except StopIteration:
                 if self._number == number and training.progress.in_custom_phase:
                     del self._fetched[earlier:]  # a whole pass that fed no step
+                elif self._number == number and not self._in_step and fetch is not None:
+                    self._idle_pass = slice(earlier, None)  # it may have been gathered for the coming steps
+                    self._may_be_skips = False
                 return
             finally:
                 training.leave(fetch)
@@ -168,6 +178,9 @@ class Loop:
             self._fetched[_MAX_PENDING_FETCHES:] = [None]  # the step's counts are then unknown
         if reader is not self._reader and reader is not None:
             self._read_with(reader)
+            self._may_be_skips = False
+        if self._in_step:
+            self._may_be_skips = False
         self._fetched.append(self._tools.count(batch))
         return self._fetched[-1]
 
@@ -177,6 +190,10 @@ class Loop:
             return None
         readers, reader = self._readers, None
         if not self._training.progress.evaluating:
+            if self._idle_pass is not None:  # the steps have a loader of their own, so that was a validation
+                del self._fetched[self._idle_pass]
+                self._idle_pass = None
+            self._may_be_skips = self._may_be_skips and not self._fetched
             reader = readers.pop(id(batches), None)
             if reader is None:
                 reader = readers.pop(next(iter(readers))) if len(readers) >= _MAX_READERS else BatchReader()

@@ -30,6 +30,7 @@ from . import (
     loader_settings,
     snapshot,
 )
+from .batches.skips import SkipWatch
 from .torch_loss import BatchLoss
 from .torch_passes import Pass, Passes
 from .torch_resume import ResumePoint
@@ -68,7 +69,7 @@ class TorchLoop:
         self._has_worked = self._may_have_skipped = False
         self._backwards = 0
         self._after_backward = FORWARD  # OPTIMIZER where batches have one backward pass, as most do
-        self._loss = BatchLoss()
+        self._loss, self._skips = BatchLoss(), SkipWatch(tools.guard, tools.dispute_counts)
         # The step in progress. Optimizers are known by their ids, so that none is kept alive.
         self._stepped: set[int] = set()
         self._last_stepped: set[int] = set()
@@ -289,6 +290,8 @@ class TorchLoop:
         counts = [counted for _, counted in passes.waiting]
         if self._may_have_skipped:
             del counts[: -max(1, self._backwards)]
+        is_one_pass = not counts[1:] or all(each is passes.waiting[0][0] for each, _ in passes.waiting)
+        counts = self._skips.trained_on(counts, may_be_skips=is_one_pass and self._backwards == 1)
         self._is_fed = self._is_fed or bool(counts)
         step = None
         # With no batch of its own, an optimizer that steps only now and then adds to the last step.

@@ -32,6 +32,7 @@ class Recipe:
     """
 
     why_no_flop_count = ""
+    _may_train_on_a_part = False  # of each batch, as a trainer does that generates for several steps at once
 
     def __init__(self, training: Training, tools: Instrumentation, trainer: Any) -> None:
         self._training, self._tools, self._trainer, self._guard = training, tools, trainer, tools.guard
@@ -46,6 +47,7 @@ class Recipe:
             )
         if self._is_overridden("training_step") or self._is_overridden("train"):
             self._time_generation()
+        self._may_train_on_a_part = any(map(self._is_overridden, ("training_step", "_prepare_inputs")))
         if self._is_overridden("get_batch_samples"):
             self._guard.note(
                 f"{name} overrides get_batch_samples, so any work that it does there, such as generating, "
@@ -62,7 +64,18 @@ class Recipe:
 
     def count(self, batch: Any) -> BatchCounts | None:
         """Count the batch that the step is about to be given."""
-        return self._tools.count(batch)
+        counts = self._tools.count(batch)
+        if self._may_train_on_a_part and counts is not None and type(counts.rows) is int:
+            self._hold_against_batch_size(counts.rows)
+        return counts
+
+    def _hold_against_batch_size(self, rows: int) -> None:
+        if rows > (size := self._trainer.args.train_batch_size):
+            self._may_train_on_a_part = False  # once is enough
+            self._tools.dispute_counts(
+                f"{type(self._trainer).__name__} fetches {rows} rows for a batch of {size}, so it may train "
+                "on only a part of them. All were counted"
+            )
 
     def recount(self, counts: BatchCounts | None) -> BatchCounts | None:
         """Correct that count, once the step has shown what it trained on."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core.categories import CHECKPOINT_RESTORE, CHECKPOINT_SAVE
-from .._training import Instrumentation, Training, around
+from .._training import Instrumentation, Job, Training, around, find_frame
 
 
 class SIGTERMException(Exception):
@@ -65,7 +65,9 @@ class TrainerSaves:
         saving, noting = self._tools.timed(CHECKPOINT_SAVE), around(store_state, self._note_save)
         unsaved = "saves count as `other`, and a resume needs run_name to join its run"
         wrap(trainer, "_save_checkpoint", lambda save: saving(noting(save)), unsaved)
-        wrap(trainer, "save_model", saving, "a callback's own save counts as `other`")
+        exporting = around(self._note_export)
+        unseen = "a callback's own save counts as `other`"
+        wrap(trainer, "save_model", lambda save: saving(exporting(save)), unseen)
         wrap(handler, "on_save", saving, "what callbacks do with a checkpoint counts as `other`")
         if trainer.args.save_total_limit == 1:
             deleting = "deleting the last checkpoint counts as `other`"
@@ -97,6 +99,12 @@ class TrainerSaves:
         """Keep the checkpoint's path, and give whether there is one: some versions call with None."""
         self.resumed_from = checkpoint
         return bool(checkpoint)
+
+    def _note_export(self) -> None:
+        """Tell the report of a save from which the Trainer cannot resume."""
+        is_in_checkpoint = find_frame("_save_checkpoint", lambda owner: owner is self._trainer) is not None
+        if self._training.progress.begun and not is_in_checkpoint:
+            self._training.begin(Job(0, {"weights_only_saves": True}))
 
     def _note_save(self) -> None:
         self._saved_step = self._trainer.state.global_step

@@ -42,6 +42,14 @@ def masked(rows, **how):
     return {"input_ids": padded(rows, **how), "attention_mask": padded(ones(rows), **how)}
 
 
+def prefixed(part, arrays):
+    return {f"{part}_{name}": array for name, array in arrays.items()}
+
+
+def global_first(rows):
+    return [1 + (torch.arange(len(row)) == 0) for row in rows]
+
+
 def labelled(rows, **how):
     return {"input_ids": padded(rows, extra=3, **how), "labels": padded(rows, -100, extra=3, **how)}
 
@@ -87,6 +95,24 @@ TEXT = {
     "mask": masked,
     "mask on the left": lambda rows: masked(rows, side="left"),
     "additive mask": lambda rows: masked(rows) | {"attention_mask": (padded(ones(rows)) - 1) * 1e9},
+    "mask that is true for padding": lambda rows: {
+        "token_ids": padded(rows, extra=2),
+        "padding_mask": padded(rows, extra=2) == PAD,
+    },
+    "mask for global attention": lambda rows: masked(rows) | {"attention_mask": padded(global_first(rows))},
+    "positions that stand still": lambda rows: (
+        masked(rows) | {"position_ids": padded([torch.arange(len(row)).clamp(max=4) for row in rows])}
+    ),
+    "a second field with its own mask": lambda rows: (
+        masked([row[:2] for row in rows]) | prefixed("negative", masked([row[2:] for row in rows]))
+    ),
+    "pairs that hold their prompt": lambda rows: (
+        prefixed("prompt", masked([row[:1] for row in rows]))
+        | prefixed(
+            "chosen", masked([row[:2] for row in rows]) | {"labels": padded([row[:2] for row in rows])}
+        )
+        | prefixed("rejected", masked([row[2:] for row in rows]))
+    ),
     "labels": labelled,
     "labels on the left": lambda rows: labelled(rows, side="left"),
     "4-D mask": lambda rows: labelled(rows) | {"attention_mask": torch.ones(len(rows), 1, 5, 5)},
@@ -468,3 +494,68 @@ def test_a_loader_inside_a_progress_bar_is_still_asked():
 
     figures = counted(tqdm(DataLoader(torch.zeros(20, 8), 8), disable=True))
     assert (figures["samples"], figures["sources"]) == (20, {"samples": "loader"})
+
+
+def samples_of(loop):
+    """Runs `loop(track, step)` over batches of 4."""
+    with Telemetry(**quiet()) as telemetry:
+        numbers = itertools.count()
+
+        def step():
+            with telemetry.step(next(numbers)):
+                pass
+
+        loop(lambda batches: telemetry.track(DataLoader(torch.ones(4 * batches, 3), 4)), step)
+    return report()["throughput"]["samples"]
+
+
+def skips_bad_batches(track, step):
+    for index, _ in enumerate(track(40)):
+        if index not in (10, 11, 25, 30):
+            step()
+
+
+def validates_with_no_phase(track, step):
+    for _ in range(3):
+        for _ in track(12):
+            step()
+        for _ in track(5):
+            pass
+
+
+def gathers_more_batches_later(track, step):
+    batches = iter(track(36))
+    for count in [2] * 6 + [4] * 6:
+        list(itertools.islice(batches, count))
+        step()
+
+
+def draws_on_a_second_loader_now_and_then(track, step):
+    others = iter(track(6))
+    for index, _ in enumerate(track(30)):
+        if index % 5 == 4:
+            next(others)
+        step()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        skips_bad_batches,
+        validates_with_no_phase,
+        gathers_more_batches_later,
+        draws_on_a_second_loader_now_and_then,
+    ],
+)
+def test_only_the_batches_that_fed_a_step_are_counted(loop):
+    assert samples_of(loop) == 36 * 4 and not report()["throughput"]["guessed"]
+
+
+def test_batches_that_were_skipped_before_the_first_step_mark_the_count():
+    def skips_half_an_epoch(track, step):
+        for index, _ in enumerate(track(40)):
+            if index >= 20:
+                step()
+
+    samples_of(skips_half_an_epoch)
+    assert report()["throughput"]["guessed"] == ["samples"]

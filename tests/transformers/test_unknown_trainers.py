@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from pytest import approx
+from pytest import approx, mark
 
 from telemetry_callbacks import load_report
 from telemetry_callbacks.transformers import TelemetryCallback
@@ -26,6 +26,20 @@ def test_an_overridden_step_that_generates_now_and_then(clock):
     assert spent() == exactly(productive=5.4)
     assert report()["timers"]["train/rollout"]["max_seconds"] == approx(4)
     assert "Distilling overrides training_step" in summary()
+
+
+@mark.parametrize("fetched", [2, 8])
+def test_a_trainer_that_fetches_more_than_it_trains_on_gets_no_sure_count(fetched):
+    class Slicing(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, fetched)
+
+        def _prepare_inputs(self, inputs):
+            return {name: rows[:2] for name, rows in inputs.items()}
+
+    trainer(TelemetryCallback(**quiet()), kind=Slicing, max_steps=4).train()
+    assert report()["throughput"]["guessed"] == ([] if fetched == 2 else ["samples", "tokens"])
+    assert ("Slicing fetches 8 rows for a batch of 2" in summary()) is (fetched == 8)
 
 
 def test_work_in_an_overridden_fetch_is_owned_up_to():

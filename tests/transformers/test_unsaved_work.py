@@ -29,3 +29,19 @@ def test_a_fit_that_fails_at_step_13(clock, monkeypatch, saving, saved):
     )
     worth = {finding["category"]: finding["seconds"] for finding in figures["findings"]}
     assert worth["unsaved_work"] == pytest.approx(13 - saved)
+
+
+@pytest.mark.parametrize("exports", [False, True])
+def test_the_advice_to_resume_owns_up_to_a_save_of_weights_alone(clock, monkeypatch, exports):
+    def crash():
+        raise Crash
+
+    monkeypatch.setattr(*slow_to(transformers.Trainer, "save_model", lambda: clock.sleep(0.5)))
+    exporting = at_step(9, lambda: exports and job.save_model("export"))
+    callbacks = TelemetryCallback(**quiet()), exporting, at_step(13, crash, "on_step_begin")
+    model = tiny_model(lambda: clock.sleep(0.5))
+    job = trainer(*callbacks, model=model, max_steps=30, save_strategy="steps", save_steps=7)
+    with pytest.raises(Crash):
+        job.train()
+    [finding] = [each for each in report()["findings"] if each["category"] == "unsaved_work"]
+    assert ("only the weights" in finding["evidence"]) is exports

@@ -24,6 +24,7 @@ def unsaved_findings(inputs: FindingInputs, divergences: Sequence[Finding]) -> I
     """
     breakdowns = inputs.account.breakdowns
     is_looping = inputs.crash_loops and inputs.crash_loops[-1].attempts.stop == len(breakdowns)
+    # Not after Ctrl-C, which a script or notebook outlives with its weights.
     if breakdowns[-1].status not in DISRUPTED or is_looping or inputs.report.stage != FIT:
         return
     if inputs.report.checkpoints.last_step is None:
@@ -51,6 +52,8 @@ def _since_last_save(inputs: FindingInputs, divergences: Sequence[Finding]) -> I
     )
     if inputs.settings.get("async_checkpoints"):
         evidence += " That save was written in the background, so check that it is whole."
+    if inputs.settings.get("weights_only_saves"):
+        evidence += " Some saves held only the weights. If that one did, a resume must go further back."
     advice = f"Resume from step {work.saved:,}: {inputs.words.resume}."
     if inputs.report.status == "preempted":
         advice += f" {on_setback(inputs, 'preempted')}"

@@ -11,6 +11,7 @@ from .special_tokens import SpecialTokens
 
 _FULL_ROWS = 0.9  # of the longest. A packer fills its rows further than that
 _MOST_KNOWN_ROWS = 1024
+_LATEST_FIRST_POSITION = 2  # RoBERTa's
 
 
 class TokenArrays(NamedTuple):
@@ -36,6 +37,8 @@ def count_restarts(arrays: TokenArrays, sequence_ids: Any, real: Any, shape: tup
         is_new = sequence_ids[:, 1:] != sequence_ids[:, :-1]
     elif (positions := arrays.position_ids) is not None:
         is_new = positions[:, 1:] <= positions[:, :-1]
+        # Positions may also stand still, or step back within a sample, as GLM's do for each blank.
+        is_new &= positions[:, 1:] <= _LATEST_FIRST_POSITION
     elif (boundaries := arrays.boundaries) is not None:
         rows, length = shape
         starts = boundaries[..., :-1][boundaries[..., 1:] > boundaries[..., :-1]]  # some lists end in filler

@@ -37,7 +37,7 @@ class SequenceCounter:
         self.may_be_time_major = False
         self._learnt_pad: int | None = None
         self._source: str | None = None
-        self._has_seen_padding = self._labels_mark_padding = False
+        self._has_seen_padding = self._labels_mark_padding = self._mask_marks_padding = False
         self._rows = self._positions = self._repeating_rows = self._repeated_positions = 0
         self._columns = self._repeating_columns = 0
 
@@ -76,14 +76,7 @@ class SequenceCounter:
             knows_padding = self.special.pad is not None or self._learnt_pad is not None
         else:
             self._source, knows_padding = self._source or sources.MASK, True
-            # An additive mask has zero for a token. Some packers number the sequences in the mask.
-            is_additive = mask.dtype.kind == "f" and (mask.min() < 0 or not mask.any())
-            is_numbered = not is_additive and mask.max() > 1
-            real = mask == 0 if is_additive else mask
-            sequence_ids = mask if is_numbered else sequence_ids
-            self.plain_masks = (
-                -1 if is_additive or is_numbered or self.plain_masks < 0 else self.plain_masks + 1
-            )
+            real, sequence_ids = self._by_mask(mask, arrays.ids, sequence_ids)
         tokens = rows * length if real is None else int(sys.modules["numpy"].count_nonzero(real))
         restarts = count_restarts(arrays, sequence_ids, real, shape)
         if restarts and restarts + rows >= tokens:
@@ -94,6 +87,19 @@ class SequenceCounter:
             self._ends.look_at(arrays.ids, real, self.special)
         positions = rows * length if knows_padding or self._source == sources.MASK else None
         return TokenCount(tokens, positions, rows, restarts if restarts or rows == 1 else None)
+
+    def _by_mask(self, mask: Any, ids: Any, sequence_ids: Any) -> tuple[Any, Any]:
+        """Give which positions are tokens, and each one's sequence if the mask or `sequence_ids` tell."""
+        if ids is not None and not self._mask_marks_padding and self.plain_masks >= 0:
+            self._mask_marks_padding = _marks_padding(mask, ids)
+        # An additive mask has zero for a token too.
+        is_inverted = self._mask_marks_padding or (mask.dtype.kind == "f" and mask.min() < 0)
+        is_inverted = is_inverted or (mask.dtype.kind in "fb" and not mask.any())
+        has_values = not is_inverted and mask.max() > 1
+        self.plain_masks = -1 if is_inverted or has_values or self.plain_masks < 0 else self.plain_masks + 1
+        if has_values and _numbers_sequences(mask):
+            sequence_ids = mask
+        return mask == 0 if is_inverted else mask, sequence_ids
 
     def _without_padding(self, arrays: TokenArrays) -> Any:
         """Which positions are tokens, or None for all. Padding is a run of the pad id at a row's end."""
@@ -161,6 +167,19 @@ class SequenceCounter:
         self._repeating_rows += int(in_runs.sum())
         padding[:, 1:] &= is_pad[:, :-1]  # the first of a run is taken for the end of its sequence
         return padding & in_runs[:, None]
+
+
+def _marks_padding(mask: Any, ids: Any) -> bool:
+    """Whether a mask is true for padding, as in torch's layers: one id lies under it, and text beside."""
+    under, beside = ids[mask != 0], ids[mask == 0]
+    return bool(
+        under.size > 1 and beside.size and under.min() == under.max() and beside.min() != beside.max()
+    )
+
+
+def _numbers_sequences(mask: Any) -> bool:
+    """Whether a mask's values rise along each row, as a packer's do, and not those for global attention."""
+    return not ((mask[:, 1:] < mask[:, :-1]) & (mask[:, 1:] != 0)).any()
 
 
 def _has_plain_ends(ids: Any, pad: int | None) -> bool:

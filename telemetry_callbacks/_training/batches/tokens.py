@@ -139,7 +139,7 @@ class TokenReader:
             and (self._batches <= _FIRST_LOOKS or not self._batches % _BETWEEN_LOOKS)
             and (arrays.labels is None or shape_of(arrays.labels) == shape)
         )
-        arrays = _needed(arrays, shape, with_ids=looks_for_ends)
+        arrays = _needed(arrays, shape, with_ids=looks_for_ends or self._batches <= _FIRST_LOOKS)
         mask = arrays.mask
         on_host = [to_host(each) for each in arrays]
         if any(each is UNREADABLE for each in on_host):
@@ -222,9 +222,10 @@ def _parts_at(batch: Any, path: Path) -> Iterator[Any]:
 
 
 def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
-    """Name the arrays of each run of tokens: `input_ids`, or else all such as `query_input_ids`.
+    """Name the arrays of each run of tokens: `input_ids`, and those such as `query_input_ids`.
 
-    A decoder's own inputs are not counted.
+    Beside `input_ids`, only a run with a mask of its own counts. A decoder's own inputs do not, and nor does
+    a prompt that the other runs hold already.
     """
 
     def present(*names: str) -> str | None:
@@ -233,7 +234,11 @@ def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
     keys = [key for key in fields.keys() if isinstance(key, str)]  # noqa: SIM118  # a TensorDict iterates rows
     for ids, mask in _MASK_NAMES.items():
         named = [key for key in keys if ids in key and "decoder" not in key and present(key)]
-        if ids in named or (not named and present(mask)):
+        if ids in named or "chosen_labels" in keys:
+            named = [key for key in named if not key.startswith("prompt")]
+        if ids in named:
+            named = [ids, *(key for key in named if key != ids and present(key.replace(ids, mask)))]
+        elif not named and present(mask):
             named = [ids]
         if named:
             return [

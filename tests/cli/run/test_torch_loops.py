@@ -332,6 +332,13 @@ def test_a_new_iterator_for_each_step(script):
     assert spent() == exactly(productive=18, data_loading=6)
 
 
+def test_batches_that_are_passed_over_as_bad_are_no_samples(script):
+    for index, batch in enumerate(script.loader(20)):
+        if index not in (7, 12, 13):
+            script.train_on(batch)
+    assert script.counts() == (17, 68) and noted("skipped")
+
+
 def test_batches_that_a_resumed_script_skips_are_no_samples(script):
     optimizer = torch.optim.SGD(script.model.parameters(), lr=0.1, momentum=0.9)
     optimizer.state[script.model.bias]["momentum_buffer"] = torch.zeros(1)
