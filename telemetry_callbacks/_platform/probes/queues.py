@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from itertools import chain, filterfalse, islice, starmap
 from operator import methodcaller
-from typing import Protocol
+from typing import Any
 
 from ..._core.guard import Guard
 from ..._core.patches import Patches, around
@@ -16,13 +16,6 @@ from .cuda import gpu
 from .identity import started_jax_devices
 
 _NEWEST_ARRAYS = 256
-
-
-class Queue(Protocol):
-    """A device's queue of work, which can be asked whether it is empty."""
-
-    def is_empty(self) -> bool | None:
-        """Whether the device has no work queued, or None once it may no longer be asked."""
 
 
 class CudaQueue:
@@ -72,23 +65,25 @@ class CudaQueue:
 
 
 class JaxQueue:
-    """Tells whether JAX has dispatched work whose results are not ready, whoever dispatched it."""
+    """Tells whether JAX has dispatched work whose results are not ready, whoever dispatched it.
+
+    Its iterators list the live arrays and ask them with no Python in between, so the job cannot get the GIL
+    meanwhile. The list would keep them allocated, and `is_ready` crashes the process for a deleted one.
+    """
 
     def __init__(self) -> None:
         self._live_arrays = started_jax_devices()[0].client.live_arrays  # native; the newest come first
 
-    def is_empty(self) -> bool:
-        try:
-            return all(self._readiness())
-        except RuntimeError:  # a dispatch has just taken that array's memory for its results
-            return False
+    def readiness(self) -> Iterator[bool]:
+        """Iterate over whether each array is ready.
 
-    def _readiness(self) -> Iterator[bool]:
-        """Give an iterator that lists the arrays and asks them with no Python in between.
-
-        So the job cannot get the GIL while they are listed. The list would keep them allocated, and
-        `is_ready` crashes the process for one that has been deleted.
+        It raises `RuntimeError` if a dispatch has just taken an array's memory for its results.
         """
+        return map(methodcaller("is_ready"), self._newest())
+
+    def identities(self) -> Iterator[int]:
+        return map(object.__hash__, self._newest())  # `id` would call audit hooks, which are Python
+
+    def _newest(self) -> Iterator[Any]:
         listed = chain.from_iterable(starmap(self._live_arrays, [()]))
-        kept = filterfalse(methodcaller("is_deleted"), listed)
-        return map(methodcaller("is_ready"), islice(kept, _NEWEST_ARRAYS))
+        return islice(filterfalse(methodcaller("is_deleted"), listed), _NEWEST_ARRAYS)

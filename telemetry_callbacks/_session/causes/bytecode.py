@@ -8,13 +8,20 @@ import functools
 import os
 import re
 import threading
+from collections.abc import Collection
 from itertools import islice
 from types import CodeType
 
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
-_LAYERS = re.compile("layer|block|module|depth|stage|head|children", re.IGNORECASE)
-_DATA = re.compile("batch|sample|param", re.IGNORECASE)
+# What a model is made of, and the few parts into which a method divides each batch.
+_LAYERS = re.compile(
+    r"layer|block|module|depth|stage|head|children|expert|branch|tower|scales|levels|views|crops|tasks",
+    re.IGNORECASE,
+)
+_DATA = re.compile(r"batch(?!_?norm)|sample|(?<!h)param|\b(bs|bsz)\b", re.IGNORECASE)
+_TIME_STEPS = frozenset({"t", "time_step", "timestep"})  # the variable of a recurrent model's loop
 _TRAINING = frozenset({"step", "backward"})
+_TO_TENSORS = re.compile("torch|tensor|from_numpy", re.IGNORECASE)
 _NAMED = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 _CACHED_FUNCTIONS = 256
 _READ_AT_ONCE = 100  # instructions
@@ -51,15 +58,35 @@ def is_between_calls(code: CodeType, offset: int) -> bool:
     return "JUMP_BACKWARD" in name or name in ("RESUME", "JUMP_ABSOLUTE")
 
 
-def in_loop_over_data(code: CodeType, offset: int, caller: tuple[CodeType, int] | None) -> bool:
-    """Whether the instruction is in a loop that is neither over a model's layers nor over steps.
+def works_on_numpy(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` works on what a call of `.numpy()` gave, and not on a tensor."""
+    if "numpy" not in code.co_names:
+        return False
+    function = _function(code)
+    index, arrays = function.index_of(offset), {"numpy"}
 
-    The names that the loop goes over tell which it is. A comprehension's stand in its `caller`.
+    def is_array(last: int) -> bool:
+        names = _names(function.expression(last))
+        return not arrays.isdisjoint(names) and not _TO_TENSORS.search(" ".join(names))
+
+    for place, instruction in enumerate(function.instructions[:index]):
+        if instruction.opname in ("STORE_FAST", "STORE_NAME"):
+            (arrays.add if is_array(place - 1) else arrays.discard)(instruction.argval)
+    return is_array(index + (function.instructions[index].opname == "PRECALL"))
+
+
+def in_loop_over_data(
+    code: CodeType, offset: int, caller: tuple[CodeType, int] | None, step_lines: Collection[int] = ()
+) -> bool:
+    """Whether the instruction is in a loop that is not over a model's layers, over time or over steps.
+
+    The names that the loop goes over tell which it is. A comprehension's stand in its `caller`. A loop around
+    one of the `step_lines`, at which training began, is over steps.
     """
     function = _function(code)
     index = function.index_of(offset)
     for first, last in function.loops:
-        if first <= index <= last and not _TRAINING.intersection(function.names_in(first, last)):
+        if first <= index <= last and not function.is_over_steps_or_time(first, last, step_lines):
             names = function.iterated_by(first)
             if code.co_name in _COMPREHENSIONS and names in ([], [".0"]) and caller is not None:
                 outer = _function(caller[0])
@@ -75,6 +102,7 @@ class _Instructions:
 
     def __init__(self, code: CodeType) -> None:
         self.instructions: list[dis.Instruction] = []
+        self._code = code
         self.loops: list[tuple[int, int]] = []
         self._offsets: list[int] = []
         self._unread = (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
@@ -100,8 +128,15 @@ class _Instructions:
     def index_of(self, offset: int) -> int:
         return max(0, bisect.bisect_right(self._offsets, offset) - 1)
 
-    def names_in(self, first: int, last: int) -> list[str]:
-        return _names(self.instructions[first : last + 1])
+    def is_over_steps_or_time(self, first: int, last: int, step_lines: Collection[int]) -> bool:
+        body = self.instructions[first : last + 1]
+        names = _names(body)
+        if not _TRAINING.isdisjoint(names):
+            return True
+        if names and names[0] in _TIME_STEPS and "range" in self.iterated_by(first):
+            return True
+        offsets = range(body[0].offset, body[-1].offset + 1)
+        return any(line in step_lines and start in offsets for start, _, line in self._code.co_lines())
 
     def expression(self, last: int) -> list[dis.Instruction]:
         """The instructions which, ending with that one, put one value on the stack."""

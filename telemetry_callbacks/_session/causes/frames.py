@@ -44,6 +44,13 @@ def keep(results: list[Any], function: Callable[..., object], *arguments: object
     return map(results.append, call(function, *arguments))
 
 
+def run_and_drop(
+    take: Callable[[Any], object], reduce: Callable[[Any], Any], items: Iterator[Any]
+) -> LazyAction:
+    """An action that gives `reduce(items)` to `take`, and at once frees whatever `items` still holds."""
+    return map(take, map(reduce, call([items].pop)))
+
+
 def run_at_once(*actions: LazyAction) -> None:
     """Runs the actions in order. Other threads run only where an action itself gives up the GIL."""
     deque(chain(*actions), maxlen=0)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -211,7 +212,7 @@ class BurstScheduler:
             after += last
         reading = StackReading(threads - {threading.get_ident()})
         place: list[Any] = []
-        run_at_once(
+        actions = chain(
             sleep,
             *before,
             keep(place, timeline.now_ns),
@@ -223,6 +224,10 @@ class BurstScheduler:
             reading.action,
             *after,
         )
+        try:
+            run_at_once(actions)
+        except RuntimeError:  # from a question to JAX, which comes once the frames are dropped
+            run_at_once(actions)
         now, step, part, hooks, level, state = place
         # A phase inside a hook, such as a save, is not the hook's time.
         hook = hooks[-1][0] if hooks and hooks[-1][1] is level else None

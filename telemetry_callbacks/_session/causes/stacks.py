@@ -83,6 +83,9 @@ class Stacks:
     def __init__(self, outer: frozenset[tuple[CodeType, int]] = frozenset()) -> None:
         self._outer = outer
 
+    def outer_lines_of(self, code: CodeType) -> list[int]:
+        return [line for outer, line in self._outer if outer is code]
+
     def of_training(self, stack: Stack) -> tuple[CodeLocation | None, bool]:
         """Give the line that answers for the training thread's stack.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import re
 from typing import NamedTuple
 
 from ..._core.packages import package_of
@@ -21,7 +22,11 @@ _HOST_NAMES = _HOST_PACKAGES | {"np", "pd", "time", "sleep", "os", "json", "pick
 _WRAPPERS = ("contextlib.py", "functools.py", "typing.py", "<frozen abc>", "<string>")
 # Parts of torch that are not the model's work.
 _CHORES = ("/torchmetrics/", "/torch/_tensor_str.py")
-_SAVING = "/torch/serialization.py"  # even its native calls are no operators
+# Saving and preparing inputs, where even native calls are no operators of the model's.
+_HOST_FILES = re.compile(
+    r"/torch/serialization\.py$"
+    r"|/transformers/(.*/)?(tokenization_|(image_)?processing_|feature_extraction_|data_collator)"
+)
 _DEBUGGING_HOOKS = "/transformers/debug_utils.py"  # on every layer, so no line of the model answers for them
 _MODULE_CALL = "/torch/nn/modules/module.py"
 _LAYERS, _BUILDING_AND_COPYING = "/torch/nn/modules/", ("__init__", "state_dict", "load_state_dict")
@@ -87,12 +92,13 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
     name = () if called else bytecode.callee(code, offset)
     if called:
         is_foreign = owner_of(called[-1]) == Owner.PYTHON or package_of(called[-1]) in _HOST_PACKAGES
-        is_foreign |= any(path.endswith(_SAVING) for path in called)
+        is_foreign |= any(map(_HOST_FILES.search, called))
         # A pool of threads or a generated function may have led back into the framework.
         is_foreign &= not any(path.endswith(_MODULE_CALL) for path in called)
         is_foreign |= any(map(_builds_or_copies_a_layer, inside[:depth]))
     else:
         is_foreign = depth == 0 and bool(name) and name[0] in _HOST_NAMES
+        is_foreign |= depth == 0 and bytecode.works_on_numpy(code, offset)
         if depth == 0 and name[-1:] in (("to",), ("cuda",)):
             site = site._replace(setting=HOST_COPIES)
     is_own = (
@@ -103,10 +109,10 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
     is_python = depth == 0 and bytecode.is_between_calls(code, offset)
     is_plain = is_own and (is_python or bool(called) or (len(name) == 1 and hasattr(builtins, name[0])))
     site = site._replace(is_own=is_own, is_foreign=is_foreign, is_python=is_python, is_plain=is_plain)
-    return _with_loop(site, inside, owners, depth)
+    return _with_loop(site, inside, owners, depth, stacks)
 
 
-def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int) -> Site:
+def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int, stacks: Stacks) -> Site:
     """Mark a site that lies in a loop over data, and move its line to that loop if need be.
 
     A layer that is called once for each sample is slow through its caller's loop, not its own lines.
@@ -115,7 +121,8 @@ def _with_loop(site: Site, inside: Stack, owners: list[Owner], depth: int) -> Si
     for index in range(depth, len(inside)):
         code, _, offset = inside[index]
         caller = (inside[index + 1][0], inside[index + 1][2]) if index + 1 < len(inside) else None
-        if owners[index] == owners[depth] and bytecode.in_loop_over_data(code, offset, caller):
+        step_lines = stacks.outer_lines_of(code)
+        if owners[index] == owners[depth] and bytecode.in_loop_over_data(code, offset, caller, step_lines):
             if has_passed_a_module and not site.is_foreign:
                 return site._replace(in_loop=True, line=location(inside, index))
             return site._replace(in_loop=True, line=location(inside, depth))

@@ -23,7 +23,7 @@ from ..recording.owners import CodeLocation
 from ..recording.spans import category_of
 from ..recording.timeline import Timeline
 from .frames import LazyAction, Stack
-from .queue_probe import QueueProbe
+from .queue_probe import CudaProbe, JaxProbe
 from .sampler import PROMPT_SWITCH_SECONDS, SWITCH_SECONDS, Look
 from .scheduler import Burst, Moment
 from .stacks import Stacks
@@ -82,7 +82,7 @@ class StepSurvey(Burst):
         self._only_torch = "torch" in sys.modules and not self._uses_jax
         self._sites: dict[tuple[object, ...], Site] = {}
         self._probe: ThreadProbe | None = None
-        self._queue: QueueProbe | None = None
+        self._queue: CudaProbe | JaxProbe | None = None
         self._read_gpu: Callable[[], dict[str, float]] = dict
         self._gpu_read_at = 0.0
         self._is_looking, self._taken = False, 0
@@ -101,10 +101,10 @@ class StepSurvey(Burst):
             if is_prompt:
                 self.switch_seconds = PROMPT_SWITCH_SECONDS
             queue = CudaQueue(self._gpu_index, resources, self._guard)
-            self._queue = QueueProbe(queue, asks_twice=is_prompt)
+            self._queue = CudaProbe(queue, asks_twice=is_prompt)
             self._open_nvml(self._gpu_index, resources)
         elif self._uses_jax:
-            self._queue = QueueProbe(JaxQueue(), asks_twice=False)
+            self._queue = JaxProbe(JaxQueue())
 
     def other_threads(self) -> Iterable[int]:
         return [thread for thread, is_native in self._is_native.items() if is_native]
@@ -114,11 +114,11 @@ class StepSurvey(Burst):
         self._is_looking = self._chance.random() * self.interval < interval
         if not self._is_looking:
             return [], []
-        before = [self._queue.action(due_ns)] if self._queue is not None else []
+        before, after = self._queue.actions(due_ns) if self._queue is not None else ([], [])
         if self._probe is None:
-            return before, []
+            return before, after
         start, end = self._probe.actions()
-        return [*before, start], [end]
+        return [*before, start], [*after, end]
 
     def keep(self, look: Look) -> None:
         if not self._is_looking:
@@ -167,7 +167,7 @@ class StepSurvey(Burst):
         moment: Moment = look.seen
         tally, category = self.tally, category_of(moment.state)
         tally.add_queue_reading(look.elapsed_ns, is_busy)
-        if is_busy and self._uses_jax:
+        if isinstance(self._queue, JaxProbe) and (is_busy or self._queue.has_seen_work):
             tally.method = "jax"  # even in a loop that has shown us none of its arrays
         if category != PRODUCTIVE:
             # The step lasts until the device has done its work, wherever the host is by then.

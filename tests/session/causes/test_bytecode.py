@@ -17,12 +17,21 @@ def answers(body):
         frame = sys._getframe(1)
         caller = frame.f_back.f_code, frame.f_back.f_lasti
         in_loop = bytecode.in_loop_over_data(frame.f_code, frame.f_lasti, caller)
-        seen.append((in_loop, bytecode.callee(frame.f_code, frame.f_lasti)))
+        is_numpy = bytecode.works_on_numpy(frame.f_code, frame.f_lasti)
+        seen.append((in_loop, bytecode.callee(frame.f_code, frame.f_lasti), is_numpy))
         return True
 
+    class Array:
+        __matmul__ = __rmatmul__ = argsort = look
+
+        def astype(self, kind):
+            return self
+
     names = {"look": look, "np": SimpleNamespace(linalg=SimpleNamespace(svd=look)), "contextlib": contextlib}
+    names["torch"] = SimpleNamespace(as_tensor=lambda array: array)
     exec("def f(self, x, layers):\n" + "".join(f"    {line}\n" for line in body.split("\n")), names)
     model = SimpleNamespace(convs=[1], batch_size=1, step=contextlib.nullcontext, mix=list)
+    vars(model).update(bs=1, batch_norms=[1], hparams=SimpleNamespace(n_convs=1), numpy=Array)
     names["f"](model, [1], [1])
     return seen[0]
 
@@ -38,6 +47,12 @@ def answers(body):
         ("sum(look(row) for row in x)", True),
         ("while x:\n    look(x.pop())", True),
         ("for conv in self.convs:\n    look()", False),
+        ("for i in range(self.bs):\n    look()", True),
+        ("for t in x:\n    look()", True),
+        ("for t in range(len(x)):\n    look()", False),
+        ("for conv, norm in zip(self.convs, self.batch_norms):\n    look()", False),
+        ("for i in range(self.hparams.n_convs):\n    look()", False),
+        ("views = x\nlist([look(view) for view in views])", False),
         ("for i, each in enumerate(layers):\n    look()", False),
         ("list([look(conv) for conv in self.convs])", False),
         ("for conv in self.convs:\n    for row in x:\n        look()", True),
@@ -62,3 +77,30 @@ def test_a_loop_over_samples_is_told_from_one_over_layers_or_steps(body, is_over
 )
 def test_the_running_call_is_named(body, name):
     assert answers(body)[1] == name
+
+
+@pytest.mark.parametrize(
+    ("body", "is_numpy"),
+    [
+        ("self.numpy() @ x", True),
+        ("a = self.numpy().astype('d')\nb = a\nb.argsort()", True),
+        ("a = self.numpy()\nx @ a", True),
+        ("a = self.numpy()\nlook(x)", False),
+        ("a = self.numpy()\na = torch.as_tensor(a)\nx @ a", False),
+        ("x @ torch.as_tensor(self.numpy())", False),
+    ],
+)
+def test_work_on_what_numpy_gave_is_known_without_its_name(body, is_numpy):
+    assert answers(body)[2] is is_numpy
+
+
+def test_a_loop_around_the_line_at_which_training_began_is_over_steps():
+    def script(batches, update):
+        for _ in batches:
+            offset = sys._getframe().f_lasti
+            update()
+        return offset
+
+    code, offset = script.__code__, script([1], list)
+    assert bytecode.in_loop_over_data(code, offset, None, [code.co_firstlineno + 4])
+    assert not bytecode.in_loop_over_data(code, offset, None, [code.co_firstlineno + 3])

@@ -218,6 +218,46 @@ def test_a_loop_on_jax_is_charged_only_with_the_python_that_its_device_waits_for
     assert "dispatched" in report()["step_breakdown"]["sources"]["host_seconds"]
 
 
+def test_a_short_line_is_named_among_many_jax_arrays_with_no_call_of_record():
+    import jax
+
+    update = jax.jit(lambda weights: [each * 0.999 for each in weights], donate_argnums=0)
+    weights = update([jax.numpy.ones(4) + index for index in range(300)])
+    words, truth, step = [str(index * 7919 % 10007) for index in range(30_000)], 0.0, 0
+
+    def sorts_words():
+        sorted(words)  # cause
+
+    with Telemetry(**quiet()) as telemetry:
+        until = time.monotonic() + 2.5
+        while time.monotonic() < until:
+            with telemetry.step(step):
+                began = time.perf_counter()
+                sorts_words()
+                truth += time.perf_counter() - began
+                weights = jax.block_until_ready(update(weights))
+            step += 1
+    [finding] = findings("host_bound")
+    assert finding["causes"][0]["name"] == "sorts_words"
+    assert finding["causes"][0]["seconds"] == pytest.approx(truth, rel=0.35)
+
+
+def test_a_tokenizer_inside_the_step_is_named():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "a": 1}, "<pad>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
+
+    def tokenizes(model, x):
+        tokenizer(["a b " * 50] * 128, padding=True, return_tensors="pt")
+
+    figures, _ = inside_step.train(faults.Faulty(tokenizes), torch.randn(256, 512), 2.5)
+    [finding] = findings("host_bound", figures)
+    assert finding["causes"][0]["name"] == "tokenizes"
+
+
 def test_no_findings_says_what_was_not_examined(clock, capsys):
     with Telemetry(**quiet()) as telemetry:
         for step in range(60):
