@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -101,6 +102,7 @@ def _is_small_model(account: Account, found: SurveyedSeconds) -> bool:
     if explained >= max(BLAMED_SHARE * productive, BLAMED_SECONDS * batches):
         return False
     least = SMALL_MODEL_SHARE if productive > _TINY_BATCH_SECONDS * batches else SMALL_MODEL_SHARE / 2
+    least += 2 * math.sqrt(least * (1 - least) / max(1, found.looks))  # a few looks can show more by chance
     return least * productive <= found.host <= LAUNCH_SECONDS[found.method] * batches
 
 

@@ -57,6 +57,12 @@ def test_launches_alone_mean_a_small_model_or_else_a_finding_with_no_line(survey
     assert not any(each["causes"] for each in figures["findings"])
 
 
+@pytest.mark.parametrize(("looks", "is_small"), [(60, False), (1000, True)])
+def test_a_model_is_called_small_only_on_enough_looks(surveyed, looks, is_small):
+    figures = surveyed(lambda _: 0.02, host=350, looks=looks)
+    assert figures["step_breakdown"]["small_model"] is is_small
+
+
 def test_the_collectors_pauses_are_not_taken_from_a_line_that_never_held_them(surveyed):
     pauses = CauseTime("productive", GARBAGE_COLLECTION, "automatic collections", "", 0, 4_000_000)
     figures = surveyed(others=[Causes(0, 200, found=[pauses])], host=700, lines=[line(450, 400)])

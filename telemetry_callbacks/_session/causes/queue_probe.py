@@ -7,11 +7,11 @@ waits as long again and asks once more. The share that drains in this second wai
 
 from __future__ import annotations
 
-import sys
 import time
 
 from ..._platform.probes.queues import CudaQueue, JaxQueue
 from .frames import LazyAction, call, run_and_drop
+from .thread_probe import count_sleeps
 
 # A look wakes when it is due, again to ask for the GIL, and again when it gets it. The job stands still for
 # the last and quickest of these, which is about this share of the look's lateness, by the job's own clock.
@@ -38,11 +38,11 @@ class CudaProbe:
         if self.was_empty is not False or not self._asks_twice or began - due_ns > _TELLING_LATENESS_NS:
             return
         stood_still = _STANDING_STILL * (began - due_ns) + asked - began
-        sleeps, again = _sleeps(), asked + min(stood_still, _TELLING_LATENESS_NS / 2)
+        sleeps, again = count_sleeps(), asked + min(stood_still, _TELLING_LATENESS_NS / 2)
         while time.perf_counter_ns() < again:
             pass
         is_empty = self._is_empty()
-        if _sleeps() == sleeps:  # or else the job has had the GIL in between
+        if count_sleeps() == sleeps:  # or else the job has had the GIL in between
             self.drained_soon = bool(is_empty)
 
 
@@ -76,12 +76,3 @@ class JaxProbe:
         if not self.has_seen_work:
             after.append(run_and_drop(self._arrays_seen.add, frozenset, self._queue.identities()))
         return [], after
-
-
-def _sleeps() -> int:
-    """Count the times that the calling thread has gone to sleep."""
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

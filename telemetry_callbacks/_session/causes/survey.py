@@ -30,7 +30,7 @@ from .stacks import Stacks
 from .step_sites import Site, read_some_bytecode, site_of, waits_for_backward
 from .survey_length import SurveyLength
 from .survey_tally import FEWEST_LOOKS, Blame, StepLook, SurveyTally
-from .thread_probe import LONG_OPERATOR_NS, ThreadProbe, ThreadReading
+from .thread_probe import LONG_OPERATOR_NS, ThreadProbe, ThreadReading, count_sleeps
 
 # An operator with less left to do counts as its call. Going to sleep for the GIL takes up to 30 µs.
 _SHORT_OPERATOR_NS = 40_000
@@ -41,6 +41,7 @@ _NVML_SECONDS = 0.25
 _INTERVAL, _SHARE = 0.012, 0.025
 _HURRIED_INTERVAL, _HURRIED_SHARE, _HURRIED_SHARE_OF_A_LONG_STEP = 0.004, 0.1, 0.06
 _DELAY_OF_A_STEP = 0.003
+_MOST_SLEEPS = 10  # of a look that got the GIL when it asked
 _SORTED_TOGETHER = 8  # looks; our code is several times quicker once it is in the processor's cache
 _line_and_offset = itemgetter(1, 2)
 
@@ -52,6 +53,7 @@ class _Seen(NamedTuple):
     reading: ThreadReading | None
     is_busy: bool  # the device had work queued
     drained_soon: bool | None
+    was_put_off: bool
 
 
 class StepSurvey(Burst):
@@ -85,7 +87,7 @@ class StepSurvey(Burst):
         self._queue: CudaProbe | JaxProbe | None = None
         self._read_gpu: Callable[[], dict[str, float]] = dict
         self._gpu_read_at = 0.0
-        self._is_looking, self._taken = False, 0
+        self._is_looking, self._taken, self._sleeps = False, 0, 0
         self._unsorted: deque[_Seen] = deque()
         self._chance = random.Random()
         self._is_native: dict[int, bool] = {}  # by thread: whether a native library started it
@@ -121,6 +123,7 @@ class StepSurvey(Burst):
         return [*before, start], [*after, end]
 
     def keep(self, look: Look) -> None:
+        slept_before, self._sleeps = self._sleeps, count_sleeps()
         if not self._is_looking:
             return
         moment: Moment = look.seen
@@ -132,7 +135,8 @@ class StepSurvey(Burst):
         self.saw_anomaly_detection |= is_detecting_anomalies()
         reading = self._probe.reading() if self._probe else None
         is_busy, drained_soon = (not queue.was_empty, queue.drained_soon) if queue else (False, None)
-        self._unsorted.append(_Seen(look, reading, is_busy, drained_soon))
+        was_put_off = queue is None and self._sleeps - slept_before > _MOST_SLEEPS
+        self._unsorted.append(_Seen(look, reading, is_busy, drained_soon, was_put_off))
         if self._gpu_index is not None:
             self._watch_gpu(moment)
         if len(self._unsorted) >= _SORTED_TOGETHER:
@@ -163,7 +167,7 @@ class StepSurvey(Burst):
             self._sort(self._unsorted.popleft())
 
     def _sort(self, seen: _Seen) -> None:
-        look, reading, is_busy, drained_soon = seen
+        look, reading, is_busy, drained_soon, was_put_off = seen
         moment: Moment = look.seen
         tally, category = self.tally, category_of(moment.state)
         tally.add_queue_reading(look.elapsed_ns, is_busy)
@@ -194,7 +198,8 @@ class StepSurvey(Burst):
             elif is_starved and not _tells_by_itself(site):
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line, is_unclear=True))
             else:
-                tally.looks.append(self._without_queued_work(moment, site, reading, ns))
+                found = self._without_queued_work(moment, site, reading, ns)
+                tally.looks.append(found._replace(was_put_off=True) if was_put_off else found)
 
     def _without_queued_work(
         self, moment: Moment, site: Site, reading: ThreadReading | None, ns: int

@@ -49,6 +49,7 @@ class StepLook(NamedTuple):
     is_unclear: bool = False  # the thread had no core, so nothing told whether it was in an operator
     in_part: bool = False  # such as a rollout, whose time is uneven by design
     is_near_an_end: bool = False  # of an operator, which was only just long enough to be seen
+    was_put_off: bool = False  # the job let go of the GIL again and again, each time too briefly
 
 
 class SurveyTally:
@@ -80,7 +81,7 @@ class SurveyTally:
             self._gpu[name].append(value)
 
     def host_share(self) -> float:
-        looks = _with_operators_ends(self.looks)
+        looks = _corrected(self.looks)
         return sum(look.ns for look in looks if look.is_host) / max(1, sum(look.ns for look in looks))
 
     def suspect_share(self, doubt: float) -> float:
@@ -90,7 +91,7 @@ class SurveyTally:
         """
         total = sum(look.ns for look in self.looks)
         suspect = [look for look in self.looks if look.setting]
-        for own in _by_line(_cleared_up(_with_operators_ends(self.looks))).values():
+        for own in _by_line(_cleared_up(_corrected(self.looks))).values():
             suspect += _blamed(own, total * doubt)
         return sum(look.ns for look in suspect) / max(1, total)
 
@@ -99,7 +100,7 @@ class SurveyTally:
 
         Its times are those that the looks stand for.
         """
-        looks = _cleared_up(_with_operators_ends(_without_stalls(self.looks)))
+        looks = _cleared_up(_corrected(_without_stalls(self.looks)))
         total = sum(look.ns for look in looks)
         if len(looks) < FEWEST_LOOKS or not total:
             return None
@@ -137,6 +138,26 @@ class SurveyTally:
             return real
         by_nvml = 1 - statistics.fmean(readings) / 100
         return by_nvml / idle if idle * real > by_nvml + _NVML_MARGIN else real
+
+
+def _corrected(looks: list[StepLook]) -> list[StepLook]:
+    return _with_operators_ends(_where_they_were_due(looks))
+
+
+def _where_they_were_due(looks: list[StepLook]) -> list[StepLook]:
+    """Move the looks that a run of tiny operators put off until the next long one.
+
+    They were due in that run, whose lines the looks that did get through in it tell.
+    """
+    through = [look for look in looks if look.was_put_off and look.is_host]
+    if len(through) < _FEWEST_STEPS:
+        return looks
+    return [
+        through[index % len(through)]._replace(step=look.step, ns=look.ns)
+        if look.was_put_off and not look.is_host
+        else look
+        for index, look in enumerate(looks)
+    ]
 
 
 def _with_operators_ends(looks: list[StepLook]) -> list[StepLook]:

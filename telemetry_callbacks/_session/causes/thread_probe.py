@@ -60,6 +60,15 @@ def clock_of(native_id: int) -> int | None:
     return clock
 
 
+def count_sleeps() -> int:
+    """Count the times that the calling thread has gone to sleep."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
 def read_start(file: int) -> bytes:
     """The first kilobyte of an open file in /proc, read without giving up the GIL. Empty after an error."""
     text = ctypes.create_string_buffer(1024)

@@ -84,6 +84,21 @@ def test_looks_in_an_operators_last_moment_are_given_back_to_it():
     assert {line.line: line.host for line in result.lines} == {7: 30_000, 41: 20_000}
 
 
+def test_looks_that_tiny_operators_put_off_go_to_the_line_where_others_got_through():
+    tally, loop = SurveyTally("cpu"), CodeLocation("line", "forward", "model.py", 7)
+    tally.framework_looks = 100
+    kinds = [
+        (20, {"line": loop, "is_host": True, "blame": Blame.SURE, "was_put_off": True}),
+        (30, {"line": LINE, "was_put_off": True}),
+        (50, {"line": LINE}),
+    ]
+    tally.looks = [StepLook(step, 1_000_000, **kind) for count, kind in kinds for step in range(count)]
+    assert {line.line: (line.time, line.excess) for line in tally.result().lines} == {
+        7: (50_000, 50_000),
+        41: (50_000, 0),
+    }
+
+
 class SlowBurst(scheduler.Burst):
     """Each look keeps the GIL for 2 ms, and it asks for one after another."""
 
