@@ -1,4 +1,4 @@
-"""Ten more faults inside a step, written after the survey was tuned to the first twenty."""
+"""Ten more faults inside a step, of other kinds than the first twenty."""
 
 import difflib
 import hashlib
