@@ -103,7 +103,7 @@ TEXT = {
     "positions that stand still": lambda rows: (
         masked(rows) | {"position_ids": padded([torch.arange(len(row)).clamp(max=4) for row in rows])}
     ),
-    "a second field with its own mask": lambda rows: (
+    "a second text beside the first": lambda rows: (
         masked([row[:2] for row in rows]) | prefixed("negative", masked([row[2:] for row in rows]))
     ),
     "pairs that hold their prompt": lambda rows: (

@@ -14,6 +14,7 @@ from .plans import TokenPlan, plan_for_arrays, plan_for_mask
 from .sequences import SequenceCounter, TokenCount
 
 _MASK_NAMES = {"input_ids": "attention_mask", "token_ids": "padding_mask"}
+_OTHER_TEXTS = ("neg", "pos_", "positive", "rejected", "passage", "doc")
 _SEQUENCE_ID_NAMES = ("seq_idx", "document_ids")
 _BOUNDARY_NAMES = ("cu_seq_lens_q", "cu_seqlens_q", "cu_seq_lens", "cu_seqlens")
 # So many batches are read whole at first, and then one in so many. Of the rest, a plain mask is only summed.
@@ -224,8 +225,8 @@ def _parts_at(batch: Any, path: Path) -> Iterator[Any]:
 def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
     """Name the arrays of each run of tokens: `input_ids`, and those such as `query_input_ids`.
 
-    Beside `input_ids`, only a run with a mask of its own counts. A decoder's own inputs do not, and nor does
-    a prompt that the other runs hold already.
+    Beside `input_ids`, only a run that is named as another text counts: the rest may be copies, as for a
+    teacher. A decoder's own inputs do not count, and nor does a prompt that the other runs hold already.
     """
 
     def present(*names: str) -> str | None:
@@ -234,10 +235,10 @@ def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
     keys = [key for key in fields.keys() if isinstance(key, str)]  # noqa: SIM118  # a TensorDict iterates rows
     for ids, mask in _MASK_NAMES.items():
         named = [key for key in keys if ids in key and "decoder" not in key and present(key)]
-        if ids in named or "chosen_labels" in keys:
+        if "chosen_labels" in keys:
             named = [key for key in named if not key.startswith("prompt")]
         if ids in named:
-            named = [ids, *(key for key in named if key != ids and present(key.replace(ids, mask)))]
+            named = [ids, *(key for key in named if key.startswith(_OTHER_TEXTS))]
         elif not named and present(mask):
             named = [ids]
         if named:
