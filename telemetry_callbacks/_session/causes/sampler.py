@@ -93,13 +93,12 @@ def looks(
     """
     jitter = random.Random()  # against falling in step with the job; the global generator is the job's
     collector, scale = CollectorWatch(time.perf_counter_ns), _Scale(native_id)
-    turn, delay = _Turn(), _Delay(native_id)
     own_interval = sys.getswitchinterval()
     lowers = own_interval > SWITCH_SECONDS * 1.01
+    turn, delay = _Turn(own_interval if lowers else None), _Delay(native_id)
     try:
         if lowers:
             _own_intervals.append(own_interval)
-            sys.setswitchinterval(SWITCH_SECONDS)
         due, gap = time.perf_counter_ns(), 0
         while (interval := next_interval()) is not None:
             scale.step_aside()
@@ -154,9 +153,10 @@ class _Turn:
     Each hand-over of the GIL can cost the job its core, so one for each look must do.
     """
 
-    def __init__(self) -> None:
-        self._replaced: list[float] = []
-        self._chosen = SWITCH_SECONDS
+    def __init__(self, to_lower: float | None) -> None:
+        """`to_lower` is the job's interval, if the first `end` is to replace it."""
+        self._replaced = [] if to_lower is None else [to_lower]
+        self._chosen = to_lower or SWITCH_SECONDS
 
     def begin(self) -> LazyAction:
         return chain(keep(self._replaced, sys.getswitchinterval), call(sys.setswitchinterval, _TURN_SECONDS))

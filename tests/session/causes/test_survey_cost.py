@@ -1,5 +1,6 @@
 """A survey takes no more looks than its answer needs, and all looks together stay below any finding."""
 
+import contextlib
 import itertools
 import random
 import statistics
@@ -131,14 +132,16 @@ def test_slow_looks_become_rare_once_the_allowance_is_spent(monkeypatch):
 @pytest.mark.parametrize("has_a_busy_thread", [False, True])
 def test_a_survey_does_not_speed_up_a_job_whose_threads_share_the_gil(has_a_busy_thread):
     """The return to its own pace would be a slowdown."""
-    own, seen, end = sys.getswitchinterval(), [], time.monotonic() + 1.2
+    own, seen, is_over = sys.getswitchinterval(), [], threading.Event()
 
     def spin():
-        while has_a_busy_thread and time.monotonic() < end:
+        while has_a_busy_thread and not is_over.is_set():
             pass
 
     (thread := threading.Thread(target=spin)).start()
-    with Telemetry(**quiet()) as telemetry:
+    with contextlib.ExitStack() as stack:
+        stack.callback(is_over.set)
+        telemetry, end = stack.enter_context(Telemetry(**quiet())), time.monotonic() + 1.5
         for step in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
             with telemetry.step(step):
                 time.sleep(0.005)
