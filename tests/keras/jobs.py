@@ -109,6 +109,8 @@ class InLockstep(keras.callbacks.Callback):
             device.synchronize()
 
     on_test_batch_end = on_train_batch_end
+    # A callback's own `test_on_batch` calls no hook, so its work is waited for before training goes on.
+    on_epoch_begin = on_train_batch_end
 
 
 class Watched(TelemetryCallback):
