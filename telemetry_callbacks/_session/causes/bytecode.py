@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import builtins
 import dis
 import functools
 import os
@@ -21,7 +22,8 @@ _LAYERS = re.compile(
 _DATA = re.compile(r"batch(?!_?norm)|sample|(?<!h)param|\b(bs|bsz)\b", re.IGNORECASE)
 _TIME_STEPS = frozenset({"t", "time_step", "timestep"})  # the variable of a recurrent model's loop
 _TRAINING = frozenset({"step", "backward"})
-_TO_TENSORS = re.compile("torch|tensor|from_numpy", re.IGNORECASE)
+_TO_TENSORS = re.compile(r"torch|tensor|from_numpy|jax|jnp|\btf\b", re.IGNORECASE)
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMED = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 _CACHED_FUNCTIONS = 256
 _READ_AT_ONCE = 100  # instructions
@@ -45,7 +47,7 @@ def callee(code: CodeType, offset: int) -> tuple[str, ...]:
         return ()
     names: list[str] = []
     for instruction in function.expression(index):
-        if names and instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+        if names and instruction.opname not in _ATTRIBUTES:
             break
         names += _names([instruction])[-1:]
     return tuple(names)
@@ -66,12 +68,19 @@ def works_on_numpy(code: CodeType, offset: int) -> bool:
     index, arrays = function.index_of(offset), {"numpy"}
 
     def is_array(last: int) -> bool:
-        names = _names(function.expression(last))
-        return not arrays.isdisjoint(names) and not _TO_TENSORS.search(" ".join(names))
+        expression = function.expression(last)
+        names = _names(expression)
+        if arrays.isdisjoint(names) or _TO_TENSORS.search(" ".join(names)):
+            return False
+        called = callee(code, expression[-1].offset)
+        if not called or any(each.opname in _ATTRIBUTES for each in expression):
+            return True
+        # Any other function may be a jitted one, which takes NumPy's arrays too, and gives its own.
+        return called[0] in arrays or hasattr(builtins, called[0])
 
     for place, instruction in enumerate(function.instructions[:index]):
         if instruction.opname in ("STORE_FAST", "STORE_NAME"):
-            (arrays.add if is_array(place - 1) else arrays.discard)(instruction.argval)
+            (arrays.add if is_array(function.source_of(place)) else arrays.discard)(instruction.argval)
     return is_array(index + (function.instructions[index].opname == "PRECALL"))
 
 
@@ -145,6 +154,12 @@ class _Instructions:
             first -= 1
             pushed += dis.stack_effect(self.instructions[first].opcode, self.instructions[first].arg)
         return self.instructions[first : last + 1]
+
+    def source_of(self, store: int) -> int:
+        """The last instruction of what a store takes its value from: a whole tuple, or an import's module."""
+        while self.instructions[store].opname.startswith(("STORE_", "UNPACK_", "IMPORT_FROM")):
+            store -= 1
+        return store
 
     def iterated_by(self, first: int) -> list[str]:
         """The names in what the loop that starts there goes over. A `while` loop has none."""

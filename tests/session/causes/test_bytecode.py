@@ -1,6 +1,7 @@
 """Which loops and calls the survey reads from bytecode, whatever the version of Python."""
 
 import contextlib
+import dis
 import sys
 from types import SimpleNamespace
 
@@ -24,11 +25,16 @@ def answers(body):
     class Array:
         __matmul__ = __rmatmul__ = argsort = look
 
-        def astype(self, kind):
+        def astype(self, kind=None):
             return self
+
+        __abs__ = astype
 
     names = {"look": look, "np": SimpleNamespace(linalg=SimpleNamespace(svd=look)), "contextlib": contextlib}
     names["torch"] = SimpleNamespace(as_tensor=lambda array: array)
+    names["tf"] = SimpleNamespace(constant=lambda array: array)
+    names["jnp"] = SimpleNamespace(asarray=lambda array: Array())
+    names["jax"], names["jitted"] = SimpleNamespace(numpy=names["jnp"]), lambda *values: values
     exec("def f(self, x, layers):\n" + "".join(f"    {line}\n" for line in body.split("\n")), names)
     model = SimpleNamespace(convs=[1], batch_size=1, step=contextlib.nullcontext, mix=list)
     vars(model).update(bs=1, batch_norms=[1], hparams=SimpleNamespace(n_convs=1), numpy=Array)
@@ -88,6 +94,14 @@ def test_the_running_call_is_named(body, name):
         ("a = self.numpy()\nlook(x)", False),
         ("a = self.numpy()\na = torch.as_tensor(a)\nx @ a", False),
         ("x @ torch.as_tensor(self.numpy())", False),
+        ("a = jax.numpy.asarray(x)\nx @ a", False),
+        ("a = jnp.asarray(self.numpy())\nx @ a", False),
+        ("a = tf.constant(self.numpy())\nx @ a", False),
+        ("a = self.numpy()\nlook(x, a)", False),  # such as a jitted function, which leaves no frame
+        ("a = self.numpy()\nb, c = jitted(x, a)\nx @ c", False),
+        ("a = [self][0].numpy()\nx @ a", True),
+        ("a = self.numpy()\nb = abs(a)\nx @ b", True),
+        ("a = self.numpy()\nnp.linalg.svd(a)", True),
     ],
 )
 def test_work_on_what_numpy_gave_is_known_without_its_name(body, is_numpy):
@@ -104,3 +118,13 @@ def test_a_loop_around_the_line_at_which_training_began_is_over_steps():
     code, offset = script.__code__, script([1], list)
     assert bytecode.in_loop_over_data(code, offset, None, [code.co_firstlineno + 4])
     assert not bytecode.in_loop_over_data(code, offset, None, [code.co_firstlineno + 3])
+
+
+@pytest.mark.parametrize(
+    ("imports", "is_numpy"),
+    [("import jax.numpy as xp", False), ("from jax import numpy as xp", False), ("import numpy as xp", True)],
+)
+def test_a_script_works_on_numpy_only_if_that_is_the_numpy_it_imports(imports, is_numpy):
+    code = compile(f"{imports}\na = xp.ones(3)\na @ a", "train.py", "exec")
+    product = [each for each in dis.get_instructions(code) if each.opname.startswith("BINARY")][-1]
+    assert bytecode.works_on_numpy(code, product.offset) == is_numpy
