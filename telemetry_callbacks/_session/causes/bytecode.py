@@ -8,6 +8,7 @@ import dis
 import functools
 import os
 import re
+import sys
 import threading
 from collections.abc import Collection
 from itertools import islice
@@ -23,7 +24,6 @@ _DATA = re.compile(r"batch(?!_?norm)|sample|(?<!h)param|\b(bs|bsz)\b", re.IGNORE
 _TIME_STEPS = frozenset({"t", "time_step", "timestep"})  # the variable of a recurrent model's loop
 _TRAINING = frozenset({"step", "backward"})
 _TO_TENSORS = re.compile(r"torch|tensor|from_numpy|jax|jnp|\btf\b", re.IGNORECASE)
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _NAMED = frozenset({*dis.hasname, *dis.haslocal, *dis.hasfree})
 _CACHED_FUNCTIONS = 256
 _READ_AT_ONCE = 100  # instructions
@@ -43,11 +43,11 @@ def callee(code: CodeType, offset: int) -> tuple[str, ...]:
     index = function.index_of(offset)
     while function.instructions[index].opname == "PRECALL":  # Python 3.11 makes some calls one step early
         index += 1
-    if not function.instructions[index].opname.startswith("CALL"):
+    if not _is_call(function.instructions[index]):
         return ()
     names: list[str] = []
     for instruction in function.expression(index):
-        if names and instruction.opname not in _ATTRIBUTES:
+        if names and instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
             break
         names += _names([instruction])[-1:]
     return tuple(names)
@@ -60,23 +60,41 @@ def is_between_calls(code: CodeType, offset: int) -> bool:
     return "JUMP_BACKWARD" in name or name in ("RESUME", "JUMP_ABSOLUTE")
 
 
-def works_on_numpy(code: CodeType, offset: int) -> bool:
-    """Whether the instruction at `offset` works on what a call of `.numpy()` gave, and not on a tensor."""
+def works_on_numpy(code: CodeType, offset: int, host_names: Collection[str]) -> bool:
+    """Whether the instruction at `offset` works on what a call of `.numpy()` gave, and not on a tensor.
+
+    A call does so if it is an array's method, or if a built-in or one of `host_names` is given an array. Any
+    other function may be a jitted one, which takes NumPy's arrays too, and gives its own.
+    """
     if "numpy" not in code.co_names:
         return False
     function = _function(code)
     index, arrays = function.index_of(offset), {"numpy"}
+
+    def has_array(first: int, last: int) -> bool:
+        while first <= last:
+            instruction = function.instructions[last]
+            if not _is_call(instruction):
+                if not arrays.isdisjoint(_names([instruction])):
+                    return True
+                last -= 1
+                continue
+            start, arguments = function.parts_of_call(last)
+            if has_array(start, arguments - 1):
+                return True
+            if has_array(arguments, last - 1):
+                name = callee(code, instruction.offset)
+                if name and (name[0] in host_names or hasattr(builtins, name[0])):
+                    return True
+            last = start - 1
+        return False
 
     def is_array(last: int) -> bool:
         expression = function.expression(last)
         names = _names(expression)
         if arrays.isdisjoint(names) or _TO_TENSORS.search(" ".join(names)):
             return False
-        called = callee(code, expression[-1].offset)
-        if not called or any(each.opname in _ATTRIBUTES for each in expression):
-            return True
-        # Any other function may be a jitted one, which takes NumPy's arrays too, and gives its own.
-        return called[0] in arrays or hasattr(builtins, called[0])
+        return has_array(last + 1 - len(expression), last)
 
     for place, instruction in enumerate(function.instructions[:index]):
         if instruction.opname in ("STORE_FAST", "STORE_NAME"):
@@ -155,6 +173,21 @@ class _Instructions:
             pushed += dis.stack_effect(self.instructions[first].opcode, self.instructions[first].arg)
         return self.instructions[first : last + 1]
 
+    def parts_of_call(self, call: int) -> tuple[int, int]:
+        """Where a call's expression starts, with what is called, and where its arguments do."""
+        start = call + 1 - len(self.expression(call))
+        # What is called takes two places on the stack, except for a plain function in Python 3.10.
+        is_plain = sys.version_info < (3, 11) and self.instructions[call].opname != "CALL_METHOD"
+        places = 1 if is_plain else 2
+        arguments, pushed = start, 0
+        for index, each in enumerate(self.instructions[start:call], start):
+            if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
+                return start, start  # both branches would be counted, so what is called is unknown
+            pushed += dis.stack_effect(each.opcode, each.arg)
+            if pushed <= places and each.opname != "PRECALL":
+                arguments = index + 1
+        return start, arguments
+
     def source_of(self, store: int) -> int:
         """The last instruction of what a store takes its value from: a whole tuple, or an import's module."""
         while self.instructions[store].opname.startswith(("STORE_", "UNPACK_", "IMPORT_FROM")):
@@ -191,6 +224,10 @@ def _function(code: CodeType) -> _Instructions:
     function = _cached(code)
     function.read(None)
     return function
+
+
+def _is_call(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith("CALL") and "INTRINSIC" not in instruction.opname
 
 
 def _names(instructions: list[dis.Instruction]) -> list[str]:

@@ -17,7 +17,7 @@ from .stacks import Owner, Stacks, location, owner_of
 _COMPUTING_PACKAGES = frozenset({"torch", "keras", "tensorflow"})
 # Their work is no operator of the model's, even where it is native code.
 _HOST_PACKAGES = frozenset({"numpy", "scipy", "pandas", "sklearn", "skimage", "PIL", "cv2", "matplotlib"})
-_HOST_NAMES = _HOST_PACKAGES | {"np", "pd", "time", "sleep", "os", "json", "pickle", "zlib", "hashlib"}
+HOST_NAMES = _HOST_PACKAGES | {"np", "pd", "time", "sleep", "os", "json", "pickle", "zlib", "hashlib"}
 # Python's own modules that only pass a call on.
 _WRAPPERS = ("contextlib.py", "functools.py", "typing.py", "<frozen abc>", "<string>")
 # Parts of torch that are not the model's work.
@@ -97,8 +97,8 @@ def site_of(stack: Stack, stacks: Stacks) -> Site:
         is_foreign &= not any(path.endswith(_MODULE_CALL) for path in called)
         is_foreign |= any(map(_builds_or_copies_a_layer, inside[:depth]))
     else:
-        is_foreign = depth == 0 and bool(name) and name[0] in _HOST_NAMES
-        is_foreign |= depth == 0 and bytecode.works_on_numpy(code, offset)
+        is_foreign = depth == 0 and bool(name) and name[0] in HOST_NAMES
+        is_foreign |= depth == 0 and bytecode.works_on_numpy(code, offset, HOST_NAMES)
         if depth == 0 and name[-1:] in (("to",), ("cuda",)):
             site = site._replace(setting=HOST_COPIES)
     is_own = (

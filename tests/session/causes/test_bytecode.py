@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from telemetry_callbacks._session.causes import bytecode
+from telemetry_callbacks._session.causes.step_sites import HOST_NAMES
 
 
 def answers(body):
@@ -18,7 +19,7 @@ def answers(body):
         frame = sys._getframe(1)
         caller = frame.f_back.f_code, frame.f_back.f_lasti
         in_loop = bytecode.in_loop_over_data(frame.f_code, frame.f_lasti, caller)
-        is_numpy = bytecode.works_on_numpy(frame.f_code, frame.f_lasti)
+        is_numpy = bytecode.works_on_numpy(frame.f_code, frame.f_lasti, HOST_NAMES)
         seen.append((in_loop, bytecode.callee(frame.f_code, frame.f_lasti), is_numpy))
         return True
 
@@ -127,4 +128,40 @@ def test_a_loop_around_the_line_at_which_training_began_is_over_steps():
 def test_a_script_works_on_numpy_only_if_that_is_the_numpy_it_imports(imports, is_numpy):
     code = compile(f"{imports}\na = xp.ones(3)\na @ a", "train.py", "exec")
     product = [each for each in dis.get_instructions(code) if each.opname.startswith("BINARY")][-1]
-    assert bytecode.works_on_numpy(code, product.offset) == is_numpy
+    assert bytecode.works_on_numpy(code, product.offset, HOST_NAMES) == is_numpy
+
+
+@pytest.mark.parametrize(
+    ("line", "is_numpy"),
+    [
+        ("jitted(state.params, a)", False),
+        ("jitted(state, x.numpy())", False),
+        ("jitted(a.astype(kind))", False),
+        ("jitted(*a)", False),
+        ("jitted(a if x else state)", False),
+        ("self.update(a)", False),
+        ("self.update(state, batch=a)", False),
+        ("self.update(**a)", False),
+        ("updates[0](a)", False),
+        ("b = self.update(a); x @ b", False),
+        ("jitted(state, a) @ x", False),
+        ("jitted(state, a).block_until_ready()", False),
+        ("float(jitted(state, a))", False),
+        ("x.cpu().numpy().argsort()", True),
+        ("(x * a).sum(axis=kind)", True),
+        ("a[0].dot(x)", True),
+        ("a.dot(*x)", True),
+        ("a @ jitted(x)", True),
+        ("b = np.sort(a); b @ b", True),
+        ("b = scipy.linalg.inv(a); b @ b", True),
+        ("np.abs(a).sum()", True),
+        ("sorted(x.numpy())", True),
+    ],
+)
+def test_what_is_called_decides_whether_a_call_works_on_numpy(line, is_numpy):
+    names = {}
+    exec(f"def f(self, x, state, kind):\n    a = x.numpy()\n    {line}", names)
+    code = names["f"].__code__
+    instructions = list(dis.get_instructions(code))
+    result_dropped = max(index for index, each in enumerate(instructions) if each.opname == "POP_TOP")
+    assert bytecode.works_on_numpy(code, instructions[result_dropped - 1].offset, HOST_NAMES) is is_numpy
