@@ -240,5 +240,5 @@ def test_orbax_saves_are_timed(clock):
     real = keras.callbacks.OrbaxCheckpoint
     assert callable(real._save_checkpoint) and callable(real.wait_until_finished)
     telemetry = Watched()
-    fit(make_model(), Batches(2), callbacks=[telemetry, OrbaxCheckpoint()])
+    fit(make_model(), Batches(2), callbacks=[telemetry, OrbaxCheckpoint(), InLockstep(telemetry)])
     assert telemetry.report()["seconds"]["checkpoint_save"] == approx(3)
