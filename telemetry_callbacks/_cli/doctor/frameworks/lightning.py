@@ -43,6 +43,8 @@ def train(job: PlantedJob) -> bytes:
     pl.Trainer(
         accelerator="cpu" if index is None else "cuda",
         devices=1 if index is None else [index],
+        # Looking for a cluster starts MPI where mpi4py is installed, and that can end the process.
+        plugins=[pl.plugins.environments.LightningEnvironment()],
         max_epochs=1,
         callbacks=[TelemetryCallback(**job.options)] if job.is_watched else [],
         logger=False,
