@@ -11,6 +11,7 @@ falls back to the host's time, and a value is absent.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -85,6 +86,9 @@ class Gpu:
         self._torch = sys.modules["torch"]
         self._cuda, self._now_ns = self._torch.cuda, clock.current.now_ns
         self._anchor: _Anchor | None = None
+        # Never freed: after an error of the device, torch warns of each event that is destroyed at exit, and
+        # thousands of such lines would bury the job's traceback.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def mark(self) -> Marker | None:
         """Mark the end of the work on the current stream.
@@ -234,7 +238,7 @@ class _EventMarker:
 
     def __del__(self) -> None:
         # Only now is it certain that no thread is still reading the event.
-        if len(self._gpu.spare_events) < _POOLED_EVENTS:
+        if len(self._gpu.spare_events) < _POOLED_EVENTS or self._gpu.errors:
             self._gpu.spare_events.append(self._event)
 
 
@@ -248,8 +252,6 @@ def _capture_mode_exchanger() -> Callable[[int], int]:
 
     Torch has no binding for it.
     """
-    import ctypes
-
     library, name = "libcuda.so.1", "cuThreadExchangeStreamCaptureMode"
     if (torch := sys.modules["torch"]).version.hip:
         # Through torch's own library, so that no second copy of HIP is loaded.

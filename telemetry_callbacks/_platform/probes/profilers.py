@@ -108,9 +108,11 @@ class TorchProfiler:
         # Asking for CUDA's events would start CUDA in a job that does not use it.
         activities = None if self.uses_device else [profiler.ProfilerActivity.CPU]
         _let_forked_children_exit()
-        self._profile = profiler.profile(activities=activities, with_stack=stacks)
+        # Torch 2.11 warns on the job's terminal unless it starts with `acc_events`, which slows the stop.
+        self._profile = profiler.profile(activities=activities, with_stack=stacks, acc_events=True)
         with self._on_device():
             self._profile.start()
+        self._profile.acc_events = self._profile.profiler.acc_events = False
 
     def mark(self, name: str) -> contextlib.AbstractContextManager[object]:
         return self._torch.profiler.record_function(name)  # type: ignore[no-any-return]
