@@ -1,5 +1,6 @@
 """Healthy models, from tiny to large. Each entry gives a model whose output is its loss, and a batch."""
 
+import functools
 import math
 
 import torch
@@ -15,7 +16,7 @@ class Scored(nn.Module):
 
     def forward(self, x):
         output = self.network(x)
-        return (output[0] if isinstance(output, tuple) else output).float().square().mean()
+        return (output if torch.is_tensor(output) else output[0]).float().square().mean()
 
     def optimizer(self):
         return torch.optim.AdamW(self.parameters(), 1e-4)
@@ -108,4 +109,28 @@ def healthy_models(scale=1):
         "embeddings": lambda: embeddings(20_000, 256 * scale),
         "a compiled perceptron": lambda: compiled(perceptron(512, 2, 128 * scale)),
         "a compiled tiny transformer": lambda: compiled(by_hand(16, 2, 2, 8), backend="aot_eager"),
+    }
+
+
+def published_models():
+    """By name, for a GPU. Their batches go from those that leave an H100 idle to those that keep it busy."""
+    import transformers
+
+    def resnet(batch):
+        return Scored(transformers.ResNetModel(transformers.ResNetConfig())), torch.randn(batch, 3, 224, 224)
+
+    def bert(batch):
+        network = transformers.BertModel(transformers.BertConfig(num_hidden_layers=6))
+        return Scored(network), torch.randint(1000, (batch, 128))
+
+    def llama(batch):
+        sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6}
+        config = transformers.LlamaConfig(num_attention_heads=8, use_cache=False, **sizes)
+        return Scored(transformers.LlamaModel(config)), torch.randint(1000, (batch, 256))
+
+    batches = {("ResNet-50", resnet): (8, 24, 64), ("BERT", bert): (4, 16, 64), ("Llama", llama): (4, 12, 48)}
+    return {
+        f"{name}, batches of {size}": functools.partial(make, size)
+        for (name, make), sizes in batches.items()
+        for size in sizes
     }

@@ -1,8 +1,10 @@
 """The survey of the step: planted faults, healthy models, a simulated GPU, and what it costs."""
 
 import argparse
+import bisect
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import os
@@ -21,7 +23,7 @@ from benchmarks._fits import quieten, scratch_folder
 from benchmarks._more_step_faults import MORE_FAULTS
 from benchmarks._planted_causes import line_of
 from benchmarks._step_faults import FAULTS, Faulty
-from benchmarks._step_models import healthy_models
+from benchmarks._step_models import healthy_models, published_models
 from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._interop.traces.summary import summarize_trace
 
@@ -67,7 +69,7 @@ def judge(fault, seconds, device="cpu"):
     truth -= sum(each["seconds"] for each in report["findings"] if each["category"] == "garbage_collection")
     if on_gpu:  # what the device does meanwhile is no loss
         model.faults.fault = None
-        healthy = train(model, batch, 1, find_causes=False)[0]
+        healthy = train(model, batch, 0.3, find_causes=False)[0]
         truth = report["seconds"]["productive"] - report["steps"] * healthy["step_time"]["median_seconds"]
     cause = next((each["causes"][0] for each in report["findings"] if each["causes"]), None)
     right = cause is not None and cause["line"] == line_of(fault) and "_step_faults" in cause["file"]
@@ -116,27 +118,29 @@ LAUNCH_BYTES = 400_000  # filling so many takes about as long as a launch, some 
 
 
 class ReplayedStream:
-    """A launch is a native call that lets go of the GIL, as torch's is. Its kernel is queued as it ends."""
+    """A launch is a native call that lets go of the GIL, as torch's is. Its kernel is queued as it ends.
+
+    A query runs no Python, and so keeps the GIL, as torch's does.
+    """
 
     def __init__(self):
         self._fill, self._memory = ctypes.CDLL(None).memset, ctypes.create_string_buffer(LAUNCH_BYTES)
         self._fill.restype = None
         lengths = timeit.repeat(lambda: self._fill(self._memory, 0, LAUNCH_BYTES), number=1, repeat=200)
         self.launch_seconds, self.busy_seconds = statistics.median(lengths), 0.0
-        self._work = (0.0, 0.0, 0.0)  # when the earlier kernels end; when the latest is queued, and ends
+        self._changes = [0.0]  # when the queue runs empty, fills again and runs empty again
+        times = itertools.starmap(time.perf_counter, itertools.repeat(()))
+        passed = map(bisect.bisect, itertools.repeat(self._changes), times)
+        self.query = functools.partial(next, map((False, True, False, True).__getitem__, passed))
 
     def launch(self, seconds):
-        queued, earlier = time.perf_counter() + self.launch_seconds, self._work[2]
-        self._work = (earlier, queued, max(earlier, queued) + seconds)
+        queued, earlier = time.perf_counter() + self.launch_seconds, self._changes[-1]
+        self._changes[:] = [earlier, queued, queued + seconds] if earlier < queued else [earlier + seconds]
         self.busy_seconds += seconds
         self._fill(self._memory, 0, LAUNCH_BYTES)
 
-    def query(self):
-        now, (earlier, queued, end) = time.perf_counter(), self._work
-        return now >= (earlier if now < queued else end)
-
     def synchronize(self):
-        time.sleep(max(0.0, self._work[2] - time.perf_counter()))
+        time.sleep(max(0.0, self._changes[-1] - time.perf_counter()))
 
 
 def replay(shape, seconds):
@@ -251,7 +255,8 @@ def long_fit(chosen, seconds, device):
 
 def against_the_profiler(chosen, seconds, device):
     """On a GPU. The truth is the profiler's kernel time over the length of a step without the profiler."""
-    made = {name: make() for name, make in healthy_models(GPU_SCALE).items() if chosen(name)}
+    models = healthy_models(GPU_SCALE) | published_models()
+    made = {name: make() for name, make in models.items() if chosen(name)}
     made = {name: (model.to(device), batch.to(device)) for name, (model, batch) in made.items()}
     reports = {name: train(*each, seconds)[0] for name, each in made.items()}
     for name, (model, batch) in made.items():  # last, as the profiler can slow a process for good

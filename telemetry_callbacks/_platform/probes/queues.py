@@ -16,6 +16,7 @@ from .cuda import gpu
 from .identity import started_jax_devices
 
 _NEWEST_ARRAYS = 256
+_QUESTION_SECONDS = 1.0  # the most that a capture waits for a question to end
 
 
 class CudaQueue:
@@ -28,40 +29,39 @@ class CudaQueue:
     """
 
     def __init__(self, index: int, resources: contextlib.ExitStack, guard: Guard) -> None:
-        cuda, self._gpu = sys.modules["torch"].cuda, gpu(index)
-        self._lock = threading.Lock()
-        resources.enter_context(self._gpu.entered())
+        torch, device = sys.modules["torch"], gpu(index)
+        cuda = torch.cuda
+        self.asking = threading.Lock()  # to be held around each question
+        self._query = torch.Stream.query  # native, unlike that of `torch.cuda.Stream`
+        self._streams: list[Any] = []
+        resources.enter_context(device.entered())
         patches = resources.enter_context(Patches(guard))
-        unsafe = "This version of torch differs, so the GPU's idle time inside steps is not measured."
-        self._may_ask = True
-        if not patches.wrap(cuda.CUDAGraph, "capture_begin", around(self._stop_asking), unsafe):
-            self._may_ask = False
         others = [
             other for other in range(cuda.device_count()) if other != index and cuda.memory_reserved(other)
         ]
-        stream = self._gpu.last_stream or cuda.current_stream(index)
-        self._queries = [each.query for each in (stream, *map(cuda.current_stream, others))]
-        with self._lock, self._gpu.surviving(), cuda.stream(stream):
-            self._may_ask &= not cuda.is_current_stream_capturing()
+        stream = device.last_stream or cuda.current_stream(index)
+        unsafe = "This version of torch differs, so the GPU's idle time inside steps is not measured."
+        with self.asking, device.surviving(), cuda.stream(stream):
+            is_guarded = patches.wrap(cuda.CUDAGraph, "capture_begin", around(self._stop_asking), unsafe)
+            if is_guarded and not cuda.is_current_stream_capturing():
+                self._streams += [stream, *map(cuda.current_stream, others)]
 
-    def is_empty(self) -> bool | None:
-        with self._lock:
-            if not self._may_ask:
-                return None
-            try:
-                # In as little Python as can be: the job cannot launch meanwhile, and its queue drains.
-                for query in self._queries:  # noqa: SIM110
-                    if not query():
-                        return False
-                return True
-            except RuntimeError as error:
-                self._may_ask = False
-                self._gpu.survive(error)
-                return None
+    @property
+    def may_ask(self) -> bool:
+        return bool(self._streams)
+
+    def emptiness(self) -> Iterator[bool]:
+        """Iterate over whether each stream is empty, with no Python in between.
+
+        It raises `RuntimeError` after an error of the device.
+        """
+        return map(self._query, self._streams)
 
     def _stop_asking(self) -> None:
-        with self._lock:
-            self._may_ask = False
+        is_ours = self.asking.acquire(timeout=_QUESTION_SECONDS)
+        self._streams.clear()
+        if is_ours:
+            self.asking.release()
 
 
 class JaxQueue:

@@ -21,7 +21,7 @@ def speed_settings(gpu_index: int | None) -> dict[str, Setting]:
     torch = sys.modules.get("torch")
     # Another thread may be in the middle of the import.
     if torch is not None and hasattr(torch, "are_deterministic_algorithms_enabled"):
-        found[names.ANOMALY_DETECTION] = torch.is_anomaly_enabled()
+        found[names.ANOMALY_DETECTION] = is_detecting_anomalies()
         found[names.DETERMINISTIC] = torch.are_deterministic_algorithms_enabled()
     if config := getattr(sys.modules.get("jax"), "config", None):
         found[names.JIT_DISABLED] = bool(config.jax_disable_jit)
@@ -37,11 +37,14 @@ def speed_settings(gpu_index: int | None) -> dict[str, Setting]:
 
 
 def is_detecting_anomalies() -> bool:
-    """Whether torch's anomaly detection is on now.
+    """Whether torch's anomaly detection is on now, with its check for NaN.
 
-    It can be on for a part of each step only, so a survey asks at each look.
+    Torch's compiler turns it on without that check while it traces a backward pass. The check is asked about
+    twice, since the compiler can begin or end between two questions.
     """
-    return bool(getattr(sys.modules.get("torch"), "is_anomaly_enabled", bool)())
+    torch = sys.modules.get("torch")
+    checks_for_nan = getattr(torch, "is_anomaly_check_nan_enabled", bool)
+    return bool(checks_for_nan() and getattr(torch, "is_anomaly_enabled", bool)() and checks_for_nan())
 
 
 def uses_other_accelerator() -> bool:

@@ -226,7 +226,7 @@ class BurstScheduler:
         )
         try:
             run_at_once(actions)
-        except RuntimeError:  # from a question to JAX, which comes once the frames are dropped
+        except RuntimeError:  # from a question to a device, which comes once the frames are dropped
             run_at_once(actions)
         now, step, part, hooks, level, state = place
         # A phase inside a hook, such as a save, is not the hook's time.

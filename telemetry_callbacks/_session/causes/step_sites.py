@@ -30,7 +30,6 @@ _HOST_FILES = re.compile(
 _DEBUGGING_HOOKS = "/transformers/debug_utils.py"  # on every layer, so no line of the model answers for them
 _MODULE_CALL = "/torch/nn/modules/module.py"
 _LAYERS, _BUILDING_AND_COPYING = "/torch/nn/modules/", ("__init__", "state_dict", "load_state_dict")
-_ENGINE = "/torch/autograd/"
 _RUNTIMES = (
     "/torch/distributed/",
     "/tensorflow/python/eager/execute.py",
@@ -52,14 +51,6 @@ class Site(NamedTuple):
     is_python: bool = False  # the instruction shows that no operator can be running
     is_plain: bool = False  # its own work is not a call of an operator, as far as names tell
     setting: str = ""  # the slow setting that the work is owed to
-
-
-def waits_for_backward(stack: Stack) -> bool:
-    """Whether a thread is waiting in autograd's engine.
-
-    On an accelerator another thread runs the backward pass, with its hooks, while this one waits.
-    """
-    return bool(stack) and _ENGINE in _path(stack[0])
 
 
 def read_some_bytecode(stack: Stack, stacks: Stacks) -> bool:

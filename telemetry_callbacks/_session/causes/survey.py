@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -22,12 +21,13 @@ from ..._platform.probes.speed_settings import is_detecting_anomalies
 from ..recording.owners import CodeLocation
 from ..recording.spans import category_of
 from ..recording.timeline import Timeline
+from .backward_threads import BackwardThreads, waits_for_backward
 from .frames import LazyAction, Stack
 from .queue_probe import CudaProbe, JaxProbe
 from .sampler import PROMPT_SWITCH_SECONDS, SWITCH_SECONDS, Look
 from .scheduler import Burst, Moment
 from .stacks import Stacks
-from .step_sites import Site, read_some_bytecode, site_of, waits_for_backward
+from .step_sites import Site, read_some_bytecode, site_of
 from .survey_length import SurveyLength
 from .survey_tally import FEWEST_LOOKS, Blame, StepLook, SurveyTally
 from .thread_probe import LONG_OPERATOR_NS, ThreadProbe, ThreadReading, count_sleeps
@@ -90,7 +90,7 @@ class StepSurvey(Burst):
         self._is_looking, self._taken, self._sleeps = False, 0, 0
         self._unsorted: deque[_Seen] = deque()
         self._chance = random.Random()
-        self._is_native: dict[int, bool] = {}  # by thread: whether a native library started it
+        self._backward_threads = BackwardThreads(timeline.thread)
         # The line of the latest wait for the device, and the lead that the host gave up there.
         self._sync: CodeLocation | None = None
         self._lost_lead_ns = 0
@@ -109,7 +109,7 @@ class StepSurvey(Burst):
             self._queue = JaxProbe(JaxQueue())
 
     def other_threads(self) -> Iterable[int]:
-        return [thread for thread, is_native in self._is_native.items() if is_native]
+        return self._backward_threads.candidates
 
     def actions(self, interval: float, due_ns: int) -> tuple[list[LazyAction], list[LazyAction]]:
         # Beside a burst that looks more often, the survey keeps to its own pace.
@@ -132,13 +132,14 @@ class StepSurvey(Burst):
             self.is_over = True
             return
         self._taken += 1
-        self.saw_anomaly_detection |= is_detecting_anomalies()
+        self.saw_anomaly_detection |= is_detecting_anomalies()  # it can be on for a part of each step only
         reading = self._probe.reading() if self._probe else None
         is_busy, drained_soon = (not queue.was_empty, queue.drained_soon) if queue else (False, None)
         was_put_off = queue is None and self._sleeps - slept_before > _MOST_SLEEPS
         self._unsorted.append(_Seen(look, reading, is_busy, drained_soon, was_put_off))
         if self._gpu_index is not None:
-            self._watch_gpu(moment)
+            self._backward_threads.update(moment)
+            self._watch_gpu()
         if len(self._unsorted) >= _SORTED_TOGETHER:
             self._sort_some()
             self._length.update(self._taken)
@@ -158,7 +159,7 @@ class StepSurvey(Burst):
         """Sort the waiting looks, but for no longer than a step may be kept waiting."""
         until = time.perf_counter() + _DELAY_OF_A_STEP / 4
         while self._unsorted and time.perf_counter() < until:
-            stack = self._step_stack(self._unsorted[0].look.seen)
+            stack = self._backward_threads.step_stack(self._unsorted[0].look.seen)
             if _key_of(stack) in self._sites or read_some_bytecode(stack, self._stacks):
                 self._sort(self._unsorted.popleft())
 
@@ -179,8 +180,9 @@ class StepSurvey(Burst):
                 tally.looks.append(StepLook(moment.step, look.elapsed_ns))
                 tally.framework_looks += 1
             return
-        stack = self._step_stack(moment)
-        site = self._site_of(stack)
+        site = self._site_of(self._backward_threads.step_stack(moment))
+        self.saw_anomaly_detection |= site.setting == ANOMALY_DETECTION  # even without its check for NaN
+        is_backward = self._gpu_index is not None and waits_for_backward(moment.stacks[self._timeline.thread])
         tally.framework_looks += site.has_framework or is_busy or tally.method in ("cuda", "jax")
         if moment.part is not None:
             ns = sum(ns for _, ns in look.parts)
@@ -192,13 +194,14 @@ class StepSurvey(Burst):
                 tally.looks.append(StepLook(moment.step, ns, collector, not is_busy))
                 tally.collecting[site.line] += ns * (not is_busy)
             elif is_busy:
-                self._note_busy_device(site, reading, ns, is_backward=waits_for_backward(stack))
+                self._note_busy_device(site, reading, ns, is_backward)
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line))
                 tally.add_queued_work(ns, drained_soon)
             elif is_starved and not _tells_by_itself(site):
                 tally.looks.append(StepLook(moment.step, ns, moment.hook or site.line, is_unclear=True))
             else:
-                found = self._without_queued_work(moment, site, reading, ns)
+                # The reading is of the training thread, which only waits while another goes backward.
+                found = self._without_queued_work(moment, site, None if is_backward else reading, ns)
                 tally.looks.append(found._replace(was_put_off=True) if was_put_off else found)
 
     def _without_queued_work(
@@ -237,21 +240,7 @@ class StepSurvey(Burst):
             site = self._sites[key] = site_of(stack, self._stacks)
         return site
 
-    def _step_stack(self, moment: Moment) -> Stack:
-        """Give the training thread's stack, beneath that of autograd's thread if that is running Python for
-        it.
-        """
-        stack = moment.stacks[self._timeline.thread]
-        if waits_for_backward(stack):
-            for thread, is_native in self._is_native.items():
-                if is_native and moment.stacks.get(thread):
-                    return moment.stacks[thread] + stack
-        return stack
-
-    def _watch_gpu(self, moment: Moment) -> None:
-        if unknown := set(moment.threads) - self._is_native.keys():
-            named = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
-            self._is_native |= {thread: thread not in named for thread in unknown}
+    def _watch_gpu(self) -> None:
         if time.monotonic() >= self._gpu_read_at:
             self._gpu_read_at = time.monotonic() + _NVML_SECONDS
             self.tally.add_gpu_readings(self._read_gpu())

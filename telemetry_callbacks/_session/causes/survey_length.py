@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..._report.step_breakdown import BLAMED_SECONDS, BLAMED_SHARE, SMALL_MODEL_SHARE
-from .survey_tally import SurveyTally
+from .survey_tally import FEWEST_LOOKS, SurveyTally
 
 # The looks so far are judged at each of these counts. The later ones are for a step with a suspect.
 _CHECKS = (16, 24, 32, 48, 64, 88, 120, 160, 200, 280, 400, 1000, 2000)
@@ -43,6 +43,8 @@ class SurveyLength:
         tally = self._tally
         if is_too_small_to_mend(self._step_seconds):
             return len(tally.looks) >= _IN_A_TINY_STEP or count >= _TO_SETTLE
+        if sum(not look.in_part for look in tally.looks) < FEWEST_LOOKS and count < _WITHOUT_A_SUSPECT:
+            return False  # one rollout can hold all looks so far, and says nothing of the rest of the step
         on_device = tally.method == "cuda"
         looks = max(1, len(tally.looks))
         blamed_from = max(BLAMED_SHARE, BLAMED_SECONDS / self._step_seconds)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import aot_function, make_boxed_func
 
 from benchmarks import _step_faults as faults
 from benchmarks import inside_step
@@ -158,6 +159,44 @@ def test_anomaly_detection_is_named_in_place_of_a_line_and_compare_shows_it(caps
     assert finding["seconds"] > 0.4 * figures["seconds"]["productive"]
     assert not findings("host_bound", figures) and not figures["step_breakdown"]["small_model"]
     assert "anomaly_detection" in printed(capsys, "compare", "telemetry/plain", "telemetry/checked")
+
+
+def test_anomaly_detection_without_its_check_for_nan_is_named_too():
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        figures, _ = inside_step.train(*perceptron(16, 10, 8), 1.5)
+    assert [each["title"] for each in findings("slow_setting", figures)] == ["Anomaly detection is on"]
+
+
+def test_the_anomaly_detection_that_the_compiler_turns_on_is_not_the_jobs():
+    class Slow(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+
+        @staticmethod
+        def backward(context, gradient):
+            if torch.is_anomaly_enabled():
+                traced.append(time.sleep(0.7))  # so that the worker looks meanwhile
+            return gradient * 2
+
+    traced, weight = [], torch.ones(4, requires_grad=True)
+    compiled = aot_function(Slow.apply, lambda graph, _: make_boxed_func(graph))
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(8):
+            with telemetry.step(step):
+                (compiled if step > 4 else torch.sin)(weight).sum().backward()
+    assert traced and "anomaly_detection" not in report()["settings"] and not findings("slow_setting")
+
+
+def test_a_survey_goes_on_past_a_rollout_until_it_has_seen_the_rest_of_the_step():
+    model, batch = perceptron(16, 10, 8)
+    with Telemetry(**quiet()) as telemetry:
+        for step in range(30):
+            with telemetry.step(step):
+                with telemetry.phase("rollout", productive=True):
+                    time.sleep(1.8 * (step == 3))
+                end = time.monotonic() + 0.02
+                while time.monotonic() < end:
+                    model(batch)
+    assert report()["step_breakdown"]["host_seconds"] > 0.1
 
 
 def test_weights_and_random_numbers_are_the_same_and_nothing_is_compiled_again():

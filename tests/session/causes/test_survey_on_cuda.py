@@ -1,7 +1,14 @@
 """The survey and the slow settings on the simulated GPU, in real time."""
 
+import _thread
+import collections
+import contextlib
+import functools
+import operator
+import queue
 import re
 import sys
+import threading
 import time
 
 import pytest
@@ -183,3 +190,100 @@ def test_an_allocator_that_keeps_retrying_is_named(cuda, monkeypatch):
         lambda: retries.append(time.sleep(0.02)), 1, system_interval_seconds=0.2, find_causes=False
     )
     assert titles(figures, "slow_setting") == ["The GPU's allocator keeps retrying"]
+
+
+def causes_of(figures):
+    return [cause["name"] for each in figures["findings"] for cause in each["causes"]]
+
+
+def search_text():
+    re.findall(r"(\w+)\s+of\s+(\w+)", _step_faults.TEXT)  # one call, which keeps the GIL
+
+
+@pytest.mark.parametrize(
+    "fault", [search_text, functools.partial(run_python, 0.01)], ids=["native", "python"]
+)
+def test_a_driver_that_is_slow_to_answer_does_not_move_the_blame_to_the_next_launch(cuda, fault):
+    # It finds the queue empty after a long while, and keeps the GIL, as a real driver's call does.
+    torch.cuda.current_stream().query = functools.partial(sum, range(20_000))
+    layers, seconds = torch.nn.Sequential(torch.nn.Tanh()), []
+
+    def step():
+        began = time.perf_counter()
+        fault()
+        seconds.append(time.perf_counter() - began)
+        layers(cuda.weights)
+
+    figures = train(step, 2.5)
+    [finding] = [each for each in figures["findings"] if each["category"] == "host_bound"]
+    assert finding["causes"][0]["name"] in ("search_text", "run_python")
+    assert finding["causes"][0]["seconds"] == pytest.approx(sum(seconds), rel=0.25)
+
+
+class Engine:
+    """Goes backward as torch does on a GPU: another thread does it, and has frames only meanwhile."""
+
+    def __init__(self):
+        self._jobs, self.done = queue.SimpleQueue(), queue.SimpleQueue()
+        results = map(self.done.put, map(operator.methodcaller("__call__"), iter(self._jobs.get, None)))
+        _thread.start_new_thread(collections.deque, (results, 0))
+        self.backward = in_torch(
+            "autograd/graph.py", "put(job), get()", put=self._jobs.put, get=self.done.get
+        )
+
+    def close(self):
+        self._jobs.put(None)
+
+
+def in_torch(file, expression, **names):
+    """Give a function of `job` that seems to be in one of torch's files."""
+    return eval(compile(f"lambda job=None: ({expression})", f"{torch.__path__[0]}/{file}", "eval"), names)
+
+
+@pytest.fixture
+def engine():
+    with contextlib.closing(Engine()) as started:
+        yield started
+
+
+def test_a_hook_on_autograds_thread_is_blamed_and_not_another_native_thread_that_waits(cuda, engine):
+    def wait_for_messages():
+        over.wait()
+
+    def step():
+        time.sleep(0.002)
+        engine.backward(functools.partial(run_python, 0.01))
+        engine.backward(functools.partial(time.sleep, 0.01))
+
+    over = threading.Event()
+    _thread.start_new_thread(wait_for_messages, ())
+    try:
+        causes = causes_of(train(step, 2.5))
+    finally:
+        over.set()
+    assert causes[0] == "run_python" and "wait_for_messages" not in causes
+
+
+def test_a_wait_for_a_backward_pass_that_runs_torchs_python_is_no_sync(cuda, engine):
+    stream, layers = torch.cuda.current_stream(), torch.nn.Sequential(*[torch.nn.Identity()] * 4000)
+    compiled = in_torch("_functorch/wrappers.py", "sleep(0.008)", sleep=time.sleep)
+
+    def step():
+        layers(None)
+        stream.launch(0.008)
+        engine.backward(compiled)
+
+    figures = train(step, 2.5)
+    assert idle_share(figures) > 0.1 and "step" not in causes_of(figures)
+
+
+def test_a_device_that_fails_during_a_survey_ends_it(cuda):
+    stream, asked = torch.cuda.current_stream(), []
+
+    def query():
+        asked.append(time.monotonic())
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+    stream.query = query
+    figures = train(lambda: time.sleep(0.005), 1.2)
+    assert 1 <= len(asked) <= 3 and figures["step_breakdown"]["host_seconds"] is None

@@ -12,6 +12,7 @@ have made it. Time is the library's clock, so it may be the scripted one. Ordina
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
+from operator import methodcaller
 from types import SimpleNamespace
 from unittest import mock
 
@@ -61,11 +62,16 @@ def simulate(gpus=2):
         replace(access, "_gpus", {})
         replace(threading.Thread, "_bootstrap_inner", in_new_thread)
         replace(torch, "Generator", _HostGenerator)
+        replace(torch, "Stream", _AnyStream)
         runtime.nvml = Library()
         runtime.nvml.install(replace)
         nccl.install(runtime, replace)
         stack.enter_context(watching_tensors(runtime))
         yield runtime
+
+
+class _AnyStream(torch.Stream):
+    query = methodcaller("query")
 
 
 class _HostGenerator(torch.Generator):

@@ -1,11 +1,13 @@
 """Devices, contexts, streams, events and graph capture, by the rules of CUDA 12 and torch's c10."""
 
-import itertools
 import struct
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
+from itertools import cycle, repeat
+from operator import attrgetter, ge, methodcaller
 from typing import NamedTuple
 
 import torch
@@ -70,7 +72,7 @@ class Runtime:
         self.thread = _PerThread()
         self.streams = {}
         self._failed = False
-        self._handed_out = {priority: itertools.cycle(range(_POOL)) for priority in (0, -1)}
+        self._handed_out = {priority: cycle(range(_POOL)) for priority in (0, -1)}
 
     # What a test does to the machine
 
@@ -169,7 +171,7 @@ class Runtime:
         return self._stream((index, priority, next(self._handed_out[priority])))
 
     def _stream(self, key):
-        return self.streams.setdefault(key, Stream(self, key[0]))
+        return self.streams.get(key) or self.streams.setdefault(key, Stream(self, key[0]))
 
     def is_capturing(self):
         if self.current_device() not in self.contexts:
@@ -188,6 +190,7 @@ class Stream:
     def __init__(self, runtime, index):
         self.runtime, self.device_index, self.device = runtime, index, torch.device("cuda", index)
         self.end = Point()
+        self.query = self._native_query()
 
     @property
     def is_capturing(self):
@@ -211,7 +214,15 @@ class Stream:
     def wait_stream(self, other):
         self.end = self.end.after(other.end)
 
-    def query(self):
+    def _native_query(self):
+        """Give a query that runs no Python while nothing is amiss, and so keeps the GIL as torch's does."""
+        times = map(methodcaller("now_ns"), map(attrgetter("current"), repeat(clock)))
+        plainly = partial(next, map(ge, times, map(attrgetter("end.ns"), repeat(self))))
+        troubles = map(attrgetter("runtime.graph", "runtime._failed", "end.gate"), repeat(self))
+        queries = map((plainly, self._checked_query).__getitem__, map(any, troubles))
+        return partial(next, map(methodcaller("__call__"), queries))
+
+    def _checked_query(self):
         self.runtime.unsafe_call(self.device_index)
         return self.end.is_reached
 
