@@ -43,7 +43,8 @@ class SurveyLength:
         tally = self._tally
         if is_too_small_to_mend(self._step_seconds):
             return len(tally.looks) >= _IN_A_TINY_STEP or count >= _TO_SETTLE
-        if sum(not look.in_part for look in tally.looks) < FEWEST_LOOKS and count < _WITHOUT_A_SUSPECT:
+        in_parts = sum(look.in_part for look in tally.looks)
+        if in_parts and len(tally.looks) - in_parts < FEWEST_LOOKS and count < _WITHOUT_A_SUSPECT:
             return False  # one rollout can hold all looks so far, and says nothing of the rest of the step
         on_device = tally.method == "cuda"
         looks = max(1, len(tally.looks))

@@ -12,8 +12,10 @@ from .torch import find_device, make_batch, make_loader, make_network, weights_o
 
 try:
     import lightning.pytorch as pl
+    from lightning.pytorch.plugins.environments import LightningEnvironment
 except ImportError:
     import pytorch_lightning as pl
+    from pytorch_lightning.plugins.environments import LightningEnvironment
 
 __all__ = ["find_device", "train"]
 
@@ -44,7 +46,7 @@ def train(job: PlantedJob) -> bytes:
         accelerator="cpu" if index is None else "cuda",
         devices=1 if index is None else [index],
         # Looking for a cluster starts MPI where mpi4py is installed, and that can end the process.
-        plugins=[pl.plugins.environments.LightningEnvironment()],
+        plugins=[LightningEnvironment()],
         max_epochs=1,
         callbacks=[TelemetryCallback(**job.options)] if job.is_watched else [],
         logger=False,
