@@ -13,6 +13,7 @@ import time
 from .thread_probe import clock_of
 
 _BUSY_SHARE = 0.1
+_SHORTEST_WATCH_NS = 20_000_000  # a few turns with the GIL; in less, a busy thread may have had none
 _HARMLESS = ("telemetry-", "Dummy-", "_pin_memory_loop")  # ours, autograd's, and one that only copies
 
 
@@ -22,6 +23,11 @@ class BusyThreads:
     def __init__(self) -> None:
         self._read_at_ns = time.monotonic_ns()
         self._worked_ns = _worked_ns()
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether the threads have been followed for long enough."""
+        return time.monotonic_ns() - self._read_at_ns >= _SHORTEST_WATCH_NS
 
     def were_at_work(self, training_thread: int) -> bool:
         """Whether they have used a tenth of a core since the last call. The argument is a native id."""

@@ -76,7 +76,7 @@ class SurveyPlan:
         if is_writing or is_last:
             self._written_at = now
             records += self._extend(rank)
-        if self._survey is None and not is_last and self._is_due():
+        if self._survey is None and not is_last and self._is_due() and self._other_threads.can_tell:
             self._start()
         return records
 
