@@ -105,7 +105,13 @@ def test_a_user_who_starts_a_run_beside_ours_gets_their_own():
     assert theirs.name == "theirs"
     theirs.finish()
     assert series("after", "_step") == [(0, 1)]
-    assert [record.exit.exit_code for record in wandb_records(".") if record.HasField("exit")] == [1, 0]
+    codes = {}
+    for record in wandb_records("."):
+        if record.HasField("run"):
+            is_theirs = record.run.run_id == theirs.id
+        elif record.HasField("exit"):
+            codes.setdefault("theirs" if is_theirs else "ours", []).append(record.exit.exit_code)
+    assert codes == {"ours": [1], "theirs": [0]}
 
 
 def test_a_user_who_passes_step_loses_no_row_across_a_restart():
