@@ -112,9 +112,9 @@ class Loop:
         training = self._training
         if self._tools.on_training_thread():
             self._find_device(values)
+        copies = training.record(values) or {}
         if self._in_step and "loss" in values and not training.progress.evaluating:
-            self._loss = snapshot(values["loss"])
-        training.record(values)
+            self._loss = copies["loss"] if "loss" in copies else snapshot(values["loss"])
 
     def track(
         self, batches: Iterable[_Batch], save: Callable[[int], object] | None

@@ -314,10 +314,10 @@ class Training:
             self._preemption.arrive(Place.STEP_END, step or progress.step + 1)
 
     @guarded
-    def record(self, values: Mapping[str, Any], averaged: bool = True) -> None:
+    def record(self, values: Mapping[str, Any], averaged: bool = True) -> Mapping[str, Any] | None:
         """Record scalars when the job logs them, on any thread.
 
-        They are averaged over the window or the evaluation.
+        They are averaged over the window or the evaluation. It gives the copies that it keeps for that.
 
         Values that are not `averaged`, such as an evaluation's results, belong to the present step.
         They are not copied, so nothing may change them any more.
@@ -333,6 +333,8 @@ class Training:
             if kept:
                 marker = mark_after(kept.values())
                 self._timeline.append(events.Recorded(kept, marker, self.progress.evaluating))
+            return kept
+        return None
 
     def stop_if_preempted(
         self, place: Place = Place.STEP_END, save: Callable[[int], object] | None = None

@@ -14,8 +14,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..._core import clock
@@ -70,6 +71,26 @@ def is_capturing() -> bool:
 def error_count() -> int:
     """How many of this process's calls through `Gpu` have met an error of the device."""
     return sum(device.errors for device in list(_gpus.values()))
+
+
+class _Visit(threading.local):
+    """The devices that a thread has entered within `locating_many`, and what leaves them again."""
+
+    resources: ExitStack | None = None
+    devices: tuple[Gpu, ...] = ()
+
+
+_visit = _Visit()
+
+
+@contextmanager
+def locating_many() -> Iterator[None]:
+    """Enter each device once for all the markers that this thread reads. Entering costs more than a read."""
+    try:
+        with ExitStack() as _visit.resources:
+            yield
+    finally:
+        _visit.resources, _visit.devices = None, ()
 
 
 class Gpu:
@@ -129,7 +150,9 @@ class Gpu:
         # Someone who is hunting for syncs would be shown this one, though it holds up no training.
         if not self._cuda.get_sync_debug_mode():
             with self.surviving(), self.entered(), self._cuda.stream(self._stream), torch.no_grad():
-                numbers: list[float] = torch.stack([tensor.reshape(()) for tensor in tensors]).tolist()
+                # Each operator lets go of the GIL, which the job pays for, so most values get none.
+                scalars = [tensor.reshape(()) if tensor.ndim else tensor for tensor in tensors]
+                numbers: list[float] = torch.stack(scalars).tolist()
                 return numbers
         return []
 
@@ -142,12 +165,21 @@ class Gpu:
 
     def locate(self, event: Any, anchor: _Anchor) -> int | None:
         """When the device reached `event`, or None if it has not yet. After an error, 0."""
-        with self.surviving(), self.entered():
+        if _visit.resources is None:
+            with locating_many():
+                return self.locate(event, anchor)
+        try:
+            if self not in _visit.devices:
+                _visit.resources.enter_context(self.surviving())
+                _visit.resources.enter_context(self.entered())
+                _visit.devices += (self,)
             anchor_ns = anchor.ns() if event.query() else None
             if anchor_ns is None:
                 return None
             return min(anchor_ns + _between(anchor.event, event), self._now_ns())
-        return 0
+        except RuntimeError as error:
+            self.survive(error)
+            return 0
 
     def wait_for(self, *events: Any) -> None:
         with self.surviving(), self.entered():

@@ -38,7 +38,7 @@ def to_floats(values: Sequence[Any]) -> list[float | None]:
                 on_host.setdefault(tensor.dtype, {})[position] = tensor
             elif not tensor.is_cuda:
                 floats[position] = float(tensor.item())
-            elif tensor.numel() == 1 and not tensor.is_complex() and not tensor.is_sparse:
+            elif tensor.numel() == 1 and not tensor.dtype.is_complex and not tensor.is_sparse:
                 on_gpu.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
         except _UNREADABLE:
             continue

@@ -10,6 +10,7 @@ from ..._core import categories, row_math
 from ..._core.guard import Guard
 from ..._core.parts import ROLLOUT
 from ..._core.records import Begin, Event, JournalRecord, Phase, Scalars, Steps
+from ..._platform.probes.cuda import locating_many
 from . import timeline as tl
 from .events import (
     BatchEnd,
@@ -119,7 +120,7 @@ class Recorder:
 
     def drain(self, *, without_device: bool = False) -> list[JournalRecord]:
         """Take the events that the device has reached. `without_device` takes the rest at host time."""
-        with self._guard("reading the timeline"):
+        with self._guard("reading the timeline"), locating_many():
             events = self._take(reached=True)
             if without_device:
                 events += self._take(reached=False)
