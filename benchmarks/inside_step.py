@@ -59,7 +59,11 @@ def train(model, batch, seconds, **options):
 
 
 def judge(fault, seconds, device="cpu"):
-    """Gives the first cause, or else the findings; whether it is the planted line; and its true seconds."""
+    """Gives the first cause, or else the findings; whether it is the planted line; and its true seconds.
+
+    Last come the seconds of the line itself, by a stopwatch. On a GPU the true ones are those that the fit
+    would gain without it, which include the slower launches after it.
+    """
     on_gpu = device != "cpu"
     width, rows = GPU_SIZE if on_gpu else (512, 256)
     model, batch = Faulty(fault, width).to(device), torch.randn(rows, 512, device=device)
@@ -67,24 +71,30 @@ def judge(fault, seconds, device="cpu"):
     truth = sum(model.faults.seconds[1:])
     # The stopwatch includes the collections that a line sets off, which can have a finding of their own.
     truth -= sum(each["seconds"] for each in report["findings"] if each["category"] == "garbage_collection")
+    timed = truth
     if on_gpu:  # what the device does meanwhile is no loss
         model.faults.fault = None
         healthy = train(model, batch, 0.3, find_causes=False)[0]
         truth = report["seconds"]["productive"] - report["steps"] * healthy["step_time"]["median_seconds"]
     cause = next((each["causes"][0] for each in report["findings"] if each["causes"]), None)
     right = cause is not None and cause["line"] == line_of(fault) and "_step_faults" in cause["file"]
-    return cause or [each["title"] for each in report["findings"]], right, truth
+    return cause or [each["title"] for each in report["findings"]], right, truth, timed
 
 
 def faults(chosen, seconds, device, among=FAULTS):
-    right_count = close = 0
+    right_count = close = close_to_timed = 0
     for fault in (planted := [each for each in among if chosen(each.__name__)]):
-        cause, right, truth = judge(fault, seconds, device)
+        cause, right, truth, timed = judge(fault, seconds, device)
         error = cause["seconds"] / truth - 1 if right else 1
         right_count, close = right_count + right, close + (abs(error) <= 0.2)
         verdict = f"off by {error:+.0%}" if right else f"WRONG: {cause}"
+        if right and device != "cpu":
+            verdict += f", and from the stopwatch by {cause['seconds'] / timed - 1:+.0%}"
+            close_to_timed += abs(cause["seconds"] / timed - 1) <= 0.2
         print(f"{fault.__name__:34} {truth:5.2f} s, {verdict}", flush=True)
     print(f"The first cause is right in {right_count} of {len(planted)}, and within 20% in {close}")
+    if device != "cpu":
+        print(f"It is within 20% of the stopwatch in {close_to_timed}")
 
 
 def more_faults(chosen, seconds, device):

@@ -25,9 +25,11 @@ _MAX_LINES = 10
 _LEAST_SHARE = 0.01
 _SOURCES = {
     "cpu": "{looks:,} looks at whether the training thread was in an operator or in Python",
-    "cuda": "{looks:,} looks at whether the GPU's queue was empty, which give a lower bound",
+    "cuda": "{looks:,} looks at whether the GPU's queue was empty",
     "jax": "{looks:,} looks at whether a dispatched step was still running",
 }
+_CHECKED = ", which give a lower bound"
+UNCHECKED = "; without NVML to check it, that can be too high where kernels are short"
 
 
 @dataclass
@@ -110,6 +112,8 @@ def step_breakdown(account: Account) -> StepBreakdown:
     found, sources = surveyed_seconds(account), {}
     if found.method:
         sources["host_seconds"] = _SOURCES[found.method].format(looks=found.looks)
+    if found.method == "cuda":
+        sources["host_seconds"] += _CHECKED if "utilization_percent" in found.gpu else UNCHECKED
     if "utilization_percent" in found.gpu:
         sources["gpu_utilization"] = "NVML during the surveys; it includes other processes' kernels"
     if "tensor_core_percent" in found.gpu:
@@ -127,7 +131,7 @@ def step_breakdown(account: Account) -> StepBreakdown:
     host, traced = found.host if found.method else None, traced_seconds(account)
     on_device = traced if traced is not None and traced.has_device else None
     is_idle_time = found.method == "cuda"
-    # The survey's figure for a device is a lower bound, which a trace of usual steps can raise.
+    # The survey misses the gaps between queued kernels, so a trace of usual steps can raise its figure.
     if traced and (host is None or (on_device and not traced.is_of_a_slowdown and traced.host > host)):
         host, sources["host_seconds"] = traced.host, traced.source + " on the GPU" * traced.has_device
         is_idle_time = traced.has_device

@@ -11,6 +11,7 @@ from ..._core import categories
 from ..._core.text import duration
 from ..progress import steps_gained
 from ..schema import Figures
+from ..step_breakdown import UNCHECKED
 from .phrases import cause_in_words
 
 _LINES_IN_TEXT = 3
@@ -47,6 +48,8 @@ def step_sentences(report: Figures) -> list[str]:
         between = duration((parts.host_seconds + outside) / steps)
         sentences.append(f"The device had no work queued for about {share}.")
         sentences.append(f"Between dispatches it waits {between} a step.")
+    elif parts.sources.get("host_seconds", "").endswith(UNCHECKED):
+        sentences.append(f"The device had no work queued for about {share}{UNCHECKED}.")
     elif parts.on_device:
         sentences.append(f"The device had no work queued for about {share}, a lower bound on its idle time.")
     else:

@@ -31,7 +31,7 @@ class CudaProbe:
     """
 
     def __init__(self, queue: CudaQueue, asks_twice: bool) -> None:
-        self._queue, self._asks_twice = queue, asks_twice
+        self._queue, self.asks_twice = queue, asks_twice
         self._answers: list[bool] = []  # a question that raises leaves none
         self._times: list[int] = []  # when the look was due, when it began, and when it had an answer
         self._stands_still_ns = 0.0  # the recent mean
@@ -54,7 +54,7 @@ class CudaProbe:
             self._stands_still_ns += (latest - self._stands_still_ns) / _RECENT_LOOKS
         self._answers, self._times = [], [due_ns]
         after = [self._ask(), self._note_time()]
-        if self._asks_twice:
+        if self.asks_twice:
             now = starmap(time.perf_counter_ns, repeat(()))
             waited = map(sub, now, cycle(islice(self._times, 2, 3)))
             again = chain(takewhile(self._stands_still_ns.__gt__, waited), self._ask())

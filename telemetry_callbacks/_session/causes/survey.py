@@ -244,6 +244,8 @@ class StepSurvey(Burst):
         if time.monotonic() >= self._gpu_read_at:
             self._gpu_read_at = time.monotonic() + _NVML_SECONDS
             self.tally.add_gpu_readings(self._read_gpu())
+            if self.tally.has_nvml and isinstance(self._queue, CudaProbe):
+                self._queue.asks_twice = False
 
     def _open_nvml(self, index: int, resources: contextlib.ExitStack) -> None:
         from ..._platform.probes.nvidia import NvidiaProbe

@@ -41,12 +41,12 @@ class SurveyLength:
 
     def _judge(self, count: int) -> bool:
         tally = self._tally
+        on_device = tally.method == "cuda"
         if is_too_small_to_mend(self._step_seconds):
-            return len(tally.looks) >= _IN_A_TINY_STEP or count >= _TO_SETTLE
+            return len(tally.looks) >= (_ON_A_DEVICE if on_device else _IN_A_TINY_STEP) or count >= _TO_SETTLE
         in_parts = sum(look.in_part for look in tally.looks)
         if in_parts and len(tally.looks) - in_parts < FEWEST_LOOKS and count < _WITHOUT_A_SUSPECT:
             return False  # one rollout can hold all looks so far, and says nothing of the rest of the step
-        on_device = tally.method == "cuda"
         looks = max(1, len(tally.looks))
         blamed_from = max(BLAMED_SHARE, BLAMED_SECONDS / self._step_seconds)
         suspect = tally.suspect_share(_LATE_DOUBT)

@@ -22,6 +22,7 @@ _MAX_LINES = 16
 _FEWEST_SECOND_ANSWERS = 20  # fewer are made up with queues that did not drain
 _LEAST_SURVIVING = 0.5  # below that, the few queues that had work say little of the rest
 _NVML_READINGS, _NVML_MARGIN = 2, 0.05
+_UTILIZATION = "utilization_percent"
 
 
 class Blame(enum.IntEnum):
@@ -52,6 +53,13 @@ class StepLook(NamedTuple):
     was_put_off: bool = False  # the job let go of the GIL again and again, each time too briefly
 
 
+class _Scales(NamedTuple):
+    """The microseconds of true host time for each nanosecond of looks that seemed to find some."""
+
+    blamed: float
+    rest: float
+
+
 class SurveyTally:
     """Collects one survey's looks and GPU readings, and turns them into a `Survey`."""
 
@@ -65,6 +73,11 @@ class SurveyTally:
         self._drained: list[bool] = []
         self._watched_ns = self._busy_ns = 0
         self._gpu: defaultdict[str, list[float]] = defaultdict(list)
+
+    @property
+    def has_nvml(self) -> bool:
+        """Whether NVML has told often enough how busy the GPU is."""
+        return len(self._gpu.get(_UTILIZATION, ())) >= _NVML_READINGS
 
     def add_queue_reading(self, ns: int, is_busy: bool) -> None:
         self._watched_ns += ns
@@ -106,38 +119,48 @@ class SurveyTally:
             return None
         is_known = self.framework_looks >= 2 or self.operator_looks >= _LARGE_SHARE * len(looks)
         method = self.method if is_known else ""
-        # In microseconds, and without the idle time that the looks only seemed to find.
-        scale = (
-            self._confirmed_share(sum(look.ns for look in looks if look.is_host)) / 1000 if method else 0.0
+        host = sum(look.ns for look in looks if look.is_host)
+        by_line = _by_line(looks)
+        blamed = {place: _recurring(_blamed(own, total), looks) for place, own in by_line.items()}
+        excess = sum(look.ns for own in blamed.values() for look in own)
+        confirmed = self._confirmed_share(host) * host if method else 0.0
+        # Looks miss the device's work where the host launches it, so a slow line's are the last to be cut.
+        scales = _Scales(
+            blamed=min(confirmed, excess) / max(1, excess) / 1000,
+            rest=max(0.0, confirmed - excess) / max(1, host - excess) / 1000,
         )
         settings = Counter[str]()
         for look in looks:
             settings[look.setting] += look.ns
+        lines = [
+            _line(place, own, blamed[place], self.collecting[place], scales) for place, own in by_line.items()
+        ]
+        readings = [name for name in self._gpu if name != _UTILIZATION or self.has_nvml]
         return Survey(
             method=method,
             looks=len(looks),
             time=total // 1000,
-            host=round(sum(look.ns for look in looks if look.is_host) * scale),
-            lines=_lines(looks, self.collecting, total, scale),
-            settings={name: round(ns * scale) for name, ns in settings.items() if name},
-            gpu={name: statistics.fmean(values) for name, values in self._gpu.items()},
+            host=round(confirmed / 1000),
+            # A line that drains the queue can be short itself.
+            lines=sorted(lines, key=lambda line: -(line.time + 4 * line.excess))[:_MAX_LINES],
+            settings={name: round(ns * scales.rest) for name, ns in settings.items() if name},
+            gpu={name: statistics.fmean(self._gpu[name]) for name in readings},
         )
 
     def _confirmed_share(self, host_ns: int) -> float:
-        """Give the share of the device's seen idleness that the looks did not cause, and NVML confirms.
+        """Give the share of the device's seen idleness that was real.
 
-        The queue can be empty while other streams work. NVML sees all kernels.
+        Short kernels end while a look holds the job up, and other streams are not asked. NVML sees all
+        kernels. Without it, the looks' second answers tell how many queues a look drains.
         """
-        # Each such moment drains the same share of the queues that have work, the unseen first one too.
-        draining = sum(self._drained) / max(len(self._drained), _FEWEST_SECOND_ANSWERS)
-        missed_ns = self._queued_ns * draining / max(_LEAST_SURVIVING, 1 - draining)
-        real = max(0.0, 1 - missed_ns / max(1, host_ns))
-        readings = self._gpu.get("utilization_percent", [])
+        if not self.has_nvml:
+            # Each such moment drains the same share of the queues that have work, the unseen first one too.
+            draining = sum(self._drained) / max(len(self._drained), _FEWEST_SECOND_ANSWERS)
+            missed_ns = self._queued_ns * draining / max(_LEAST_SURVIVING, 1 - draining)
+            return max(0.0, 1 - missed_ns / max(1, host_ns))
         idle = 1 - self._busy_ns / max(1, self._watched_ns)
-        if len(readings) < _NVML_READINGS or not idle:
-            return real
-        by_nvml = 1 - statistics.fmean(readings) / 100
-        return by_nvml / idle if idle * real > by_nvml + _NVML_MARGIN else real
+        by_nvml = 1 - statistics.fmean(self._gpu[_UTILIZATION]) / 100
+        return by_nvml / idle if idle > by_nvml + _NVML_MARGIN else 1.0
 
 
 def _corrected(looks: list[StepLook]) -> list[StepLook]:
@@ -230,21 +253,23 @@ def _blamed(looks: list[StepLook], total: float) -> list[StepLook]:
     return [look for look in on_host if look.blame == Blame.SURE]
 
 
-def _lines(
-    looks: list[StepLook], collecting: Counter[CodeLocation | None], total: int, scale: float
-) -> list[StepLine]:
-    fewest_steps = min(_FEWEST_STEPS, len({look.step for look in looks}))
-    lines = []
-    for place, own in _by_line(looks).items():
-        suspect = _blamed(own, total)
-        is_recurring = len({look.step for look in suspect}) >= fewest_steps
-        time = sum(look.ns for look in own) // 1000
-        host = round(sum(look.ns for look in own if look.is_host) * scale)
-        excess = round(sum(look.ns for look in suspect) * scale) if is_recurring else 0
-        line = StepLine(place.kind, well_formed(place.name), well_formed(place.file), place.line, time, host)
-        if excess:
-            since = min(look.step for look in suspect)
-            line = line._replace(excess=excess, collecting=round(collecting[place] * scale), since=since)
-        lines.append(line)
-    # A line that drains the queue can be short itself.
-    return sorted(lines, key=lambda line: -(line.time + 4 * line.excess))[:_MAX_LINES]
+def _recurring(blamed: list[StepLook], looks: list[StepLook]) -> list[StepLook]:
+    """Give a line's blamed looks if they come from enough of the steps that `looks` cover, or else none."""
+    steps = len({look.step for look in blamed})
+    return blamed if steps >= _FEWEST_STEPS or (steps and steps >= len({look.step for look in looks})) else []
+
+
+def _line(
+    place: CodeLocation, own: list[StepLook], blamed: list[StepLook], collecting: int, scales: _Scales
+) -> StepLine:
+    excess = sum(look.ns for look in blamed)
+    rest = sum(look.ns for look in own if look.is_host) - excess
+    time, host = sum(look.ns for look in own) // 1000, round(excess * scales.blamed + rest * scales.rest)
+    line = StepLine(place.kind, well_formed(place.name), well_formed(place.file), place.line, time, host)
+    if not round(excess * scales.blamed):
+        return line
+    return line._replace(
+        excess=round(excess * scales.blamed),
+        collecting=round(collecting * scales.rest),
+        since=min(look.step for look in blamed),
+    )

@@ -68,6 +68,23 @@ def test_the_share_of_queues_that_drain_after_a_look_corrects_the_idle_time():
     assert result.host / result.time == pytest.approx(0.4)
 
 
+@pytest.mark.parametrize(("utilization", "host", "excess"), [(20, 80, 70), (50, 50, 50), (8, 95, 70)])
+def test_work_that_only_nvml_saw_is_taken_from_the_launches_before_a_slow_line(utilization, host, excess):
+    """70 looks find a slow line and 25 the model's launches, all with an empty queue, and 5 find work."""
+    tally, slow = SurveyTally("cuda"), CodeLocation("line", "forward", "model.py", 7)
+    tally.framework_looks = 100
+    for step in range(100):
+        line, blame = (slow, Blame.SURE) if step < 70 else (LINE, Blame.NONE)
+        tally.looks.append(StepLook(step, 1_000_000, line, step < 95, blame))
+        tally.add_queue_reading(1_000_000, is_busy=step >= 95)
+    tally.add_queued_work(5_000_000, drained_soon=True)
+    for _ in range(2):
+        tally.add_gpu_readings({"utilization_percent": utilization})
+    result = tally.result()
+    assert (result.host, result.lines[0].excess) == (1000 * host, 1000 * excess)
+    assert sum(line.host for line in result.lines) == result.host
+
+
 def test_looks_in_an_operators_last_moment_are_given_back_to_it():
     """90 looks seem to find Python, 30 of them in a loop. 45 come a moment before an operator's end."""
     tally, loop = SurveyTally("cpu"), CodeLocation("line", "forward", "model.py", 7)

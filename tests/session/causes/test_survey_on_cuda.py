@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from benchmarks import _step_faults, inside_step
-from telemetry_callbacks import Telemetry
+from telemetry_callbacks import Telemetry, load_report
 from telemetry_callbacks._cli.doctor.bench import Bench
 from telemetry_callbacks._cli.doctor.checks import survey as check
 from telemetry_callbacks._cli.doctor.results import CheckedDevice
@@ -68,7 +68,8 @@ def test_python_behind_a_busy_device_costs_nothing(cuda):
 
     figures = train(step, 1.5)
     assert idle_share(figures) < 0.15 and not titles(figures, "host_bound")
-    assert "lower bound" in figures["step_breakdown"]["sources"]["host_seconds"]
+    assert "without NVML" in figures["step_breakdown"]["sources"]["host_seconds"]
+    assert "can be too high" in " ".join(str(load_report("telemetry/run")).split())
     assert cuda.syncs.keys() == {"MainThread"}
 
 
@@ -112,6 +113,7 @@ def test_the_idle_share_is_never_far_above_what_nvml_allows(cuda):
     figures = train(lambda: (side.launch(0.002), layers(None), side.synchronize()))
     assert figures["step_breakdown"]["gpu_utilization"] == pytest.approx(0.9)
     assert idle_share(figures) == pytest.approx(0.1, abs=0.01)
+    assert "lower bound" in figures["step_breakdown"]["sources"]["host_seconds"]
 
 
 def test_no_stream_is_asked_during_a_capture(cuda):
@@ -158,7 +160,7 @@ def test_the_benchmark_runs_on_a_gpu(cuda, monkeypatch, capsys):
     inside_step.against_the_profiler("one tiny layer".__eq__, 1.5, "cuda")
     assert re.search(r"idle: survey +(9\d|100)%, profiler +(9\d|100)%", capsys.readouterr().out)
     monkeypatch.setattr(inside_step, "GPU_SIZE", (16, 4))
-    _, is_right, truth = inside_step.judge(_step_faults.sleeps, 1.5, "cuda")
+    _, is_right, truth, _ = inside_step.judge(_step_faults.sleeps, 1.5, "cuda")
     assert is_right and 0.3 < truth < 1.5
 
 
