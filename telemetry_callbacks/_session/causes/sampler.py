@@ -7,6 +7,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import random
 import sys
@@ -28,7 +29,9 @@ SWITCH_SECONDS = 5e-5
 # Each release of the GIL starts that wait anew, so a look still favours the longer gaps between a GPU's
 # launches. With less than this, the job's thread would ask for the GIL back in the middle of most looks.
 PROMPT_SWITCH_SECONDS = 1e-5
-_TURN_SECONDS = 0.005
+# The switch interval during a look. A job that asked for the GIL back before this was set still gets it, and
+# then runs Python unseen for as long. So it only just covers a look's usual work.
+_TURN_SECONDS = 0.0005
 _SHORTEST_PAUSE = 1e-4  # so that the job gets going again between two looks
 _LATE_NS, _CROWDED = 1_000_000, 0.2
 _KEPT_GIL_NS = 10_000_000  # a look is seldom this late for want of a core
@@ -40,8 +43,9 @@ _own_intervals: list[float] = []  # the job's, while a burst has replaced it
 
 def _restore_switch_interval() -> None:
     with contextlib.suppress(IndexError):
-        interval = _own_intervals.pop()
-        if sys.getswitchinterval() <= SWITCH_SECONDS * 1.01:  # or else the job has set another
+        interval, present = _own_intervals.pop(), sys.getswitchinterval()
+        is_ours = present <= SWITCH_SECONDS * 1.01 or math.isclose(present, _TURN_SECONDS, rel_tol=0.01)
+        if is_ours:  # or else the job has set another
             sys.setswitchinterval(interval + 1e-9)  # it is cut off to whole microseconds
 
 
@@ -148,7 +152,7 @@ def _gap(interval: float, jitter: random.Random) -> int:
 
 
 class _Turn:
-    """Keeps the GIL from a look until the next sleep, by a long switch interval for that moment.
+    """Keeps the GIL from a look until the next sleep, by a longer switch interval for that moment.
 
     Each hand-over of the GIL can cost the job its core, so one for each look must do.
     """

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import statistics
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from telemetry_callbacks import Telemetry
 from telemetry_callbacks._core.guard import Guard
-from telemetry_callbacks._session.causes import scheduler
+from telemetry_callbacks._session.causes import sampler, scheduler
 from telemetry_callbacks._session.causes.survey_length import SurveyLength
 from telemetry_callbacks._session.causes.survey_tally import Blame, StepLook, SurveyTally
 from telemetry_callbacks._session.recording.owners import CodeLocation
@@ -115,6 +116,19 @@ def test_looks_that_tiny_operators_put_off_go_to_the_line_where_others_got_throu
         7: (50_000, 50_000),
         41: (50_000, 0),
     }
+
+
+@pytest.mark.parametrize(("present", "is_ours"), [(1e-5, True), (sampler._TURN_SECONDS, True), (0.02, False)])
+def test_a_child_that_is_forked_in_a_burst_gets_the_jobs_switch_interval(monkeypatch, present, is_ours):
+    own = sys.getswitchinterval()
+    monkeypatch.setattr(sampler, "_own_intervals", [own])
+    sys.setswitchinterval(present)
+    try:
+        if not (child := os.fork()):
+            os._exit(sys.getswitchinterval() != pytest.approx(own if is_ours else present, rel=0.01))
+    finally:
+        sys.setswitchinterval(own + 1e-9)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 class SlowBurst(scheduler.Burst):

@@ -4,6 +4,7 @@ import _thread
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import queue
 import re
@@ -20,6 +21,7 @@ from telemetry_callbacks._cli.doctor.bench import Bench
 from telemetry_callbacks._cli.doctor.checks import survey as check
 from telemetry_callbacks._cli.doctor.results import CheckedDevice
 from telemetry_callbacks._platform.probes.nvidia import NvidiaProbe
+from telemetry_callbacks._session.causes import sampler
 from tests.support.accounting import quiet, report
 from tests.support.simulated_cuda import simulate
 from tests.support.simulated_cuda.profiler import Profile
@@ -220,6 +222,18 @@ def test_a_driver_that_is_slow_to_answer_does_not_move_the_blame_to_the_next_lau
     [finding] = [each for each in figures["findings"] if each["category"] == "host_bound"]
     assert finding["causes"][0]["name"] in ("search_text", "run_python")
     assert finding["causes"][0]["seconds"] == pytest.approx(sum(seconds), rel=0.25)
+
+
+def test_python_is_not_passed_over_where_the_job_takes_the_gil_back_in_most_looks(cuda, monkeypatch):
+    """The sampler is slow to get going, as after a deep sleep, and then meets an audit hook."""
+    begin, stream, delay = sampler._Turn.begin, torch.cuda.current_stream(), [range(2000)]
+    monkeypatch.setattr(sampler._Turn, "begin", lambda turn: itertools.chain(map(sum, delay), begin(turn)))
+    sys.addaudithook(lambda event, _: event == "sys._current_frames" and [*map(sum, 4 * delay)])
+
+    figures = train(lambda: (stream.launch(0.004), stream.synchronize(), run_python(0.006)), 3)
+    delay.clear()  # a hook cannot be removed
+    truth = 1 - 0.004 * figures["steps"] / figures["seconds"]["productive"]
+    assert idle_share(figures) == pytest.approx(truth, abs=0.2)
 
 
 class Engine:
