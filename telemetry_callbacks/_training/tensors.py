@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-from array import array
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from .._platform.probes.cuda import is_capturing
-from .._session.recording.events import PackedLoss
 
 _MAX_DEPTH = 3
 _MAX_PARTS = 16
-_LOSSES_IN_A_PACK = 12
 
 
 def detached(value: Any) -> Any:
@@ -31,39 +27,6 @@ def snapshot(value: Any) -> Any:
     if type(value).__name__ == "ndarray":
         return value.copy() if value.size == 1 else None
     return None if callable(value) else value
-
-
-class LossPacker:
-    """Copies CPU losses into plain memory, a dozen at once, and lets go of their tensors.
-
-    Hundreds of tensors that wait to be read would scatter the heap, which slows the job's own allocations.
-    """
-
-    def __init__(self) -> None:
-        self._loose: list[PackedLoss] = []
-
-    def add(self, loss: Any) -> Any:
-        """Give what stands for `loss` from now on. Nothing may change its tensor any more."""
-        torch = sys.modules.get("torch")
-        if torch is None or type(loss) is not torch.Tensor or not loss.is_cpu:
-            return loss
-        self._loose.append(packed := PackedLoss(loss))
-        if len(self._loose) >= _LOSSES_IN_A_PACK:
-            self._pack(torch)
-        return packed
-
-    def _pack(self, torch: Any) -> None:
-        losses, self._loose = self._loose, []
-        numbers = array("d", bytes(8 * len(losses)))
-        try:
-            stacked = torch.stack([each.tensor for each in losses]).reshape(len(losses))
-        except RuntimeError:  # they differ in shape, or are not one number each
-            return
-        if stacked.is_floating_point():
-            torch.frombuffer(numbers, dtype=torch.float64).copy_(stacked.detach())
-            for index, each in enumerate(losses):
-                each.numbers, each.index = numbers, index
-                each.tensor = None  # last, since the worker may be looking
 
 
 def is_on_gpu(batch: Any, depth: int = _MAX_DEPTH) -> bool:

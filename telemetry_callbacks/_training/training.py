@@ -36,14 +36,12 @@ from .phases import PhaseNames, UserPhase
 from .preemption import Place, Preemption
 from .progress import Progress
 from .results import BatchResult, StepCorrection
-from .tensors import LossPacker, snapshot
+from .tensors import snapshot
 from .tracing import Tracer
 from .windows import WindowChores
 
 FETCH = tl.DATA  # the activity of waiting for the next batch
 _NO_RESULT = BatchResult()
-# With this many waiting for the worker, to pack losses costs less than to keep their tensors.
-_EVENTS_OF_QUICK_STEPS = 300
 
 
 class Training:
@@ -89,7 +87,7 @@ class Training:
         self._options, self._last_fit = session.options, last_fit
         self._times_parts = self._options.timer_log_level >= 2  # no other timer tells a batch's parts apart
         self._amounts = AmountCounter(self._options, self._guard)
-        self._devices, self._losses = Devices(session), LossPacker()
+        self._devices = Devices(session)
         self._inputs = InputTimes(self._timeline)
         self._tools = Instrumentation(
             session, self.enter, self.leave, self._amounts, self._inputs, self._devices
@@ -286,8 +284,6 @@ class Training:
             marker = self._devices.mark_after((loss, counts.tokens))
         elif getattr(loss, "is_cuda", False) or getattr(counts.tokens, "is_cuda", False):
             marker = self._devices.mark_other_gpus((loss, counts.tokens))
-        if len(timeline.events) > _EVENTS_OF_QUICK_STEPS:
-            loss = self._losses.add(loss)
         timeline.append(
             events.BatchEnd(
                 loss,

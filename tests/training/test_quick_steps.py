@@ -32,7 +32,7 @@ def test_recorded_tensors_of_any_kind_keep_their_means():
     assert not {"pair", "turn"} & set().union(*windows)
 
 
-def test_a_trainers_losses_keep_their_means_though_few_of_their_tensors_are_kept():
+def test_a_trainers_losses_keep_their_means():
     class Counting(Model):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx) * 0 + batch_idx

@@ -7,7 +7,6 @@ gives one, or None; the recorder has it read into a float on another thread.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
@@ -24,14 +23,6 @@ class WindowTimers(Protocol):
     def ready(self) -> bool: ...
 
     def microseconds(self) -> dict[str, int]: ...
-
-
-class PackedLoss(Struct, gc=False):
-    """A loss that is a `tensor` at first, and may become the number at `index` in `numbers`."""
-
-    tensor: Any
-    numbers: Sequence[float] = ()
-    index: int = 0
 
 
 class Switch(Struct, gc=False):

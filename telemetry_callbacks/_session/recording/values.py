@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._core.guard import Guard
 from ..._platform.probes.scalars import to_floats
-from .events import BatchEnd, PackedLoss, Valued
+from .events import BatchEnd, Valued
 
 _PATIENCE_SECONDS = 5.0
 _SLOW_SECONDS = 0.1
@@ -25,12 +25,6 @@ _FIELDS = ("loss", "samples", "tokens", "flops", "positions")
 
 def _is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is int and abs(value) < _LARGEST_WHOLE)
-
-
-def _unpack_losses(batches: Sequence[BatchEnd]) -> None:
-    for batch in batches:
-        if type(loss := batch.loss) is PackedLoss:
-            batch.loss = loss.numbers[loss.index] if (tensor := loss.tensor) is None else tensor
 
 
 def _with_hard_values(batches: Sequence[BatchEnd], name: str) -> Sequence[BatchEnd]:
@@ -83,7 +77,6 @@ class ValueReader:
 
         Tensors that do not `exist` yet, or that their device will not give up, are left out.
         """
-        _unpack_losses(batches)
         others = [event for event in others if set(map(type, event.values.values())) != {float}]
         fields = [(b, name) for name in _FIELDS for b in _with_hard_values(batches, name)]
         raw = [getattr(batch, name) for batch, name in fields]
