@@ -345,6 +345,22 @@ def test_a_mask_that_cannot_be_read_marks_the_samples():
     assert (figures["samples"], figures["guessed"]) == (16, ["samples"])
 
 
+@pytest.mark.parametrize(
+    ("inputs", "tokens"),
+    [
+        ({"input_values": torch.ones(40)}, None),
+        ({"input_features": torch.ones(8, 40), "decoder_input_ids": torch.arange(6)}, None),
+        ({"waveforms": torch.ones(40)}, None),
+        ({"inputs_embeds": torch.ones(40, 8)}, 16 * 30),
+        ({"input_ids": torch.arange(3, 43), "input_features": torch.ones(8, 90)}, 16 * 30),
+    ],
+)
+def test_a_mask_over_a_sound_counts_no_tokens(inputs, tokens):
+    row = inputs | {"attention_mask": (torch.arange(40) < 30).long(), "labels": torch.arange(6)}
+    figures = counted(DataLoader([row] * 16, 4))
+    assert (figures["samples"], figures["tokens"]) == (16, tokens)
+
+
 class Documents:
     """Rows of 24 tokens, from a dataset that holds its tokenizer."""
 

@@ -15,6 +15,8 @@ from .sequences import SequenceCounter, TokenCount
 
 _MASK_NAMES = {"input_ids": "attention_mask", "token_ids": "padding_mask"}
 _OTHER_TEXTS = ("neg", "pos_", "positive", "rejected", "passage", "doc")
+# Beside these and no ids, a mask is over a sound's samples or frames, which are no tokens.
+_SOUNDS = ("input_values", "input_features", "audio", "waveform", "spectrogram")
 _SEQUENCE_ID_NAMES = ("seq_idx", "document_ids")
 _BOUNDARY_NAMES = ("cu_seq_lens_q", "cu_seqlens_q", "cu_seq_lens", "cu_seqlens")
 # So many batches are read whole at first, and then one in so many. Of the rest, a plain mask is only summed.
@@ -239,7 +241,7 @@ def _token_names(fields: Mapping[Any, Any]) -> list[TokenArrays]:
             named = [key for key in named if not key.startswith("prompt")]
         if ids in named:
             named = [ids, *(key for key in named if key.startswith(_OTHER_TEXTS))]
-        elif not named and present(mask):
+        elif not named and present(mask) and not any(word in key for key in keys for word in _SOUNDS):
             named = [ids]
         if named:
             return [
