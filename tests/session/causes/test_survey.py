@@ -1,6 +1,5 @@
 """The survey of the step, on real operations in real time. The benchmark has the whole list of cases."""
 
-import gc
 import json
 import re
 import threading
@@ -25,15 +24,7 @@ from telemetry_callbacks._session.recording import timeline as tl
 from telemetry_callbacks.sinks import Sink
 from tests.support.accounting import quiet, report
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture(autouse=True)
-def small_heap():
-    """What other tests have left behind would make each full collection a finding of its own."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.usefixtures("small_heap")]
 
 
 def findings(category, figures=None):

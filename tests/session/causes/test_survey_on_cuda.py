@@ -26,6 +26,7 @@ from tests.support.accounting import quiet, report
 from tests.support.simulated_cuda import simulate
 from tests.support.simulated_cuda.profiler import Profile
 
+pytestmark = pytest.mark.usefixtures("small_heap")
 NOT_SUPPORTED = 3
 
 
