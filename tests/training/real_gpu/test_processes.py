@@ -7,15 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from telemetry_callbacks import load_report
+from tests.support.accounting import report
 from tests.support.processes import finish, run_python, start_python, start_ranks
 
 pytestmark = pytest.mark.gpu
 JOB, COMMAND = ("-m", "tests.training.real_gpu.jobs"), ("-m", "telemetry_callbacks")
-
-
-def report():
-    return load_report("telemetry/run").to_dict()
 
 
 def test_a_device_side_assert_is_the_jobs_own_error_and_the_steps_before_it_are_kept():

@@ -8,16 +8,13 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from telemetry_callbacks import lightning, load_report
+from telemetry_callbacks import lightning
 from telemetry_callbacks.transformers import TelemetryCallback
+from tests.support.accounting import report
 from tests.training.real_gpu.models import DEVICE, LENGTH, OPTIONS, VOCABULARY, texts, tokens_in, weights_of
 
 pytestmark = pytest.mark.gpu
 STEPS, ROWS = 60, 8
-
-
-def report():
-    return load_report("telemetry/run").to_dict()
 
 
 class Words(pl.LightningModule):
